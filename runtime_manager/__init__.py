@@ -1,0 +1,55 @@
+"""One object for multi-process PyTorch. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from runtime_manager.errors import (
+    CollectiveTimeoutError,
+    ConfigError,
+    DistributedRuntimeError,
+    MismatchError,
+    NotStartedError,
+    PeerError,
+    PlacementError,
+    ReducedPrecisionWarning,
+    StartupError,
+)
+
+__all__ = [
+    "CollectiveTimeoutError",
+    "ConfigError",
+    "DistributedRuntime",
+    "DistributedRuntimeError",
+    "Group",
+    "MismatchError",
+    "NotStartedError",
+    "PeerError",
+    "PlacementError",
+    "ReducedPrecisionWarning",
+    "RuntimeConfig",
+    "StartupError",
+    "launch",
+]
+
+if TYPE_CHECKING:
+    from runtime_manager.collectives import Group
+    from runtime_manager.config import RuntimeConfig
+    from runtime_manager.local_ranks import launch
+    from runtime_manager.runtime import DistributedRuntime
+else:
+    # Loaded on first use: pytest imports this package for the plugin, and must not pay for torch.
+    _HOMES = {
+        "DistributedRuntime": "runtime",
+        "Group": "collectives",
+        "RuntimeConfig": "config",
+        "launch": "local_ranks",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

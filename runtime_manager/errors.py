@@ -1,0 +1,62 @@
+"""The exception types, and the wording that their messages share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class DistributedRuntimeError(RuntimeError):
+    """Base of every error of this library. `ranks` holds the ranks at fault, where known."""
+
+    def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks: tuple[int, ...] = tuple(sorted(set(ranks)))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # TimeoutError's own version would drop `ranks` from a subclass of both.
+        return type(self), self.args[:1], self.__dict__
+
+
+class ConfigError(DistributedRuntimeError, ValueError):
+    """The environment or the arguments are bad, or contradict each other."""
+
+
+class NotStartedError(DistributedRuntimeError):
+    """The call needs a running runtime."""
+
+
+class StartupError(DistributedRuntimeError):
+    """The ranks could not form a job."""
+
+
+class MismatchError(DistributedRuntimeError):
+    """The ranks did not make the same call. The runtime stays usable."""
+
+
+class PlacementError(DistributedRuntimeError):
+    """A module cannot be given the same weights on every rank."""
+
+
+class PeerError(DistributedRuntimeError):
+    """Another rank raised, left, died or froze."""
+
+
+class CollectiveTimeoutError(DistributedRuntimeError, TimeoutError):
+    """A rank is alive, but did not reach a collective in time."""
+
+
+class ReducedPrecisionWarning(UserWarning):
+    """float32 products are being computed with fewer bits than float32 has."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Return "rank 3" or "ranks 0-2, 5"."""
+    ordered = sorted(set(ranks))
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and rank == runs[-1][1] + 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
