@@ -1,1 +1,333 @@
-"""The pytest plugin."""
+"""The pytest plugin: `@pytest.mark.distributed(world_size=2)` runs a test on each of two ranks.
+
+Fixtures run in pytest's process, and their values are pickled to the ranks. Each rank imports the
+test's module anew. Every pytest run loads this file, so it imports nothing heavy at the top.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import marshal
+import os
+import pickle
+import sys
+import warnings
+import zlib
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+from runtime_manager.errors import PeerError
+
+if TYPE_CHECKING:
+    from runtime_manager.local_ranks import Outcome, RankServer
+
+_USAGE = "distributed(world_size=2, timeout=120, config=None)"
+_SIZE_ARGUMENT = "_distributed_world_size"
+_SERVER: pytest.StashKey[RankServer] = pytest.StashKey()
+_FAILURE: pytest.StashKey[str] = pytest.StashKey()
+_NO_MANAGER = (
+    "`manager` exists only in the body of a test marked @pytest.mark.distributed(world_size=...). "
+    "Fixtures and unmarked tests run in pytest's own process."
+)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        f"{_USAGE}: run the test on each rank, with a `manager` argument. "
+        "`world_size` may be a list; `timeout` is in seconds.",
+    )
+
+
+class _NoManager:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_NO_MANAGER)
+
+
+@pytest.fixture(scope="session")
+def manager() -> Any:
+    """In a test marked `distributed`, the running `DistributedRuntime` of each rank."""
+    return _NoManager()
+
+
+def _options(world_size: Any = 2, *, timeout: Any = 120, config: Any = None) -> dict[str, Any]:
+    return {"world_size": world_size, "timeout": timeout, "config": config}
+
+
+def _read(marker: pytest.Mark) -> dict[str, Any]:
+    try:
+        return _options(*marker.args, **marker.kwargs)
+    except TypeError:
+        given = [*map(repr, marker.args), *(f"{k}={v!r}" for k, v in marker.kwargs.items())]
+    pytest.fail(f"the marker is {_USAGE}, not distributed({', '.join(given)})", pytrace=False)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marker = metafunc.definition.get_closest_marker("distributed")
+    if marker is None:
+        return
+    sizes = marker.args[0] if marker.args else marker.kwargs.get("world_size")
+    if isinstance(sizes, list | tuple | range) and sizes:
+        metafunc.fixturenames.append(_SIZE_ARGUMENT)
+        metafunc.parametrize(_SIZE_ARGUMENT, sizes, ids=[f"world_size={size}" for size in sizes])
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    # These never reach `pytest_pyfunc_call`, and would pass in one process.
+    if item.get_closest_marker("distributed") and isinstance(item, pytest.Function):
+        unittest = sys.modules.get("unittest")
+        if unittest and item.cls and issubclass(item.cls, unittest.TestCase):
+            pytest.fail("`distributed` cannot run a unittest.TestCase; use a plain class", False)
+        if inspect.iscoroutinefunction(item.obj) or inspect.isasyncgenfunction(item.obj):
+            pytest.fail("`distributed` cannot run an async test; call asyncio.run in it", False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    __tracebackhide__ = True
+    item = pyfuncitem
+    marker = item.get_closest_marker("distributed")
+    if marker is None:
+        if isinstance(item.funcargs.get("manager"), _NoManager):
+            pytest.fail(_NO_MANAGER, pytrace=False)
+        return None
+
+    from runtime_manager.local_ranks import managed
+
+    options = _read(marker)
+    size = managed.checked_count(
+        "world_size", item.funcargs.get(_SIZE_ARGUMENT, options["world_size"])
+    )
+    server = _server(item.config)  # First, so that it imports torch while we do.
+    config = managed.checked_config(options["config"], size)
+    seconds = managed.checked_seconds(options["timeout"])
+    outcomes = managed.run_managed(
+        server, _describe(item).run, (), size, config, seconds, quick_exit=True
+    )
+    _conclude(item, outcomes, seconds)
+    return True
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    report = (yield).get_result()
+    if report.when == "call" and _FAILURE in item.stash:
+        if report.failed:
+            report.longrepr = item.stash[_FAILURE]
+        del item.stash[_FAILURE]
+
+
+def _server(config: pytest.Config) -> RankServer:
+    from runtime_manager.local_ranks.client import RUNTIME_MODULES, TRAINING_MODULES, RankServer
+
+    server = config.stash.get(_SERVER, None)
+    if server is None or not server.alive:
+        preload = [*RUNTIME_MODULES, *TRAINING_MODULES, __name__]
+        preload += [name for name in ("hypothesis.strategies",) if name in sys.modules]
+        server = config.stash[_SERVER] = RankServer(preload)
+        config.add_cleanup(server.close)
+    return server
+
+
+def _conclude(item: pytest.Function, outcomes: list[Outcome], seconds: float | None) -> None:
+    from runtime_manager.local_ranks.outcome import failure_error, first_cause, timeout_error
+
+    __tracebackhide__ = True
+    error: BaseException
+    if cause := first_cause(outcomes):
+        if isinstance(cause.error, _Excused):
+            # A rank that skips excuses those who waited for it, but not one that failed by itself.
+            rest = [o for o in outcomes if not isinstance(o.error, _Excused | PeerError)]
+            verdict, reason = cause.error.args
+            cause = first_cause(rest) or getattr(pytest, verdict)(reason)
+        text = str(failure_error(cause, outcomes))
+        # The rank's own exception, for `xfail(raises=...)`.
+        error = cause.error if isinstance(cause.error, Exception) else PeerError(text)
+    elif seconds is not None and any(outcome.unfinished for outcome in outcomes):
+        error = timeout_error(seconds, outcomes)
+        text = f"{type(error).__name__}: {error}"
+    else:
+        return
+    item.stash[_FAILURE] = text
+    raise error
+
+
+def _describe(item: pytest.Function) -> _Test:
+    import cloudpickle
+
+    from runtime_manager.local_ranks.shipping import loaded_specs
+
+    __tracebackhide__ = True
+
+    def pack(what: str, value: object) -> bytes:
+        try:
+            return bytes(cloudpickle.dumps(value))
+        except Exception as error:
+            reason = f"{what} cannot be pickled, so it cannot reach the ranks ({error})."
+        pytest.fail(f"{reason} Make it inside the test.", pytrace=False)
+
+    names = [name for name in inspect.signature(item.obj).parameters if name in item.funcargs]
+    rewritten = {
+        name: spec.origin
+        for name, spec in loaded_specs().items()
+        if type(spec.loader).__name__ == "AssertionRewritingHook"
+        and spec.origin
+        and (name == item.module.__name__ or "site-packages" not in spec.origin)
+    }
+    own_file = rewritten.get(item.module.__name__)
+    profile = None
+    if "hypothesis" in sys.modules and hasattr(item.obj, "hypothesis"):
+        default = sys.modules["hypothesis"].settings()
+        profile = {name: getattr(default, name) for name in ("max_examples", "phases")}
+    return _Test(
+        module=item.module.__name__,
+        name=item.originalname,
+        seed=zlib.crc32(item.nodeid.encode()),
+        instance=pack(f"the instance of {item.cls}", item.instance),
+        arguments={n: pack(f"argument `{n}`", item.funcargs[n]) for n in names if n != "manager"},
+        wants_manager="manager" in names,
+        warning_filters=pack("a warning filter", warnings.filters),
+        finder=_RewritingFinder(rewritten, {own_file: _rewrite(own_file)} if own_file else {}),
+        hypothesis_profile=profile,
+    )
+
+
+@functools.cache
+def _rewrite(file: str) -> bytes:
+    """Compile a file with pytest's explaining assertions, for which it has no public call."""
+    from _pytest.assertion.rewrite import rewrite_asserts
+
+    source = Path(file).read_bytes()
+    tree = ast.parse(source, file)
+    rewrite_asserts(tree, source, file)
+    return marshal.dumps(compile(tree, file, "exec", dont_inherit=True))
+
+
+# The rest runs in the ranks.
+
+
+class _Excused(Exception):
+    """A skip or an xfail, in a form that can be pickled."""
+
+
+class _StopExamples(BaseException):
+    """Carries a failure past hypothesis."""
+
+
+@dataclass
+class _RewritingFinder:
+    """Imports the modules that pytest rewrote from the same files, and rewritten."""
+
+    files: dict[str, str]
+    compiled: dict[str, bytes]
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if (file := self.files.get(name)) is None:
+            return None
+        code: CodeType = marshal.loads(self.compiled.get(file) or _rewrite(file))
+
+        class Loader(SourceFileLoader):
+            def get_code(self, fullname: str | None = None) -> CodeType:
+                return code
+
+        return spec_from_file_location(name, file, loader=Loader(name, file))
+
+
+@dataclass
+class _Test:
+    """One test. Values stay pickled until the finder is in place, since they import its module."""
+
+    module: str
+    name: str
+    seed: int
+    instance: bytes
+    arguments: dict[str, bytes]
+    wants_manager: bool
+    warning_filters: bytes
+    finder: _RewritingFinder
+    hypothesis_profile: dict[str, Any] | None
+
+    def run(self, manager: object) -> None:
+        sys.meta_path.insert(0, self.finder)
+        if self.hypothesis_profile is not None:
+            _load_profile(self.hypothesis_profile)
+        module = import_module(self.module)
+        instance = pickle.loads(self.instance)
+        test = getattr(module if instance is None else instance, self.name)
+        arguments = {name: pickle.loads(value) for name, value in self.arguments.items()}
+        if self.wants_manager:
+            arguments["manager"] = manager
+        if self.hypothesis_profile is not None:
+            _keep_examples_in_step(getattr(test, "__func__", test), self.seed)
+        filters = pickle.loads(self.warning_filters)
+        failure: BaseException
+        try:
+            with warnings.catch_warnings():
+                warnings.filters = filters
+                test(**arguments)
+            return
+        except _StopExamples as stop:
+            failure = stop.args[0]
+        except BaseException as error:
+            failure = error
+        raise _portable(failure)
+
+
+def _portable(error: BaseException) -> BaseException:
+    """Turn pytest's outcomes, and an exit that would count as success, into plain exceptions."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    unittest = sys.modules.get("unittest")
+    if isinstance(error, pytest.xfail.Exception):
+        return _Excused("xfail", error.msg or "")
+    if isinstance(error, pytest.skip.Exception) or (
+        unittest and isinstance(error, unittest.SkipTest)
+    ):
+        return _Excused("skip", str(error))
+    if isinstance(error, pytest.fail.Exception | SystemExit):
+        error = AssertionError(f"{type(error).__name__}: {error}")
+    return error.with_traceback(frames)
+
+
+def _load_profile(profile: dict[str, Any]) -> None:
+    """Switch off all by which hypothesis could decide differently on different ranks."""
+    from hypothesis import HealthCheck, settings
+
+    name = f"ranks-{os.getpid()}"
+    timing = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+    settings.register_profile(name, None, **profile, **timing, database=None)
+    settings.load_profile(name)
+
+
+def _keep_examples_in_step(test: Any, seed: int) -> None:
+    """Give all ranks the same examples, and stop at the first failure: one cannot shrink alone."""
+    import hypothesis
+
+    inner: Callable[..., object] = test.hypothesis.inner_test
+
+    @functools.wraps(inner)
+    def example(*args: object, **kwargs: object) -> object:
+        try:
+            return inner(*args, **kwargs)
+        except hypothesis.errors.HypothesisException:
+            raise
+        except (Exception, pytest.fail.Exception) as error:
+            shown = ", ".join(f"{k}={v!r}" for k, v in kwargs.items() if k != "manager")
+            print(f"Falsifying example on rank {os.environ.get('RANK')}: {shown}")
+            raise _StopExamples(error) from None
+
+    test.hypothesis.inner_test = example
+    hypothesis.seed(seed)(test)

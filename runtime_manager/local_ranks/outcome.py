@@ -1,0 +1,107 @@
+"""How a rank ended, and which of several failures came first."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from runtime_manager.errors import (
+    CollectiveTimeoutError,
+    DistributedRuntimeError,
+    PeerError,
+    StartupError,
+    name_ranks,
+)
+
+# A dying process closes its sockets before it is reaped, so its peers can fail before it is seen.
+_DEATH_HEAD_START = 0.25
+
+
+@dataclass(frozen=True)
+class Outcome:
+    rank: int
+    pid: int
+    exit_code: int | None  # Negative for a signal; `None` while the process lives.
+    returned: bool = False
+    value: Any = None
+    error: BaseException | None = None  # A `RuntimeError` stands in for one that cannot travel.
+    summary: str = ""  # The error in one line.
+    traceback: str = ""
+    stack: str = field(default="", repr=False)  # Where it was, if it crashed or ran out of time.
+    unfinished: bool = False  # It was still running, and the caller ended it.
+    left_function: bool = False  # Its function had returned or raised.
+    at: float = 0.0  # When it raised, else when it exited, on the monotonic clock.
+
+    @property
+    def failed(self) -> bool:
+        """Whether it went wrong by itself, as opposed to being ended by the caller."""
+        if self.error is not None:
+            return True
+        return not self.unfinished and (self.exit_code != 0 or not self.returned)
+
+    def headline(self) -> str:
+        if self.error is not None:
+            return f"rank {self.rank} raised {self.summary}"
+        code = self.exit_code or 0
+        if code >= 0:
+            what = f"exited with code {code}"
+        elif -code in set(signal.Signals):
+            what = f"was killed by {signal.Signals(-code).name}"
+        else:
+            what = f"was killed by signal {-code}"
+        when = "after" if self.left_function else "before"
+        hint = ". If nobody killed it, look for a lack of memory" if code == -signal.SIGKILL else ""
+        return f"rank {self.rank} (pid {self.pid}) {what} {when} its function returned{hint}"
+
+
+def first_cause(outcomes: Sequence[Outcome]) -> Outcome | None:
+    """Return the failure that started it, passing over ranks that only fell over another."""
+
+    def moment(outcome: Outcome) -> float:
+        # gloo aborts innocent ranks, so an abort gets no head start.
+        died = outcome.error is None and outcome.exit_code != -signal.SIGABRT
+        return outcome.at - _DEATH_HEAD_START * died
+
+    failures = {outcome.rank: outcome for outcome in outcomes if outcome.failed}
+    suspects = list(failures.values())
+    cause = None
+    while suspects:
+        cause = failures.pop(min(suspects, key=moment).rank)
+        blamed = cause.error.ranks if isinstance(cause.error, PeerError | StartupError) else ()
+        suspects = [failures[rank] for rank in blamed if rank in failures]
+    return cause
+
+
+def failure_error(cause: Outcome, outcomes: Sequence[Outcome]) -> PeerError:
+    parts = [cause.headline(), cause.traceback or cause.stack]
+    others = [
+        other.headline()
+        for other in outcomes
+        if other.failed and other is not cause and not isinstance(other.error, PeerError)
+    ]
+    if others:
+        parts.append("\n  ".join(["Also:", *others[:8]]))
+    # A rank that timed out on a frozen one knows better than we do who is at fault.
+    blamed = cause.error.ranks if isinstance(cause.error, DistributedRuntimeError) else ()
+    error = PeerError("\n\n".join(filter(None, parts)), blamed or [cause.rank])
+    error.__cause__ = cause.error
+    return error
+
+
+def timeout_error(seconds: float, outcomes: Sequence[Outcome]) -> CollectiveTimeoutError:
+    running = [outcome for outcome in outcomes if outcome.unfinished]
+    # A rank whose function has returned only waits for the others.
+    late = [outcome for outcome in running if not outcome.left_function] or running
+    ranks = [outcome.rank for outcome in late]
+    by_stack: dict[str, list[int]] = {}
+    for outcome in late:
+        stack = outcome.stack or "no stack: it is stopped, or has no Python code left to run"
+        by_stack.setdefault(stack, []).append(outcome.rank)
+    parts = [
+        f"{name_ranks(ranks)} did not finish in {seconds:g} s, so all ranks were ended. "
+        "Raise `timeout` if the work is only slow.",
+        *(f"{name_ranks(group)}: {stack}" for stack, group in by_stack.items()),
+    ]
+    return CollectiveTimeoutError("\n\n".join(parts), ranks)
