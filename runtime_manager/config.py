@@ -1,0 +1,342 @@
+"""`RuntimeConfig`, and the `RUNTIME_MANAGER_<FIELD>` variables that fill it."""
+
+from __future__ import annotations
+
+import difflib
+import ipaddress
+import json
+import numbers
+import re
+import signal
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+import torch
+import torch.distributed as dist
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from typing_extensions import Self
+
+from runtime_manager.errors import ConfigError
+
+PREFIX = "RUNTIME_MANAGER_"
+
+# Read from the environment by `topology` alone: there a process group outranks them, and a config
+# that held them could not be saved for the other ranks.
+_RESOLVED = {"rank", "world_size", "local_rank", "local_world_size", "backend", "device"}
+
+_SECONDS = {
+    **dict.fromkeys(["ms", "msec", "millisecond", "milliseconds"], 0.001),
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+}
+_AMOUNT = r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]+)\s*"
+_CLOCK = r"(?:(\d+)(?:-| days?, ))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)"
+_ISO = r"p(?:(\d+)d)?(?:t(?:(\d+)h)?(?:(\d+)m)?(?:(\d+(?:\.\d+)?)s)?)?"
+_LONGEST = timedelta(days=36500)  # torch counts a deadline in 64-bit nanoseconds
+
+
+def _nearest(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower(), list(choices), 1, cutoff)), None)
+
+
+def _whole_number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a whole number, not {value}")
+    return int(value) if isinstance(value, numbers.Integral) else value
+
+
+def _seconds(value: object) -> float:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return float(min(value, 1e18))
+    if isinstance(value, str):
+        text = value.strip().lower()
+        if re.fullmatch(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", text):
+            return float(text)
+        if parts := re.fullmatch(_CLOCK, text) or re.fullmatch(_ISO, text):
+            days, hours, minutes, seconds = map(float, parts.groups("0"))
+            return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+        amounts = re.findall(_AMOUNT, text)
+        if re.fullmatch(f"(?:{_AMOUNT})+", text) and all(unit in _SECONDS for _, unit in amounts):
+            return sum(float(amount) * _SECONDS[unit] for amount, unit in amounts)
+    # "01:30" ends here too: it is minutes and seconds to Slurm, and hours and minutes to LSF.
+    raise ValueError('expected seconds, a timedelta, or text like "90s", "30m" or "01:30:00"')
+
+
+def _duration(value: object) -> timedelta:
+    seconds = _seconds(value)
+    if not 1e-6 <= seconds <= _LONGEST.total_seconds():
+        raise ValueError("a duration must be positive, and at most 100 years")
+    return value if isinstance(value, timedelta) else timedelta(seconds=seconds)
+
+
+def _signal_name(value: object) -> str:
+    text = str(_whole_number(value)).strip().upper()
+    try:
+        if text.isdecimal():
+            found = signal.Signals(int(text))
+        else:
+            found = signal.Signals["SIG" + text.removeprefix("SIG")]
+    except (KeyError, ValueError):
+        raise ValueError(f"{value!r} is not a signal; use names like SIGTERM or SIGUSR1") from None
+    if found.name in ("SIGKILL", "SIGSTOP"):
+        raise ValueError(f"{found.name} cannot be caught; use SIGTERM or SIGUSR1")
+    return found.name
+
+
+def parse_address(text: str) -> str:
+    """Return a bare host name or IP address, or raise `ValueError`."""
+    host = text.strip()
+    if re.fullmatch(r"[\w.-]+", host):
+        return host
+    try:
+        return str(ipaddress.IPv6Address(host.removeprefix("[").removesuffix("]")))
+    except ValueError:
+        raise ValueError("expected one host name or IP address, with no scheme or port") from None
+
+
+_Whole = BeforeValidator(_whole_number)
+_Index = Annotated[int, Field(ge=0), _Whole]
+_Count = Annotated[int, Field(ge=1), _Whole]
+_Duration = Annotated[
+    timedelta,
+    BeforeValidator(_duration),
+    PlainSerializer(timedelta.total_seconds, return_type=float, when_used="json"),
+]
+
+
+class RuntimeConfig(BaseModel):
+    """What was asked for. `None` means "find out", so one saved config serves every rank."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    rank: _Index | None = Field(None, description="This process's number in the job.")
+    world_size: _Count | None = Field(None, description="The number of processes in the job.")
+    local_rank: _Index | None = Field(None, description="This process's number on its host.")
+    local_world_size: _Count | None = Field(None, description="The processes on this host.")
+    backend: str | None = Field(
+        None, description='A torch backend, or one a device type, as in "cpu:gloo,cuda:nccl".'
+    )
+    device: str | None = Field(
+        None, description='Where this rank computes. "cuda" without an index means its own GPU.'
+    )
+    master_addr: str | None = Field(None, description="The host where the ranks meet.")
+    master_port: Annotated[int, Field(ge=1, le=65535), _Whole] | None = Field(
+        None, description="The port where the ranks meet."
+    )
+    init_method: str | None = Field(
+        None, description="Where the ranks meet, as tcp://HOST:PORT, file:///PATH or env://."
+    )
+    timeout: _Duration = Field(timedelta(minutes=10), description="Longest wait in a collective.")
+    start_timeout: _Duration = Field(
+        timedelta(minutes=5), description="Longest wait for all ranks to join."
+    )
+    heartbeat_timeout: _Duration = Field(
+        timedelta(minutes=5), description="Silence after which a rank counts as frozen."
+    )
+    precision: Literal["fp32", "tf32"] | None = Field(
+        None, description='"fp32" pins full precision, "tf32" allows TF32, None touches nothing.'
+    )
+    seed: Annotated[int, Field(ge=0, lt=2**32), _Whole] | None = Field(
+        None, description="Seeds Python, NumPy and torch at start."
+    )
+    seed_per_rank: bool = Field(False, description="Give each rank its own random stream.")
+    deterministic: bool = Field(False, description="Use torch's deterministic algorithms.")
+    stop_signals: tuple[str, ...] = Field((), description="Signals that `should_stop` reports.")
+    check_collectives: bool = Field(True, description="Check that all ranks make the same call.")
+    watchdog: bool = Field(True, description="Send heartbeats, and name the rank that failed.")
+    shared_memory: bool = Field(True, description="Move CPU data within a host by shared memory.")
+    env_defaults: bool = Field(True, description="Set useful variables at start, where unset.")
+
+    @classmethod
+    def model_validate_json(cls, json_data: str | bytes | bytearray, **options: Any) -> Self:
+        """As pydantic's, but reads the byte order marks and encodings that `json.loads` reads."""
+        if isinstance(json_data, bytes | bytearray):
+            json_data = json_data.decode(json.detect_encoding(json_data), "replace")
+        if isinstance(json_data, str):
+            json_data = json_data.removeprefix("\ufeff")
+        return super().model_validate_json(json_data, **options)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, data: object) -> object:
+        problems = []
+        for name in data if isinstance(data, Mapping) else ():
+            if name not in cls.model_fields:
+                nearest = _nearest(str(name), cls.model_fields)
+                fields = ", ".join(cls.model_fields)
+                advice = f"did you mean {nearest!r}?" if nearest else f"the fields are {fields}."
+                problems.append(f"unknown field {name!r}; {advice}")
+        if problems:
+            raise ValueError(" ".join(problems))
+        return data
+
+    @model_validator(mode="after")
+    def _check_identity(self) -> Self:
+        for index, count in [
+            ("rank", "world_size"),
+            ("local_rank", "local_world_size"),
+            ("local_rank", "world_size"),
+        ]:
+            low, high = getattr(self, index), getattr(self, count)
+            if low is not None and high is not None and low >= high:
+                raise ValueError(f"{index}={low} must be below {count}={high}: ranks count from 0")
+        local, world = self.local_world_size, self.world_size
+        if local is not None and world is not None and local > world:
+            raise ValueError(f"local_world_size={local} cannot exceed world_size={world}")
+        return self
+
+    @field_validator("backend")
+    @classmethod
+    def _check_backend(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        known = [name for name in dist.Backend.backend_list if name != "undefined"]
+        text = re.sub(r"\s*([:,])\s*", r"\1", value.strip().lower())
+        names = [text]
+        if ":" in text or "," in text:
+            pairs = [part.split(":") for part in text.split(",")]
+            if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) != len(pairs):
+                raise ValueError('expected one backend a device type, as in "cpu:gloo,cuda:nccl"')
+            for device_type, _ in pairs:
+                _device_name(device_type)
+            names = [name for _, name in pairs]
+        for name in names:
+            if name not in known:
+                raise ValueError(f"torch has no backend {name!r}; it knows {', '.join(known)}")
+        return text
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _check_device(cls, value: object) -> str | None:
+        if value is None:
+            return None
+        text = str(_whole_number(value)).strip().lower()
+        if text.isdecimal():
+            # Without `check_available` this only asks how torch was built.
+            accelerator = torch.accelerator.current_accelerator()
+            text = f"{accelerator.type if accelerator else 'cuda'}:{text}"
+        return _device_name(text)
+
+    @field_validator("master_addr")
+    @classmethod
+    def _check_address(cls, value: str | None) -> str | None:
+        return None if value is None else parse_address(value)
+
+    @field_validator("init_method")
+    @classmethod
+    def _check_init_method(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        scheme, separator, rest = value.strip().partition("://")
+        scheme = scheme.lower()
+        text = scheme + separator + rest
+        if "?" in rest:
+            raise ValueError("a query is not read; pass rank and world_size as fields of their own")
+        if scheme == "tcp":
+            url = urlsplit(text)
+            valid = bool(url.hostname and url.port and url.path in ("", "/"))
+        else:
+            valid = text == "env://" or (scheme == "file" and rest[:1] == "/" and rest[-1] != "/")
+        if not valid:
+            raise ValueError("expected tcp://HOST:PORT, file:///ABSOLUTE/PATH or env://")
+        return text
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _check_precision(cls, value: object) -> object:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("stop_signals", mode="before")
+    @classmethod
+    def _check_signals(cls, value: object) -> tuple[str, ...]:
+        if isinstance(value, str):
+            value = re.findall(r"""[^\s,;\[\]()"']+""", value)
+        elif not isinstance(value, Iterable):
+            value = [] if value is None else [value]
+        names = [_signal_name(item) for item in value]
+        # A set's order differs between processes, and ranks compare their configs.
+        return tuple(dict.fromkeys(sorted(names) if isinstance(value, set | frozenset) else names))
+
+
+def _device_name(text: str) -> str:
+    try:
+        device = torch.device(text)
+    except RuntimeError:
+        device = None
+    # torch wraps an index above 127 round in silence.
+    if device is None or device.type == "meta" or str(device) != text:
+        raise ValueError(f'{text!r} is not a device to compute on; use "cpu", "cuda" or "cuda:1"')
+    return "cpu" if device.type == "cpu" else text
+
+
+def _clean(text: str) -> str:
+    """Drop spaces, and the quotes that `docker --env-file` leaves in a value."""
+    text = text.strip()
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "\"'" else text
+
+
+def find_variables(environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    """Map each field that has a variable set to that variable's name and its unparsed text."""
+    found: dict[str, tuple[str, str]] = {}
+    for name in environ:
+        if not name.upper().startswith(PREFIX):
+            continue
+        field, text = name[len(PREFIX) :].strip().lower(), _clean(environ[name])
+        if not text:
+            continue
+        if field not in RuntimeConfig.model_fields:
+            if nearest := _nearest(field, RuntimeConfig.model_fields, cutoff=0.75):
+                raise ConfigError(
+                    f"{name}={text!r} is not a setting. Did you mean {PREFIX}{nearest.upper()}? "
+                    "Rename it or unset it."
+                )
+        elif field in found and found[field][1] != text:
+            other, other_text = found[field]
+            raise ConfigError(f"{other}={other_text!r} and {name}={text!r} disagree. Unset one.")
+        elif text.lower() not in ("none", "null") or RuntimeConfig.model_fields[field].default:
+            # Where the default is "nothing", a template's None means the same as unset.
+            found[field] = name, text
+    return found
+
+
+def parse_variable(field: str, name: str, text: str) -> Any:
+    """Return the value of `field` that the variable `name` spells as `text`."""
+    try:
+        return getattr(RuntimeConfig.model_validate({field: text}), field)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise ConfigError(
+            f"{name}={text!r} is not a valid {field}: {reason[0].lower()}{reason[1:]}. "
+            f"Correct {name} or unset it."
+        ) from None
+
+
+def effective_config(config: RuntimeConfig, environ: Mapping[str, str]) -> RuntimeConfig:
+    """Return `config` with the fields that it does not set taken from their variables."""
+    settled = _RESOLVED | {f for f in config.model_fields_set if getattr(config, f) is not None}
+    # The meeting place has two spellings, and an explicit one outranks both in the environment.
+    if config.init_method not in (None, "env://"):
+        settled |= {"master_addr", "master_port"}
+    if config.master_addr is not None or config.master_port is not None:
+        settled |= {"init_method"}
+    update = {
+        field: parse_variable(field, name, text)
+        for field, (name, text) in find_variables(environ).items()
+        if field not in settled
+    }
+    return config.model_copy(update=update) if update else config
