@@ -1,0 +1,1 @@
+"""Modules and batches across ranks: placement, DDP, FSDP and meshes."""

@@ -1,0 +1,73 @@
+"""Move the tensors of a batch to a device, whatever holds them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+_Batch = TypeVar("_Batch")
+
+
+def to_device(batch: _Batch, device: torch.device) -> _Batch:
+    """Return `batch` with its tensors on `device`. Types are kept, and `batch` is not changed."""
+    return cast(_Batch, _move(batch, device))
+
+
+def _move(item: Any, device: torch.device) -> Any:
+    if isinstance(item, torch.Tensor):
+        return item.to(device)  # blocking, since the caller may reuse a pinned buffer at once
+    if item is None or isinstance(item, (str, bytes, int, float, type, torch.nn.Module)):
+        return item
+    if isinstance(item, PackedSequence):  # a named tuple whose batch_sizes must stay on the CPU
+        return item.to(device=device)
+    if isinstance(item, (dict, UserDict, ChainMap)):
+        # A copy keeps what a constructor would lose: a default factory, a tokenizer's offsets.
+        mapping = copy.copy(item)
+        for key, value in item.items():
+            mapping[key] = _move(value, device)
+        return mapping
+    if dataclasses.is_dataclass(item) or isinstance(item, SimpleNamespace):
+        return _move_attributes(item, device)
+    if isinstance(item, (list, deque, UserList)):
+        moved = copy.copy(item)
+        moved.clear()
+        moved.extend(_move(value, device) for value in item)
+        return moved
+    if isinstance(item, (tuple, set, frozenset)):
+        values = [_move(value, device) for value in item]
+        if all(new is old for new, old in zip(values, item, strict=True)):
+            return item
+        return getattr(type(item), "_make", type(item))(values)
+    if callable(getattr(type(item), "to", None)):  # graph batches and the like: often in place
+        return copy.copy(item).to(device)
+    return _move_mapping(item, device) if isinstance(item, Mapping) else item
+
+
+def _move_mapping(mapping: Any, device: torch.device) -> Any:
+    """Never assign to a copy: one of an unknown mapping may share its store with the original."""
+    values = {key: _move(value, device) for key, value in mapping.items()}
+    try:
+        return type(mapping)(values)
+    except TypeError:
+        if not hasattr(mapping, "__dict__"):
+            raise
+    return _move_attributes(mapping, device)
+
+
+def _move_attributes(holder: Any, device: torch.device) -> Any:
+    """Copy rather than construct: `__post_init__` must not run twice, and fields may be frozen."""
+    names = dict.fromkeys(getattr(holder, "__dict__", ()))
+    if dataclasses.is_dataclass(holder):
+        names.update(dict.fromkeys(field.name for field in dataclasses.fields(holder)))
+    moved = copy.copy(holder)
+    for name in names:
+        if hasattr(holder, name):
+            object.__setattr__(moved, name, _move(getattr(holder, name), device))
+    return moved

@@ -1,0 +1,242 @@
+"""Shard a module with torch's `fully_shard`, with every shard cut from the source rank's weights.
+
+All ranks shard the module while it is on meta. The weights then pass through one reused buffer,
+from which each rank keeps its part, so a rank that started on meta never holds them all.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from runtime_manager.collectives import Group, overwrite
+from runtime_manager.errors import PlacementError
+from runtime_manager.modules.inventory import (
+    Entry,
+    describe,
+    overlapping,
+    plain_attributes,
+    put_back,
+)
+from runtime_manager.modules.memory import lend, relocate
+from runtime_manager.modules.source import Source, report_on
+from runtime_manager.modules.together import Call
+from runtime_manager.torch_compat_pending import convert_tensors, is_dtensor
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Shard
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+_BUCKET_BYTES = 8 * 2**20
+_ALIGNMENT = 16  # the widest dtype
+
+
+def wrap_fsdp(
+    module: _Module,
+    *,
+    group: Group,
+    mesh: DeviceMesh,
+    device: torch.device,
+    blocks: type[nn.Module] | Iterable[type[nn.Module]] = (),
+    src: int = 0,
+    init: Callable[[_Module], object] | None = None,
+    **kwargs: Any,
+) -> _Module:
+    """Apply `fully_shard` to each submodule of a class in `blocks`, then to `module`."""
+    call = Call(group, "wrap_fsdp")
+    if mesh.device_type == "cpu":
+        device = torch.device("cpu")
+    with call.step() as reports:
+        reports.mine = report_on(module, group, src, init)
+        classes = _check_blocks(blocks, module)
+        if kwargs.get("ignored_params") is not None:
+            kwargs["ignored_params"] = set(kwargs["ignored_params"])
+    source = Source.agree(call, reports.by_rank)
+    ignored = kwargs.get("ignored_params") or set()
+
+    def is_sharded(entry: Entry) -> bool:
+        return entry.kind == "parameter" and entry.tensor not in ignored
+
+    with call.step() as reports:
+        entries = source.tensors(module, init)
+        _refuse_unshardable(module, entries, is_sharded)
+        reports.mine = _describe_arguments(mesh, classes, kwargs)
+    call.require_same("the arguments", reports.by_rank)
+    call.require_same_tensors(describe(entries), source.rank)
+    call.require_same_tensors(_describe_layout(filter(is_sharded, entries)), source.rank)
+
+    with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
+        with call.step():
+            entries = source.fill(module, entries, init, undo)
+        sharded = [entry for entry in entries if is_sharded(entry)]
+        whole = sorted((e for e in entries if not is_sharded(e)), key=lambda entry: entry.name)
+        undo.callback(put_back, module, sharded)
+        with call.step():
+            relocate(whole, lambda e: (source.device_for(e, device), e.tensor.dtype), undo)
+            _shard_empty(module, _units(module, classes, sharded), sharded, mesh, device, kwargs)
+            sizes = [_aligned(entry.tensor) for entry in sharded]
+            capacity = max([min(sum(sizes), _BUCKET_BYTES), *sizes])
+            sends = group.rank == source.rank
+            buffer = torch.empty(0 if sends else capacity, dtype=torch.uint8, device=device)
+
+        overwrite(group, [entry.tensor for entry in whole], src=source.rank, key=call.title)
+        for bucket in _buckets(sharded, capacity):
+            values = [entry.tensor for entry in bucket] if sends else _carve(buffer, bucket)
+            overwrite(group, values, src=source.rank, key=call.title)
+            for entry, value in zip(bucket, values, strict=True):
+                _keep_shard(cast("DTensor", module.get_parameter(entry.name)), value)
+        undo.pop_all()
+    return module
+
+
+def _check_blocks(blocks: object, module: nn.Module) -> tuple[type[nn.Module], ...]:
+    one = isinstance(blocks, (str, nn.Module)) or not isinstance(blocks, Iterable)
+    classes: tuple[Any, ...] = (blocks,) if one else tuple(cast(Iterable[Any], blocks))
+    for block in classes:
+        if not (isinstance(block, type) and issubclass(block, nn.Module)):
+            given = repr(block) if isinstance(block, (str, type)) else f"a {type(block).__name__}"
+            raise TypeError(f"blocks must hold module classes, as in blocks=[Block], not {given}.")
+    if classes and not any(isinstance(submodule, classes) for submodule in module.modules()):
+        present = sorted({type(submodule).__name__ for submodule in module.modules()})
+        raise ValueError(
+            f"The module has no {' or '.join(block.__name__ for block in classes)} for blocks to "
+            f"match. Its classes are {', '.join(present)}."
+        )
+    return classes
+
+
+def _refuse_unshardable(
+    module: nn.Module, entries: list[Entry], is_sharded: Callable[[Entry], bool]
+) -> None:
+    """FSDP replaces each parameter, which would silently cut any other way to reach it."""
+    sharded = {id(entry.tensor): entry.name for entry in entries if is_sharded(entry)}
+    for name, tensor, _ in plain_attributes(module):
+        if id(tensor) in sharded:
+            raise PlacementError(
+                f"{name!r} is a plain reference to {sharded[id(tensor)]!r}, which FSDP replaces. "
+                "Read the parameter from its module when it is needed."
+            )
+    for sharing in overlapping(entries):
+        if len(sharing) > 1 and any(map(is_sharded, sharing)):
+            raise PlacementError(
+                f"{sharing[0].name!r} and {sharing[1].name!r} share memory, which FSDP cannot "
+                "keep. Tie them as one parameter, as in head.weight = embedding.weight."
+            )
+    for entry in filter(is_sharded, entries):
+        if entry.tensor.ndim == 0:
+            raise PlacementError(
+                f"{entry.name!r} is a scalar, which FSDP cannot shard. Give it the shape [1]."
+            )
+
+
+def _describe_arguments(
+    mesh: DeviceMesh, classes: tuple[type[nn.Module], ...], kwargs: dict[str, Any]
+) -> str:
+    parts = [f"mesh={tuple(mesh.shape)}", f"blocks={sorted(block.__name__ for block in classes)}"]
+    for name, value in sorted(kwargs.items()):
+        comparable = value is None or isinstance(value, int) or dataclasses.is_dataclass(value)
+        parts.append(f"{name}={value!r}" if comparable else f"{name}=...")
+    return ", ".join(parts)
+
+
+def _describe_layout(sharded: Iterable[Entry]) -> dict[str, str]:
+    """FSDP packs parameters, and the gradients of those that train, by position and not by name."""
+    return {
+        entry.name: f"sharded at position {position}, requires_grad={entry.tensor.requires_grad}"
+        for position, entry in enumerate(sharded)
+    }
+
+
+def _units(
+    module: nn.Module, classes: tuple[type[nn.Module], ...], sharded: list[Entry]
+) -> list[nn.Module]:
+    """Return the modules to shard, inner ones first.
+
+    A block with a parameter tied outside it is left to the unit around it, which keeps the tie.
+    """
+    prefixes: dict[nn.Module, list[str]] = {}
+    for path, submodule in module.named_modules(remove_duplicate=False):
+        if submodule is not module and isinstance(submodule, classes):
+            prefixes.setdefault(submodule, []).append(f"{path}.")
+    ties = [entry.names for entry in sharded if len(entry.names) > 1]
+
+    def splits_a_tie(block: nn.Module) -> bool:
+        inside = tuple(prefixes[block])
+        return any(len({name.startswith(inside) for name in names}) > 1 for names in ties)
+
+    blocks = [block for block in prefixes if not splits_a_tie(block)]
+    blocks.sort(key=lambda block: -max(prefix.count(".") for prefix in prefixes[block]))
+    return [*blocks, module]
+
+
+def _shard_empty(
+    module: nn.Module,
+    units: list[nn.Module],
+    sharded: list[Entry],
+    mesh: DeviceMesh,
+    device: torch.device,
+    kwargs: dict[str, Any],
+) -> None:
+    """Replace the parameters with unfilled shards. The old objects keep their values."""
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    with ExitStack() as on_meta:
+        for entry in sharded:
+            tensor = entry.tensor
+            lend(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), on_meta)
+        for unit in units:
+            fully_shard(unit, mesh=mesh, **kwargs)
+
+    if isinstance(kwargs.get("offload_policy"), CPUOffloadPolicy):
+        device = torch.device("cpu")
+    convert_tensors(
+        module, lambda t: torch.empty_like(t, device=device) if is_dtensor(t) and t.is_meta else t
+    )
+
+
+def _aligned(tensor: Tensor) -> int:
+    return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _buckets(entries: list[Entry], capacity: int) -> Iterator[list[Entry]]:
+    bucket: list[Entry] = []
+    used = 0
+    for entry in entries:
+        if used + _aligned(entry.tensor) > capacity:
+            yield bucket
+            bucket, used = [], 0
+        bucket.append(entry)
+        used += _aligned(entry.tensor)
+    if bucket:
+        yield bucket
+
+
+def _carve(buffer: Tensor, bucket: list[Entry]) -> list[Tensor]:
+    """Return views of `buffer` with the dtypes and shapes of the bucket's tensors."""
+    views, start = [], 0
+    for entry in bucket:
+        tensor = entry.tensor
+        views.append(buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape))
+        start += _aligned(tensor)
+    return views
+
+
+def _keep_shard(parameter: DTensor, value: Tensor) -> None:
+    """Copy this rank's part of `value`, split as `torch.chunk` does, into `parameter`."""
+    mesh = parameter.device_mesh
+    for mesh_dim, placement in enumerate(parameter.placements):
+        if placement.is_shard():
+            dim = cast("Shard", placement).dim
+            length = value.shape[dim]
+            step = -(-length // mesh.size(mesh_dim))
+            start = min(mesh.get_local_rank(mesh_dim) * step, length)
+            value = value.narrow(dim, start, min(step, length - start))
+    if value.numel():
+        parameter.to_local().copy_(value)

@@ -1,0 +1,191 @@
+"""List a module's distinct tensors with their ties, in a form that ranks can compare."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from runtime_manager.errors import PlacementError
+from runtime_manager.torch_compat_pending import is_dtensor
+
+# An "attribute" is a tensor that a module holds without registering it. A "derived" one is
+# recomputed before each forward, by torch's weight_norm, spectral_norm or pruning hooks.
+Kind = Literal["parameter", "buffer", "attribute", "derived", "tensor"]
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+@dataclass(eq=False)
+class Entry:
+    """One tensor, under all the names that it is tied to."""
+
+    names: list[str]
+    tensor: Tensor
+    kind: Kind
+
+    @property
+    def name(self) -> str:
+        return min(self.names)
+
+    @property
+    def is_registered(self) -> bool:
+        return self.kind in ("parameter", "buffer")
+
+    def dtype_after(self, dtype: torch.dtype | None) -> torch.dtype:
+        """Return the dtype that `Module.to(dtype)` would leave this tensor with."""
+        own = self.tensor.dtype
+        casts = self.is_registered and (own.is_floating_point or own.is_complex)
+        return dtype if dtype is not None and casts else own
+
+
+def distinct(named: Iterable[tuple[str, Tensor, Kind]]) -> list[Entry]:
+    """Return one entry for each tensor object."""
+    entries: dict[int, Entry] = {}
+    for name, tensor, kind in named:
+        entries.setdefault(id(tensor), Entry([], tensor, kind)).names.append(name)
+    return list(entries.values())
+
+
+def registered(module: nn.Module) -> list[Entry]:
+    """Return the parameters, then the buffers, non-persistent ones too."""
+    named: list[tuple[str, Tensor, Kind]] = []
+    named += [(n, t, "parameter") for n, t in module.named_parameters(remove_duplicate=False)]
+    named += [(n, t, "buffer") for n, t in module.named_buffers(remove_duplicate=False)]
+    return distinct(named)
+
+
+def plain_attributes(module: nn.Module) -> Iterator[tuple[str, Tensor, Kind]]:
+    """Yield the tensors that submodules hold as attributes, or in lists, tuples and dicts."""
+    for path, owner in module.named_modules():
+        parameters = {name for name, _ in owner.named_parameters(recurse=False)}
+        for name, value in vars(owner).items():
+            # An RNN keeps its own list of its parameters up to date.
+            if name in _MODULE_INTERNALS or (isinstance(owner, nn.RNNBase) and name[0] == "_"):
+                continue
+            derived = f"{name}_orig" in parameters or {f"{name}_g", f"{name}_v"} <= parameters
+            for found, tensor in _tensors_in(value, f"{path}.{name}" if path else name, set()):
+                yield found, tensor, "derived" if derived else "attribute"
+
+
+def _tensors_in(value: object, name: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, (dict, list, tuple)) and id(value) not in seen:
+        seen.add(id(value))
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, (Tensor, dict, list, tuple)):
+                yield from _tensors_in(item, f"{name}[{key}]", seen)
+
+
+def survey(module: nn.Module, attributes: Collection[str] | None = None) -> list[Entry]:
+    """Return the registered tensors and the named plain attributes (by default, all)."""
+    entries = registered(module)
+    known = {id(entry.tensor) for entry in entries}
+    plain = distinct(named for named in plain_attributes(module) if id(named[1]) not in known)
+    return entries + [
+        entry for entry in plain if attributes is None or any(n in attributes for n in entry.names)
+    ]
+
+
+def refuse_unplaceable(entries: Iterable[Entry]) -> None:
+    """Refuse what has no one whole value to move: DTensors and lazy tensors."""
+    for entry in entries:
+        if is_dtensor(entry.tensor):
+            raise PlacementError(
+                f"{entry.name!r} is a DTensor, so it is already spread over ranks. "
+                "Make this call before applying FSDP or tensor parallelism."
+            )
+        if nn.parameter.is_lazy(entry.tensor):
+            raise PlacementError(
+                f"{entry.name!r} is lazy, and has no shape yet. "
+                "Run one forward pass first, or give the layer its sizes."
+            )
+
+
+def refuse_unfillable(entries: Collection[Entry]) -> None:
+    """Refuse what cannot be filled with another rank's bytes."""
+    refuse_unplaceable(entries)
+    for entry in entries:
+        tensor = entry.tensor
+        wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise PlacementError(
+                f"{entry.name!r} is not a plain dense tensor ({type(tensor).__name__}, "
+                f"{tensor.layout}, {tensor.dtype}). Convert it after this call instead of before."
+            )
+        if entry.kind == "attribute" and tensor.grad_fn is not None:
+            raise PlacementError(
+                f"{entry.name!r} is an attribute computed from a parameter, and a copy of it "
+                "would get no gradient. Compute it in forward(), or detach it."
+            )
+
+
+def extent(tensors: Iterable[Tensor]) -> tuple[int, int]:
+    """Return the range of elements that non-empty tensors cover in the storage that they share."""
+    starts, ends = [], []
+    for tensor in tensors:
+        reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        starts.append(int(tensor.storage_offset()))
+        ends.append(starts[-1] + reach + 1)
+    return min(starts), max(ends)
+
+
+def overlapping(entries: Iterable[Entry]) -> list[list[Entry]]:
+    """Group entries whose memory overlaps, as after `a.data = b.data`. Most are alone."""
+    groups: list[list[Entry]] = []
+    by_storage: dict[tuple[torch.UntypedStorage, torch.dtype], list[Entry]] = {}
+    for entry in entries:
+        if entry.kind == "derived" or entry.tensor.numel() == 0:
+            groups.append([entry])
+        else:
+            key = entry.tensor.untyped_storage(), entry.tensor.dtype
+            by_storage.setdefault(key, []).append(entry)
+    for sharing in by_storage.values():
+        if len(sharing) == 1:
+            groups.append(sharing)
+            continue
+        # Neighbours in one flat buffer or mapped file are not tied.
+        reached = -math.inf
+        for entry in sorted(sharing, key=lambda entry: extent([entry.tensor])):
+            start, end = extent([entry.tensor])
+            if start >= reached:
+                groups.append([])
+            groups[-1].append(entry)
+            reached = max(reached, end)
+    return groups
+
+
+def describe(entries: Iterable[Entry], dtype: torch.dtype | None = None) -> dict[str, str]:
+    """Map each name to all that must agree between ranks once the module is cast to `dtype`."""
+    described = {}
+    for group in overlapping(entries):
+        for entry in group:
+            tensor = entry.tensor
+            dtype_name = str(entry.dtype_after(dtype)).removeprefix("torch.")
+            text = f"{entry.kind} {dtype_name}{list(tensor.shape)}"
+            if len(entry.names) > 1:
+                text += f", tied as {' = '.join(sorted(entry.names))}"
+            if len(group) > 1:
+                others = sorted(other.name for other in group if other is not entry)
+                offset = tensor.storage_offset() - group[0].tensor.storage_offset()
+                text += (
+                    f", sharing memory with {', '.join(others)}"
+                    f" at offset {offset} with strides {tensor.stride()}"
+                )
+            described.update(dict.fromkeys(entry.names, text))
+    return described
+
+
+def put_back(module: nn.Module, entries: Iterable[Entry]) -> None:
+    """Register each parameter and buffer under its names again, where another has replaced it."""
+    present = {name: entry.tensor for entry in registered(module) for name in entry.names}
+    for entry in entries:
+        for name in entry.names:
+            if entry.is_registered and present.get(name, entry.tensor) is not entry.tensor:
+                path, _, attribute = name.rpartition(".")
+                setattr(module.get_submodule(path), attribute, entry.tensor)

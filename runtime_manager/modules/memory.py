@@ -1,0 +1,57 @@
+"""Give tensors new memory in place: off meta, on another device or in another dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from runtime_manager.modules.inventory import Entry, extent, overlapping
+from runtime_manager.torch_compat_pending import swap_contents
+
+Target = tuple[torch.device, torch.dtype]
+
+
+def relocate(entries: Iterable[Entry], target: Callable[[Entry], Target], undo: ExitStack) -> None:
+    """Bring each tensor to its target, keeping its identity and the memory that it shares.
+
+    A meta tensor gets uninitialised memory, so closing `undo` sends it back to meta.
+    """
+    for group in overlapping(entries):
+        by_target: dict[Target, list[Tensor]] = {}
+        for entry in group:
+            by_target.setdefault(target(entry), []).append(entry.tensor)
+        for (device, dtype), tensors in by_target.items():
+            for tensor, data in zip(tensors, _new_data(tensors, device, dtype), strict=True):
+                if tensor.is_meta:
+                    lend(tensor, data, undo)
+                elif (tensor.device, tensor.dtype) != (data.device, data.dtype):
+                    grad, tensor.grad = tensor.grad, None
+                    tensor.data = data
+                    tensor.grad = None if grad is None else grad.to(device, dtype)
+
+
+def lend(tensor: Tensor, data: Tensor, undo: ExitStack) -> None:
+    """Make `tensor` hold `data` until `undo` is closed. One of the two is on meta."""
+    data.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    swap_contents(tensor, data)
+    undo.callback(swap_contents, tensor, data)
+
+
+def _new_data(tensors: list[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    def convert(tensor: Tensor) -> Tensor:
+        if tensor.is_meta:
+            return torch.empty_like(tensor, device=device, dtype=dtype)
+        return tensor.to(device, dtype)
+
+    first = tensors[0].detach()
+    if len(tensors) == 1:
+        return [convert(first)]
+    start, end = extent(tensors)
+    shared = convert(first.as_strided([end - start], [1], start))
+    shift = shared.storage_offset() - start
+    return [
+        shared.as_strided(t.shape, t.stride(), t.storage_offset() + shift).data for t in tensors
+    ]

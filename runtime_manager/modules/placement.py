@@ -1,0 +1,141 @@
+"""Put a module on this rank's device with the source rank's weights, from meta too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from runtime_manager.collectives import Group, overwrite
+from runtime_manager.errors import MismatchError, PlacementError
+from runtime_manager.modules.inventory import (
+    Entry,
+    describe,
+    distinct,
+    refuse_unfillable,
+    registered,
+)
+from runtime_manager.modules.memory import relocate
+from runtime_manager.modules.source import Source, check_src, report_on
+from runtime_manager.modules.together import Call
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+def place_module(
+    module: _Module,
+    *,
+    group: Group,
+    default_device: torch.device,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | int | None = None,
+    src: int = 0,
+    init: Callable[[_Module], object] | None = None,
+    name: str | None = None,
+) -> _Module:
+    """Move and cast `module`; if any rank has a meta tensor, fill all ranks' tensors from `src`."""
+    call = Call(group, "place_module", name)
+    with call.step() as reports:
+        _check_dtype(dtype)
+        target = default_device if device is None else _check_device(device)
+        reports.mine = report_on(module, group, src, init)
+    source = Source.agree(call, reports.by_rank)
+
+    # Tensors made in inference mode could never be trained.
+    with torch.inference_mode(False), torch.no_grad():
+        if not source.any_meta:
+            with call.step():
+                _move(module, target, dtype)
+            return module
+
+        with call.step() as reports:
+            entries = source.tensors(module, init)
+            reports.mine = f"name={name!r}"
+        call.require_same("name", reports.by_rank)
+        call.require_same_tensors(describe(entries, dtype), source.rank)
+
+        with ExitStack() as undo:
+            with call.step():
+                entries = source.fill(module, entries, init, undo)
+                relocate(
+                    entries, lambda e: (source.device_for(e, target), e.dtype_after(dtype)), undo
+                )
+            overwrite(group, _in_name_order(entries), src=source.rank, key=call.title)
+            undo.pop_all()
+
+    for submodule in module.modules():
+        if isinstance(submodule, nn.RNNBase):
+            submodule.flatten_parameters()  # cuDNN wants its weights in one block
+    return module
+
+
+def broadcast_parameters(
+    target: nn.Module | Tensor | Iterable[Tensor], *, group: Group, src: int = 0
+) -> None:
+    """Overwrite a module's parameters and buffers, a tensor, or several, with `src`'s."""
+    call = Call(group, "broadcast_parameters")
+    with call.step() as reports:
+        reports.mine = f"src={check_src(src, group)}"
+        entries = _entries_of(target)
+        refuse_unfillable(entries)
+        for entry in entries:
+            if entry.tensor.is_meta:
+                raise PlacementError(
+                    f"{entry.name!r} is on meta, and has no memory to overwrite. Use place_module."
+                )
+    call.require_same("src", reports.by_rank)
+    call.require_same_tensors(describe(entries), src, MismatchError)
+    overwrite(group, _in_name_order(entries), src=int(src), key=call.title)
+
+
+def _in_name_order(entries: list[Entry]) -> list[Tensor]:
+    return [entry.tensor for entry in sorted(entries, key=lambda entry: entry.name)]
+
+
+def _entries_of(target: object) -> list[Entry]:
+    if isinstance(target, nn.Module):
+        return registered(target)
+    if isinstance(target, Tensor):
+        named = {"target": target}
+    elif isinstance(target, Mapping):
+        named = {f"target[{key}]": value for key, value in target.items()}
+    elif isinstance(target, Iterable) and not isinstance(target, (set, frozenset)):
+        named = {f"target[{index}]": value for index, value in enumerate(target)}
+    else:  # a set too: its order differs from rank to rank
+        raise TypeError(
+            "target must be a module, a tensor or an ordered iterable of tensors, "
+            f"not a {type(target).__name__}."
+        )
+    for name, value in named.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, not a {type(value).__name__}.")
+    return distinct((name, tensor, "tensor") for name, tensor in named.items())
+
+
+def _move(module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+    tied = [e.names for e in registered(module) if e.kind == "buffer" and len(e.names) > 1]
+    module.to(device=device, dtype=dtype)
+    for first, *others in tied:  # `Module.to` gives each name its own copy
+        for name in others:
+            path, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(path), attribute, module.get_buffer(first))
+
+
+def _check_dtype(dtype: object) -> None:
+    if dtype is None:
+        return
+    if not isinstance(dtype, torch.dtype) or not (dtype.is_floating_point or dtype.is_complex):
+        raise TypeError(f"dtype must be a floating-point or complex torch.dtype, not {dtype!r}.")
+
+
+def _check_device(device: torch.device | str | int) -> torch.device:
+    try:
+        usable = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"device {device!r} cannot be used: {error}") from error
+    if usable.type == "meta":
+        raise ValueError("device must hold real memory, and meta does not.")
+    return usable

@@ -1,0 +1,100 @@
+"""The opening that `place_module` and `wrap_fsdp` share: who is on meta, and what to fill."""
+
+from __future__ import annotations
+
+import numbers
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from runtime_manager.collectives import Group
+from runtime_manager.errors import PlacementError
+from runtime_manager.modules.initialise import Init, initialise
+from runtime_manager.modules.inventory import Entry, refuse_unfillable, refuse_unplaceable, survey
+from runtime_manager.modules.together import Call, list_names
+
+
+def check_src(src: object, group: Group) -> int:
+    """Return `src` as an int, if it is a rank of `group`."""
+    if isinstance(src, bool) or not isinstance(src, numbers.Integral):
+        raise TypeError(f"src must be an integer, not {src!r}.")
+    if not 0 <= int(src) < group.world_size:
+        raise ValueError(f"src must be from 0 to {group.world_size - 1} in this group, not {src}.")
+    return int(src)
+
+
+def report_on(module: object, group: Group, src: object, init: object) -> dict[str, Any]:
+    """Check the arguments, and return what the other ranks must know of this one's module."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module, not a {type(module).__name__}.")
+    if init is not None and not callable(init):
+        raise TypeError(f"init must be a function that fills the module, not {init!r}.")
+    entries = survey(module)
+    refuse_unplaceable(entry for entry in entries if entry.is_registered)
+    return {
+        "src": check_src(src, group),
+        "meta": any(entry.tensor.is_meta for entry in entries),
+        "attributes": {
+            entry.name: entry.tensor.device.type
+            for entry in entries
+            if not entry.is_registered and not entry.tensor.is_cpu
+        },
+    }
+
+
+@dataclass(frozen=True)
+class Source:
+    """The rank whose values all get, and the plain attributes that some rank has on meta."""
+
+    call: Call
+    rank: int
+    any_meta: bool
+    attributes: frozenset[str]
+    on_accelerator: frozenset[str]
+
+    @classmethod
+    def agree(cls, call: Call, reports: list[dict[str, Any]]) -> Source:
+        """Combine every rank's `report_on`."""
+        call.require_same("src", (f"src={report['src']}" for report in reports))
+        src = reports[0]["src"]
+        return cls(
+            call,
+            src,
+            any(report["meta"] for report in reports),
+            frozenset(n for r in reports for n, kind in r["attributes"].items() if kind == "meta"),
+            frozenset(n for n, kind in reports[src]["attributes"].items() if kind != "meta"),
+        )
+
+    def tensors(self, module: nn.Module, init: Init | None) -> list[Entry]:
+        """Return all that is to be filled, or raise if it cannot be. Changes nothing."""
+        entries = survey(module, self.attributes)
+        refuse_unfillable(entries)
+        if init is None and (empty := self._lacks(entries)):
+            raise PlacementError(
+                f"src has no values to send for {list_names(empty)}, which it holds on meta. "
+                "Build or load the module off meta on that rank, or pass init=, a function "
+                "that fills it there."
+            )
+        return entries
+
+    def fill(
+        self, module: nn.Module, entries: list[Entry], init: Init | None, undo: ExitStack
+    ) -> list[Entry]:
+        """Run `init` if this rank is the source and on meta. Return the tensors after it."""
+        if init is None or not self._lacks(entries):
+            return entries
+        return initialise(module, init, self.attributes, undo)
+
+    def device_for(self, entry: Entry, device: torch.device) -> torch.device:
+        """Return `device`, but for plain attributes: `Module.to` leaves those where they are."""
+        if entry.is_registered or entry.name in self.on_accelerator:
+            return device
+        return torch.device("cpu") if entry.tensor.is_meta else entry.tensor.device
+
+    def _lacks(self, entries: list[Entry]) -> list[str]:
+        if self.call.group.rank != self.rank:
+            return []
+        return [entry.name for entry in entries if entry.tensor.is_meta]
