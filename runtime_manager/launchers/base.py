@@ -11,7 +11,7 @@ from runtime_manager.errors import ConfigError
 
 @dataclass(frozen=True)
 class Number:
-    """A launcher's number, parsed only on `get`, so that a bad one that is outranked is harmless."""
+    """A launcher's number, parsed only on `get`, so that an outranked one may be malformed."""
 
     origin: str
     get: Callable[[], int]

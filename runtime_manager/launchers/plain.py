@@ -23,7 +23,8 @@ def _identity(env: Environment, name: str) -> Launch:
         name,
         rank=env.index("RANK"),
         world_size=env.count("WORLD_SIZE"),
-        local_rank=env.index("LOCAL_RANK"),
+        # Hugging Face's scripts write -1 for "none".
+        local_rank=None if env.text("LOCAL_RANK") == "-1" else env.index("LOCAL_RANK"),
         local_world_size=env.count("LOCAL_WORLD_SIZE"),
         plain=True,
     )

@@ -45,7 +45,11 @@ def locate(
         one_host=len(nodes) == 1,
         nodes=tuple(tuple(sorted(node, key=node.__getitem__)) for node in nodes),
     )
-    return located if topology.device else devices.place(located, None, accelerators)
+    if topology.device is None:
+        located = devices.place(located, None, accelerators)
+    if located.device_problem:
+        raise ConfigError(located.device_problem, [topology.rank])
+    return located
 
 
 def _all_indexed(members: Sequence[Member]) -> bool:

@@ -102,9 +102,8 @@ def _add_identity(found: dict[str, _Found], launch: Launch) -> None:
     _add(found, "rank", launch.rank)
     rank, world = found.get("rank"), found.get("world_size")
     if world is None and rank and (rank.value, rank.source) != (0, "explicit"):
-        giver = "nothing gives" if launch.plain or not launch.rank else f"{launch.name} hides"
         raise ConfigError(
-            f"{rank.origin} gives a rank, but {giver} the world size. Set WORLD_SIZE or "
+            f"{rank.origin} gives a rank, but nothing gives the world size. Set WORLD_SIZE or "
             "RUNTIME_MANAGER_WORLD_SIZE to the number of processes, or pass world_size; "
             "to run alone, leave the rank unset."
         )
