@@ -105,8 +105,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     from runtime_manager.local_ranks import managed
 
     options = _read(marker)
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
     size = managed.checked_count(
-        "world_size", item.funcargs.get(_SIZE_ARGUMENT, options["world_size"])
+        "world_size", parameters.get(_SIZE_ARGUMENT, options["world_size"])
     )
     server = _server(item.config)  # First, so that it imports torch while we do.
     config = managed.checked_config(options["config"], size)
@@ -188,7 +189,8 @@ def _describe(item: pytest.Function) -> _Test:
     profile = None
     if "hypothesis" in sys.modules and hasattr(item.obj, "hypothesis"):
         default = sys.modules["hypothesis"].settings()
-        profile = {name: getattr(default, name) for name in ("max_examples", "phases")}
+        carried = ("max_examples", "phases", "suppress_health_check")
+        profile = {name: getattr(default, name) for name in carried}
     return _Test(
         module=item.module.__name__,
         name=item.originalname,
@@ -306,10 +308,9 @@ def _load_profile(profile: dict[str, Any]) -> None:
     """Switch off all by which hypothesis could decide differently on different ranks."""
     from hypothesis import HealthCheck, settings
 
-    name = f"ranks-{os.getpid()}"
-    timing = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
-    settings.register_profile(name, None, **profile, **timing, database=None)
-    settings.load_profile(name)
+    profile["suppress_health_check"] = [*profile["suppress_health_check"], HealthCheck.too_slow]
+    settings.register_profile("distributed", deadline=None, database=None, **profile)
+    settings.load_profile("distributed")
 
 
 def _keep_examples_in_step(test: Any, seed: int) -> None:

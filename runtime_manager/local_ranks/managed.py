@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -51,9 +52,10 @@ def launch(
             'end. Move the call into a function, or under `if __name__ == "__main__":`.'
         )
     nproc = checked_count("nproc", nproc)
-    checked = checked_config(config, nproc)
-    seconds = checked_seconds(timeout)
     with RankServer(RUNTIME_MODULES) as server:
+        # These may import torch, which the server is doing meanwhile.
+        checked = checked_config(config, nproc)
+        seconds = checked_seconds(timeout)
         outcomes = run_managed(server, fn, args, nproc, checked, seconds)
     if cause := first_cause(outcomes):
         raise failure_error(cause, outcomes)
@@ -144,7 +146,9 @@ def _has_failed(job: Job) -> bool:
 
 
 def _stop_signals(config: RuntimeConfig) -> list[int]:
-    return [signal.Signals[name] for name in config.stop_signals]
+    from runtime_manager.config import effective_config
+
+    return [signal.Signals[name] for name in effective_config(config, os.environ).stop_signals]
 
 
 @contextmanager

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import io
+import linecache
+import marshal
 import pickle
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -29,8 +31,14 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.from_main: dict[str, object] = {}
+        self.sources: dict[str, Any] = {}
 
     def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, CodeType):
+            # cloudpickle drops the file name, and a notebook's source is only in this cache.
+            if len(source := linecache.cache.get(obj.co_filename, ())) > 1:
+                self.sources[obj.co_filename] = source
+            return marshal.loads, (marshal.dumps(obj),)
         if name := _name_in_main(obj):
             self.from_main[name] = obj
         return super().reducer_override(obj)
@@ -48,14 +56,16 @@ def dump_call(call: object) -> bytes:
     file = io.BytesIO()
     pickler = _CallPickler(file)
     pickler.dump(call)
-    pickler.dump(dict(pickler.from_main))
+    pickler.dump((dict(pickler.from_main), dict(pickler.sources)))
     return file.getvalue()
 
 
 def load_call(data: bytes) -> Any:
     unpickler = pickle.Unpickler(io.BytesIO(data))
     call = unpickler.load()
-    _from_main.update(unpickler.load())
+    from_main, sources = unpickler.load()
+    linecache.cache.update(sources)
+    _from_main.update(from_main)
     # Plain pickle, in `torch.save` and object collectives, looks a script's classes up here.
     vars(sys.modules["__main__"]).update(_from_main)
     return call
