@@ -1,5 +1,6 @@
 """One object for multi-process PyTorch. Only the names in `__all__` are public."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -48,7 +49,14 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        # A collection set off by pydantic's import would walk all of torch's objects: 100 ms.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        finally:
+            if collecting:
+                gc.enable()
         return value
 
     def __dir__() -> list[str]:

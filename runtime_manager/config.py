@@ -81,7 +81,7 @@ def _seconds(value: object) -> float:
     raise ValueError('expected seconds, a timedelta, or text like "90s", "30m" or "01:30:00"')
 
 
-def _duration(value: object) -> timedelta:
+def to_duration(value: object) -> timedelta:
     seconds = _seconds(value)
     if not 1e-6 <= seconds <= _LONGEST.total_seconds():
         raise ValueError("a duration must be positive, and at most 100 years")
@@ -118,7 +118,7 @@ _Index = Annotated[int, Field(ge=0), _Whole]
 _Count = Annotated[int, Field(ge=1), _Whole]
 _Duration = Annotated[
     timedelta,
-    BeforeValidator(_duration),
+    BeforeValidator(to_duration),
     PlainSerializer(timedelta.total_seconds, return_type=float, when_used="json"),
 ]
 

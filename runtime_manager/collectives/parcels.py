@@ -1,0 +1,203 @@
+"""Moving lists of tensors of any size between ranks. Small ones ride with the agreement."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runtime_manager.collectives.calls import Call
+from runtime_manager.collectives.channel import Channel
+from runtime_manager.transport import Transport
+from runtime_manager.transport.buffers import (
+    CPU,
+    byte_view,
+    dense,
+    fresh,
+    from_bytes,
+    pack,
+    padded,
+    parts,
+    to_bytes,
+)
+
+# dtype, shape, whether it travels on the accelerator, whether it was sent from the CPU.
+Spec = tuple[str, tuple[int, ...], bool, bool]
+
+_PIECE_COST = 16  # Keeps a great many empty pieces from riding along.
+
+
+def spec_of(channel: Channel, tensor: Tensor, accelerated: bool = True) -> Spec:
+    accelerated = accelerated and tensor.device.type == channel.accelerator_type
+    return str(tensor.dtype)[len("torch.") :], tuple(tensor.shape), accelerated, tensor.is_cpu
+
+
+def _nbytes(spec: Spec) -> int:
+    return math.prod(spec[1]) * int(getattr(torch, spec[0]).itemsize)
+
+
+class _Parcel:
+    """The tensors that one rank has for one destination, or for all."""
+
+    def __init__(self, channel: Channel, tensors: Sequence[Tensor], accelerated: bool) -> None:
+        self.specs = [spec_of(channel, tensor, accelerated) for tensor in tensors]
+        pairs = list(zip(tensors, self.specs, strict=True))
+        self.on_cpu = [dense(tensor, CPU) for tensor, spec in pairs if not spec[2]]
+        self.on_device = [dense(tensor, channel.device) for tensor, spec in pairs if spec[2]]
+        self.cost = sum(tensor.nbytes + _PIECE_COST for tensor in self.on_cpu)
+
+    def inline(self) -> list[bytes]:
+        return [to_bytes(tensor) for tensor in self.on_cpu]
+
+
+def _lane(specs: Sequence[Spec], accelerated: bool) -> list[Spec]:
+    return [spec for spec in specs if spec[2] == accelerated]
+
+
+def _packed_size(specs: Sequence[Spec]) -> int:
+    return sum(padded(_nbytes(spec)) for spec in specs)
+
+
+def _empty(spec: Spec, device: torch.device) -> Tensor:
+    return torch.empty(spec[1], dtype=getattr(torch, spec[0]), device=device)
+
+
+def _unpack(buffer: Tensor, specs: Sequence[Spec]) -> list[Tensor]:
+    """Copies, so that no result shares its storage with another."""
+    tensors = [_empty(spec, buffer.device) for spec in specs]
+    for tensor, part in zip(tensors, parts(buffer, [t.nbytes for t in tensors]), strict=True):
+        byte_view(tensor).copy_(part)
+    return tensors
+
+
+def _from_inline(pieces: Sequence[bytes], specs: Sequence[Spec]) -> list[Tensor]:
+    pairs = zip(pieces, _lane(specs, False), strict=True)
+    return [from_bytes(data, getattr(torch, spec[0]), spec[1]) for data, spec in pairs]
+
+
+def _land(
+    channel: Channel, specs: Sequence[Spec], on_cpu: list[Tensor], on_device: list[Tensor]
+) -> list[Tensor]:
+    lanes: tuple[Iterator[Tensor], ...] = iter(on_cpu), iter(on_device)
+    return [next(lanes[spec[2]]).to(CPU if spec[3] else channel.device) for spec in specs]
+
+
+def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [fresh(tensor, tensor.device) for tensor in tensors]
+
+
+def spread(
+    channel: Channel, call: Call, note: Any, tensors: Sequence[Tensor], accelerated: bool = True
+) -> tuple[list[Any], list[list[Tensor]]]:
+    """Give every rank each rank's note and tensors."""
+    mine = _Parcel(channel, tensors, accelerated)
+    inline = mine.inline() if mine.cost <= channel.inline_bytes else None
+    with channel:
+        heard = channel.tell(call, (note, mine.specs, inline))
+        due = [_lane(specs, False) if pieces is None else [] for _, specs, pieces in heard]
+        on_cpu = _spread_lane(channel, channel.transport, CPU, mine.on_cpu, due)
+        due = [_lane(specs, True) for _, specs, _ in heard]
+        on_device = _spread_lane(channel, channel.accelerator, channel.device, mine.on_device, due)
+    received = []
+    for rank, (_, specs, pieces) in enumerate(heard):
+        if rank == channel.rank:
+            received.append(_copies(tensors))
+        else:
+            arrived = on_cpu[rank] if pieces is None else _from_inline(pieces, specs)
+            received.append(_land(channel, specs, arrived, on_device[rank]))
+    return [entry[0] for entry in heard], received
+
+
+def _spread_lane(
+    channel: Channel,
+    transport: Transport | None,
+    device: torch.device,
+    mine: list[Tensor],
+    due: list[list[Spec]],
+) -> list[list[Tensor]]:
+    senders = [rank for rank, specs in enumerate(due) if specs]
+    received: list[list[Tensor]] = [[] for _ in due]
+    if not senders:
+        return received
+    assert transport is not None
+    if len(senders) == 1:
+        (src,) = senders
+        received[src] = mine if src == channel.rank else [_empty(s, device) for s in due[src]]
+        transport.broadcast(received[src], src)
+        return received
+    data = pack(mine if due[channel.rank] else [], device)
+    buffers = transport.all_gather(data, [_packed_size(specs) for specs in due])
+    for rank in senders:
+        if rank != channel.rank:
+            received[rank] = _unpack(buffers[rank], due[rank])
+    return received
+
+
+def deliver(
+    channel: Channel,
+    call: Call,
+    note: Any,
+    outgoing: Sequence[Sequence[Tensor]],
+    expected: Sequence[Sequence[Spec]] | None = None,
+    accelerated: bool = True,
+) -> tuple[list[Any], list[list[Tensor]]]:
+    """Give rank r the tensors `outgoing[r]` of each rank, and everyone every note.
+
+    `expected` says what each rank has for this one, where the call's signature settles that.
+    Otherwise all ranks hear of all tensors, which is N² descriptions if all send to all.
+    """
+    me = channel.rank
+    parcels = {
+        rank: _Parcel(channel, tensors, accelerated)
+        for rank, tensors in enumerate(outgoing)
+        if tensors and rank != me
+    }
+    specs = None if expected else {rank: parcel.specs for rank, parcel in parcels.items()}
+    inline = None
+    if sum(parcel.cost for parcel in parcels.values()) <= channel.inline_bytes:
+        inline = {rank: parcel.inline() for rank, parcel in parcels.items() if parcel.on_cpu}
+    uses_device = any(parcel.on_device for parcel in parcels.values())
+    with channel:
+        heard = channel.tell(call, (note, specs, inline, uses_device))
+        due = [
+            () if rank == me else expected[rank] if expected else entry[1].get(me, ())
+            for rank, entry in enumerate(heard)
+        ]
+        on_cpu: list[list[Tensor]] = [[] for _ in due]
+        on_device = on_cpu
+        if any(entry[2] is None for entry in heard):
+            sends = {rank: p.on_cpu for rank, p in parcels.items()} if inline is None else {}
+            lane = [_lane(due[r], False) if heard[r][2] is None else [] for r in range(len(due))]
+            on_cpu = _deliver_lane(channel.transport, CPU, sends, lane)
+        if any(entry[3] for entry in heard):
+            assert channel.accelerator is not None
+            sends = {rank: parcel.on_device for rank, parcel in parcels.items()}
+            lane = [_lane(specs, True) for specs in due]
+            on_device = _deliver_lane(channel.accelerator, channel.device, sends, lane)
+    received = []
+    for rank, (_, _, pieces, _) in enumerate(heard):
+        if rank == me:
+            received.append(_copies(outgoing[me]))
+        else:
+            small = pieces is not None
+            arrived = _from_inline(pieces.get(me, ()), due[rank]) if small else on_cpu[rank]
+            received.append(_land(channel, due[rank], arrived, on_device[rank]))
+    return [entry[0] for entry in heard], received
+
+
+def _deliver_lane(
+    transport: Transport,
+    device: torch.device,
+    sends: dict[int, list[Tensor]],
+    due: list[list[Spec]],
+) -> list[list[Tensor]]:
+    ordered = [sends.get(rank, []) for rank in range(len(due))]
+    buffers = transport.all_to_all(
+        pack([tensor for tensors in ordered for tensor in tensors], device),
+        [sum(padded(tensor.nbytes) for tensor in tensors) for tensors in ordered],
+        [_packed_size(specs) for specs in due],
+    )
+    return [_unpack(buffer, specs) for buffer, specs in zip(buffers, due, strict=True)]

@@ -1,0 +1,81 @@
+"""Pickling an object with its tensors lifted out.
+
+Pickle would send a view's whole storage, and put a tensor on the sender's GPU in every receiver.
+"""
+
+from __future__ import annotations
+
+import collections
+import io
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from runtime_manager.collectives.values import is_plain
+
+
+def _lifted(index: int) -> Tensor:
+    raise pickle.UnpicklingError("this pickle needs the tensors that were lifted out of it")
+
+
+def _parameter(data: Tensor, requires_grad: bool) -> nn.Parameter:
+    return nn.Parameter(data, requires_grad)
+
+
+def _named_tuple(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)(*items)
+
+
+class _Pickler(pickle.Pickler):
+    tensors: list[Tensor]
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if isinstance(obj, Tensor):
+            if kind is Tensor and is_plain(obj):
+                self.tensors.append(obj)
+                return _lifted, (len(self.tensors) - 1,), vars(obj) or None
+            if kind is nn.Parameter and is_plain(obj):
+                return _parameter, (obj.detach(), obj.requires_grad), vars(obj) or None
+            if not (obj.is_cpu or obj.is_meta):
+                raise pickle.PicklingError(
+                    f"this {kind.__name__} would land on {obj.device} in every rank; "
+                    "move it to the CPU first"
+                )
+        elif isinstance(obj, tuple) and hasattr(kind, "_fields") and not _is_importable(kind):
+            return _named_tuple, (kind.__name__, kind._fields, tuple(obj))
+        return NotImplemented
+
+
+def _is_importable(kind: type) -> bool:
+    found: object = sys.modules.get(kind.__module__)
+    for name in kind.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is kind
+
+
+class _Unpickler(pickle.Unpickler):
+    tensors: Sequence[Tensor]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.tensors.__getitem__ if found is _lifted else found
+
+
+def dumps(obj: Any) -> tuple[bytes, list[Tensor]]:
+    file = io.BytesIO()
+    pickler = _Pickler(file, 5)
+    pickler.tensors = []
+    pickler.dump(obj)
+    return file.getvalue(), pickler.tensors
+
+
+def loads(data: bytes, tensors: Sequence[Tensor]) -> Any:
+    if not tensors:
+        return pickle.loads(data)
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.tensors = tensors
+    return unpickler.load()

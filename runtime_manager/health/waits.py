@@ -1,0 +1,158 @@
+"""What this rank is waiting for, seen from the watcher's thread, and how to wake it.
+
+Waits are sampled, so a collective pays for no clock and no lock of the watcher's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from runtime_manager import torch_compat
+from runtime_manager.health import network
+
+_STALL = 1.0  # Reading torch's recorder in full is slow, so it must stand still this long first.
+_URGENT_STALL = 0.2
+_STACK_DEPTH = 12
+_TORCH_WAITING_CODE = tuple(
+    os.path.join(os.path.dirname(torch.__file__), package)
+    for package in ("distributed", "autograd", "cuda", "accelerator", "nn/parallel")
+)
+
+
+class Waiter(Protocol):
+    """One group's channel. `call` is None between collectives."""
+
+    label: str
+    ranks: tuple[int, ...]
+    calls: int
+    call: Any
+    timeout: float | None
+
+
+@dataclass
+class Wait:
+    group: str
+    number: int
+    ranks: Sequence[int]
+    call: str
+    limit: float
+    began: float
+    ours: bool
+    next_report: float = 0.0
+
+
+class Waits:
+    def __init__(self, timeout: float) -> None:
+        self.channels: dict[str, Waiter] = {}
+        self.gloos: list[Any] = []  # The runtime's private gloo groups.
+        self.timed_groups: set[str] = set()  # Torch groups that `timeout` applies to.
+        self.made_groups: set[str] = set()
+        self.owns_all_groups = False
+        self.store_port: int | None = None
+        self.last_torch_waits: list[Wait] = []
+        self._timeout = timeout
+        self._since_ns = time.time_ns()
+        self._current: dict[tuple[str, int], Wait] = {}
+        self._recorder: list[bytes] = []
+        self._recorder_changed = 0.0
+        self._torch_waits: list[Wait] | None = []
+        self._aborted: set[str] = set()
+        self._thread = threading.get_ident()
+
+    def sample(self, now: float, urgent: bool) -> list[Wait]:
+        """The present waits. One that was in the last sample is the same object again."""
+        found = {}
+        for name, channel in list(self.channels.items()):
+            number, call, limit = channel.calls, channel.call, channel.timeout
+            if call is not None and channel.calls == number:
+                found[name, number] = self._current.get((name, number)) or Wait(
+                    name,
+                    number,
+                    channel.ranks,
+                    f"{call} (collective {number}{channel.label})",
+                    self._timeout if limit is None else limit,
+                    now,
+                    ours=True,
+                )
+        self._current = found
+        return [*found.values(), *self._sample_torch(now, urgent)]
+
+    def _sample_torch(self, now: float, urgent: bool) -> list[Wait]:
+        status = torch_compat.recorder_status()
+        if status != self._recorder:
+            self._recorder, self._recorder_changed, self._torch_waits = status, now, None
+        stall = _URGENT_STALL if urgent else min(_STALL, self._timeout / 2)
+        if self._torch_waits is None and now - self._recorder_changed >= stall:
+            groups = {group.group_name: group for group in torch_compat.registered_groups()}
+            self._torch_waits = []
+            for name, number, operation in torch_compat.unfinished_collectives(
+                status, self._since_ns
+            ):
+                with contextlib.suppress(KeyError, ValueError):  # Destroyed since.
+                    wait = Wait(
+                        f"torch:{name}",
+                        number,
+                        dist.get_process_group_ranks(groups[name]),
+                        f"torch's own {operation} (from DDP, FSDP or torch.distributed)",
+                        self._timeout if name in self.timed_groups else float("inf"),
+                        self._recorder_changed,
+                        ours=False,
+                    )
+                    self._torch_waits.append(wait)
+            self.last_torch_waits = self._torch_waits or self.last_torch_waits
+        return self._torch_waits or []
+
+    def progress(self) -> dict[str, int]:
+        """How many collectives this rank has entered, in each group."""
+        counts = {name: channel.calls for name, channel in list(self.channels.items())}
+        for group in torch_compat.registered_groups():
+            counts[f"torch:{group.group_name}"] = torch_compat.collectives_issued(group)
+        return counts
+
+    def stack(self) -> str:
+        """Where the thread that started the runtime is, or the main thread if that has ended."""
+        frames = sys._current_frames()
+        frame = frames.get(self._thread) or frames.get(threading.main_thread().ident or 0)
+        return "".join(traceback.format_stack(frame, _STACK_DEPTH)).rstrip() if frame else ""
+
+    def position_in_torch(self) -> tuple[int, int] | None:
+        """That thread's exact place, if it is in code of torch's that waits for peers."""
+        frame = sys._current_frames().get(self._thread)
+        if frame is None or not frame.f_code.co_filename.startswith(_TORCH_WAITING_CODE):
+            return None
+        return id(frame), frame.f_lasti
+
+    def wake(self, waits: Sequence[Wait]) -> None:
+        """Fail all communication. Groups of the user's making are spared unless one blocks."""
+        for gloo in list(self.gloos):
+            torch_compat.sever(gloo)
+        blocking = {wait.group for wait in waits}
+        for group in torch_compat.registered_groups():
+            name = group.group_name
+            if self.owns_all_groups or name in self.made_groups or f"torch:{name}" in blocking:
+                self._break(group)
+
+    def wake_store_calls(self) -> None:
+        if self.store_port is not None:
+            network.cut_connections_to(self.store_port)
+
+    def _break(self, group: dist.ProcessGroup) -> None:
+        if (gloo := torch_compat.gloo_of(group)) is not None:
+            torch_compat.sever(gloo)
+        if group.group_name not in self._aborted and torch_compat.can_abort(group):
+            self._aborted.add(group.group_name)
+            # NCCL's abort can itself block, and the watcher must go on.
+            aborting = threading.Thread(target=group.abort, name="runtime-abort", daemon=True)
+            aborting.start()
+            aborting.join(1.0)

@@ -1,0 +1,36 @@
+"""Logging with several ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from runtime_manager.errors import ConfigError
+from runtime_manager.runtime.identity import Identity
+
+
+class RankFilter(logging.Filter):
+    def __init__(self, identity: Identity) -> None:
+        super().__init__()
+        self._identity = identity
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        try:
+            record.rank = self._identity.rank
+        except ConfigError:  # That very error may be what is being logged.
+            record.rank = "?"
+        return True
+
+
+@contextlib.contextmanager
+def warnings_only() -> Iterator[None]:
+    root = logging.getLogger()
+    level, disabled = root.level, root.manager.disable
+    root.setLevel(max(level, logging.WARNING))
+    logging.disable(max(disabled, logging.WARNING - 1))  # For loggers with a level of their own.
+    try:
+        yield
+    finally:
+        logging.disable(disabled)
+        root.setLevel(level)

@@ -1,0 +1,66 @@
+"""What a rank's child processes inherit: its identity, and a shield from its stop signals."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from types import FrameType
+from typing import Any
+
+from runtime_manager import torch_compat
+from runtime_manager.topology import Topology
+
+_KEY = "runtime_manager"
+
+
+def _handed_down() -> dict[str, Any]:
+    """The one thing, the environment aside, that multiprocessing gives a spawned child."""
+    return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]
+
+
+@dataclass
+class Legacy:
+    """`lifeline` becomes readable when the rank's run is over."""
+
+    topology: Topology
+    stop_signals: tuple[str, ...]
+    lifeline: Connection
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.shield_if_worker()
+
+    def shield_if_worker(self) -> None:
+        if self.stop_signals:
+            torch_compat.after_worker_handlers(self.shield)
+
+    def shield(self) -> None:
+        """Outlive a signal to the whole process group, so that the rank can finish its step."""
+        for name in self.stop_signals:
+            signal.signal(signal.Signals[name], self._handle)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        # At exit, multiprocessing ends workers with SIGTERM and waits for them.
+        if self.lifeline.poll():
+            os._exit(0)
+
+
+def inherited() -> Legacy | None:
+    return _handed_down().get(_KEY)
+
+
+@contextlib.contextmanager
+def bequeath(topology: Topology, stop_signals: tuple[str, ...]) -> Iterator[Connection]:
+    """Yield the end of the lifeline that only the rank itself may hold."""
+    lifeline, held = multiprocessing.Pipe(duplex=False)
+    _handed_down()[_KEY] = Legacy(topology, stop_signals, lifeline)
+    try:
+        with held:
+            yield held
+    finally:
+        _handed_down().pop(_KEY, None)

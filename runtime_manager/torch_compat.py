@@ -1,0 +1,181 @@
+"""All that is private to torch, or differs between its versions. Each use has a test."""
+
+from __future__ import annotations
+
+import json
+import re
+import struct
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+STORE_PONG = b"ping"
+# TCPStore's VALIDATE and PING queries. Its own client ignores the timeout on a silent port.
+STORE_PING = struct.pack("=BIB", 0, 0x3C85F7CE, 13) + STORE_PONG
+
+_LOST_CONNECTION = re.compile(
+    r"gloo/transport|pair closure|(closed|reset) by (remote )?peer|communicator was aborted"
+)
+_UNUSED_TAG = 0x7FFFFFFF
+
+
+def eager_only(function: _F) -> _F:
+    """`torch.compiler.disable`, without its wrapper's cost or its second-long import."""
+    frames = getattr(torch._C._dynamo, "eval_frame", None)
+    if frames is None or not hasattr(frames, "set_code_exec_strategy"):
+        return cast(_F, torch.compiler.disable(function))
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def ddp_averages_active_ranks(ddp: torch.nn.Module) -> bool:
+    """Whether `join(divide_by_initial_world_size=False)` is in force."""
+    return not getattr(ddp, "_divide_by_initial_world_size", True)
+
+
+def ddp_reduces_in_python(ddp: torch.nn.Module) -> bool:
+    """Whether compiled autograd reduces the gradients, which calls hooks another way."""
+    return bool(getattr(ddp, "_use_python_reducer", False))
+
+
+def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module inside a `torch.compile` wrapper; None if `module` is not one."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is not None and isinstance(module, frames.OptimizedModule):
+        return cast(torch.nn.Module, module._orig_mod)
+    return None
+
+
+def after_worker_handlers(install: Callable[[], None]) -> None:
+    """If this process becomes a DataLoader worker, run `install` after torch sets its handlers."""
+    from torch.utils.data._utils import signal_handling
+
+    theirs = signal_handling._set_worker_signal_handlers
+
+    def both() -> None:
+        theirs()
+        install()
+
+    signal_handling._set_worker_signal_handlers = both
+
+
+def default_store() -> dist.Store:
+    return c10d._get_default_store()
+
+
+def forget_failed_init() -> None:
+    """A failed init advances torch's group counter, so a retry would use other keys than peers."""
+    c10d._world.group_count = 0
+
+
+def registered_groups() -> list[dist.ProcessGroup]:
+    return list(c10d._world.pg_map)
+
+
+def collectives_issued(group: dist.ProcessGroup) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except RuntimeError:  # A backend that does not count.
+        return 0
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """For the groups of a device mesh, which takes no timeout."""
+    for backend in map(group._get_backend, group._device_types):
+        if hasattr(backend, "_set_default_timeout"):
+            backend._set_default_timeout(timeout)
+
+
+def gloo_of(group: dist.ProcessGroup) -> dist.ProcessGroupGloo | None:
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        if isinstance(backend, dist.ProcessGroupGloo):
+            return backend
+    return None
+
+
+def can_abort(group: dist.ProcessGroup) -> bool:
+    """Whether the group has a backend other than gloo, whose `abort` does nothing."""
+    backends = map(group._get_backend, group._device_types)
+    return not all(isinstance(backend, dist.ProcessGroupGloo) for backend in backends)
+
+
+def sever(gloo: Any) -> None:
+    """Close a gloo group's connections, which frees any thread that is blocked in it.
+
+    Nothing else does: gloo closes them when a receive times out, and ignores `abort`.
+    """
+    for peer in range(gloo.size()):
+        if peer != gloo.rank():
+            try:
+                landing = torch.empty(1, device="cpu")
+                gloo.recv([landing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            except RuntimeError as error:
+                if is_timeout(error):
+                    return
+
+
+def is_communication_error(error: BaseException) -> bool:
+    """Whether torch raised this because of a peer. gloo has no type for it."""
+    return isinstance(error, dist.DistError) or (
+        type(error) is RuntimeError and _LOST_CONNECTION.search(str(error)) is not None
+    )
+
+
+def is_timeout(error: BaseException) -> bool:
+    return "Timed out waiting" in str(error)
+
+
+class Unfinished(NamedTuple):
+    """A collective that torch has been given and has not finished."""
+
+    group_name: str
+    number: int
+    operation: str
+
+
+def _recordings(entries: bool) -> list[bytes]:
+    native = torch._C._distributed_c10d
+    dumps = (
+        getattr(native, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+    )
+    return [dump(entries, False) for dump in dumps if dump is not None]
+
+
+def recorder_status() -> list[bytes]:
+    """The flight recorder's counters. Cheap, and changes whenever a collective starts or ends."""
+    return _recordings(entries=False)
+
+
+def unfinished_collectives(status: list[bytes], since_ns: int) -> list[Unfinished]:
+    """The oldest unfinished collective of each group. Takes tens of milliseconds if any is."""
+    counters = [c for dump in status for c in json.loads(dump).get("pg_status", {}).values()]
+    if all(c["last_enqueued_collective"] == c["last_completed_collective"] for c in counters):
+        return []
+    oldest: dict[str, Unfinished] = {}
+    for dump in _recordings(entries=True):
+        for entry in json.loads(dump).get("entries", ()):
+            if entry["retired"] or entry["is_p2p"] or entry["time_created_ns"] < since_ns:
+                continue
+            name = entry["process_group"][0]
+            oldest.setdefault(
+                name, Unfinished(name, entry["collective_seq_id"], entry["profiling_name"])
+            )
+    return list(oldest.values())
