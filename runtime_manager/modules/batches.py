@@ -26,7 +26,7 @@ def _move(item: Any, device: torch.device) -> Any:
     if item is None or isinstance(item, (str, bytes, int, float, type, torch.nn.Module)):
         return item
     if isinstance(item, PackedSequence):  # a named tuple whose batch_sizes must stay on the CPU
-        return item.to(device=device)
+        return cast(Any, item).to(device)
     if isinstance(item, (dict, UserDict, ChainMap)):
         # A copy keeps what a constructor would lose: a default factory, a tokenizer's offsets.
         mapping = copy.copy(item)

@@ -7,6 +7,7 @@ from which each rank keeps its part, so a rank that started on meta never holds 
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -56,8 +57,7 @@ def wrap_fsdp(
     with call.step() as reports:
         reports.mine = report_on(module, group, src, init)
         classes = _check_blocks(blocks, module)
-        if kwargs.get("ignored_params") is not None:
-            kwargs["ignored_params"] = set(kwargs["ignored_params"])
+        kwargs = _check_options(kwargs)
     source = Source.agree(call, reports.by_rank)
     ignored = kwargs.get("ignored_params") or set()
 
@@ -83,12 +83,14 @@ def wrap_fsdp(
             _shard_empty(module, _units(module, classes, sharded), sharded, mesh, device, kwargs)
             sizes = [_aligned(entry.tensor) for entry in sharded]
             capacity = max([min(sum(sizes), _BUCKET_BYTES), *sizes])
-            sends = group.rank == source.rank
-            buffer = torch.empty(0 if sends else capacity, dtype=torch.uint8, device=device)
+            buffer = torch.empty(capacity, dtype=torch.uint8, device=device)
 
         overwrite(group, [entry.tensor for entry in whole], src=source.rank, key=call.title)
         for bucket in _buckets(sharded, capacity):
-            values = [entry.tensor for entry in bucket] if sends else _carve(buffer, bucket)
+            values = _carve(buffer, bucket)
+            if group.rank == source.rank:
+                for entry, value in zip(bucket, values, strict=True):
+                    value.copy_(entry.tensor)
             overwrite(group, values, src=source.rank, key=call.title)
             for entry, value in zip(bucket, values, strict=True):
                 _keep_shard(cast("DTensor", module.get_parameter(entry.name)), value)
@@ -110,6 +112,19 @@ def _check_blocks(blocks: object, module: nn.Module) -> tuple[type[nn.Module], .
             f"match. Its classes are {', '.join(present)}."
         )
     return classes
+
+
+def _check_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Catch a misspelt option first: torch never shards a module on which it has once failed."""
+    from torch.distributed.fsdp import fully_shard
+
+    known = [name for name in inspect.signature(fully_shard).parameters if name != "module"]
+    for name in kwargs:
+        if name not in known:
+            raise TypeError(f"fully_shard has no option {name!r}. It has {', '.join(known)}.")
+    if kwargs.get("ignored_params") is None:
+        return kwargs
+    return {**kwargs, "ignored_params": set(kwargs["ignored_params"])}
 
 
 def _refuse_unshardable(

@@ -27,7 +27,7 @@ def relocate(entries: Iterable[Entry], target: Callable[[Entry], Target], undo: 
             for tensor, data in zip(tensors, _new_data(tensors, device, dtype), strict=True):
                 if tensor.is_meta:
                     lend(tensor, data, undo)
-                elif (tensor.device, tensor.dtype) != (data.device, data.dtype):
+                elif _place(tensor) != _place(data):
                     grad, tensor.grad = tensor.grad, None
                     tensor.data = data
                     tensor.grad = None if grad is None else grad.to(device, dtype)
@@ -40,11 +40,18 @@ def lend(tensor: Tensor, data: Tensor, undo: ExitStack) -> None:
     undo.callback(swap_contents, tensor, data)
 
 
+def _place(tensor: Tensor) -> tuple[torch.device, torch.dtype, int]:
+    return tensor.device, tensor.dtype, tensor.data_ptr()
+
+
 def _new_data(tensors: list[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     def convert(tensor: Tensor) -> Tensor:
         if tensor.is_meta:
             return torch.empty_like(tensor, device=device, dtype=dtype)
-        return tensor.to(device, dtype)
+        expanded = any(
+            n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        return tensor.to(device, dtype, copy=expanded)  # an expanded tensor cannot be written
 
     first = tensors[0].detach()
     if len(tensors) == 1:

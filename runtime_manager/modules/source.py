@@ -72,6 +72,12 @@ class Source:
         """Return all that is to be filled, or raise if it cannot be. Changes nothing."""
         entries = survey(module, self.attributes)
         refuse_unfillable(entries)
+        for submodule in module.modules():
+            scripted = isinstance(submodule, torch.jit.ScriptModule)
+            if scripted and any(entry.tensor.is_meta for entry in survey(submodule)):
+                raise PlacementError(
+                    "A TorchScript module cannot leave meta in place. Script it after this call."
+                )
         if init is None and (empty := self._lacks(entries)):
             raise PlacementError(
                 f"src has no values to send for {list_names(empty)}, which it holds on meta. "
@@ -89,10 +95,9 @@ class Source:
         return initialise(module, init, self.attributes, undo)
 
     def device_for(self, entry: Entry, device: torch.device) -> torch.device:
-        """Return `device`, but for plain attributes: `Module.to` leaves those where they are."""
-        if entry.is_registered or entry.name in self.on_accelerator:
-            return device
-        return torch.device("cpu") if entry.tensor.is_meta else entry.tensor.device
+        """Return `device`, or the CPU for a plain attribute that `Module.to` would leave there."""
+        moves = entry.is_registered or entry.name in self.on_accelerator
+        return device if moves else torch.device("cpu")
 
     def _lacks(self, entries: list[Entry]) -> list[str]:
         if self.call.group.rank != self.rank:
