@@ -71,7 +71,8 @@ def mismatch(where: str, ranks: Sequence[int], accounts: Sequence[Account]) -> M
     for rank, (text, site, refused) in zip(ranks, accounts, strict=True):
         sides[text, refused].append(rank)
         sites.setdefault((text, refused), site)
-    difference = len(os.path.commonprefix([text for text, refused in sides if not refused]))
+    columns = enumerate(zip(*(text for text, refused in sides if not refused), strict=False))
+    difference = next((index for index, letters in columns if len(set(letters)) > 1), 0)
     width = max(len(name_ranks(side)) for side in sides.values())
     lines = [
         f"  {name_ranks(side):{width}}  {text if refused else _excerpt(text, difference)}"

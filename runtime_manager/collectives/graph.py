@@ -54,7 +54,7 @@ def link(
         inputs = [t.clone() if t.is_inference() else t for t in inputs]
         outputs = [t.clone() if t.is_inference() else t.detach() for t in results]
         anchor = torch.empty(0, device="cpu", requires_grad=True)
-        return list(Collective.apply(rule, outputs, save, anchor, *inputs))
+        return list(Collective.apply(rule, outputs, save, anchor, *inputs))  # type: ignore[no-untyped-call]
 
 
 def nothing_like(tensor: Tensor) -> Tensor:

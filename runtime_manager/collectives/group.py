@@ -109,7 +109,7 @@ class Collectives:
     def reduce_scatter(
         self, tensor: Tensor, op: Op = "sum", *, dim: int = 0, key: object = None
     ) -> Tensor:
-        """Reduce over all ranks, and return this rank's part, split as `torch.tensor_split` does."""
+        """Reduce over all ranks, and return this rank's part, as `torch.tensor_split` cuts it."""
         return moving.reduce_scatter(self._channel or self._open_channel(), key, tensor, op, dim)
 
     @eager_only

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,13 @@ from runtime_manager.collectives.values import (
 )
 
 EVERY_RANK: Any = object()
+
+_ALONG_ROWS: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.sum,
+    "product": torch.prod,
+    "max": torch.amax,
+    "min": torch.amin,
+}
 
 
 def swap(
@@ -197,5 +204,4 @@ def reduce_scatter(channel: Channel, key: object, tensor: Any, op: str, dim: int
         if op == "mean":
             scale = mean_scale(result, channel.size)
             return ((rows * scale if scale != 1 else rows).sum(0) / (len(rows) * scale)).to(result)
-        reduce = {"sum": rows.sum, "product": rows.prod, "max": rows.amax, "min": rows.amin}[op]
-        return reduce(0).to(result)
+        return _ALONG_ROWS[op](rows, 0).to(result)

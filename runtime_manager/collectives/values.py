@@ -82,6 +82,7 @@ def flatten(value: Any, leaves: list[Any], describe: Callable[[Any], Array]) -> 
         return Nest("()", getattr(value, "_fields", ()), children)
     if isinstance(value, np.number | np.bool_) and type(value.item()) in NUMBER_TYPES:
         return flatten(value.item(), leaves, describe)
+    kind: Any
     for kind in (int, float, complex):
         if isinstance(value, kind):
             return flatten(kind(value), leaves, describe)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 from runtime_manager.errors import name_ranks
@@ -11,6 +12,7 @@ from runtime_manager.health.tree import Tree
 from runtime_manager.health.verdict import Verdict
 
 _STACKS_SHOWN = 3
+_LIBRARY = re.compile(r"/(torch|runtime_manager|lib/python3[.\d]+)/")
 _ADVICE = (
     "Every rank must make the same calls in the same order: look for a branch that only some "
     "take, or for a stuck data loader. If the wait is expected, raise timeout, or use main_first."
@@ -47,8 +49,9 @@ def _absent(wait: Message, statuses: Mapping[int, Message], tree: Tree) -> list[
 
 def notice(wait: Message, laggards: Collection[int], statuses: Mapping[int, Message]) -> str:
     text = f"rank {wait['rank']} has waited {wait['waited']:.0f} s in {wait['call']}"
-    stack = statuses.get(min(laggards), {}).get("stack", "")
-    places = [line.strip() for line in stack.splitlines() if line.lstrip().startswith("File ")]
+    lines = statuses.get(min(laggards), {}).get("stack", "").splitlines()
+    places = [line.strip() for line in lines if line.startswith("  File ")]
+    places = [place for place in places if not _LIBRARY.search(place)] or places
     where = f" (rank {min(laggards)}: {places[-1]})" if places else ""
     return f"{text}, waiting for {name_ranks(laggards)}{where}"
 

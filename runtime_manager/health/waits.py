@@ -23,7 +23,7 @@ from runtime_manager.health import network
 
 _STALL = 1.0  # Reading torch's recorder in full is slow, so it must stand still this long first.
 _URGENT_STALL = 0.2
-_STACK_DEPTH = 12
+_STACK_DEPTH = 30
 _TORCH_WAITING_CODE = tuple(
     os.path.join(os.path.dirname(torch.__file__), package)
     for package in ("distributed", "autograd", "cuda", "accelerator", "nn/parallel")
@@ -94,7 +94,7 @@ class Waits:
             self._recorder, self._recorder_changed, self._torch_waits = status, now, None
         stall = _URGENT_STALL if urgent else min(_STALL, self._timeout / 2)
         if self._torch_waits is None and now - self._recorder_changed >= stall:
-            groups = {group.group_name: group for group in torch_compat.registered_groups()}
+            groups = {str(group.group_name): group for group in torch_compat.registered_groups()}
             self._torch_waits = []
             for name, number, operation in torch_compat.unfinished_collectives(
                 status, self._since_ns

@@ -95,7 +95,7 @@ class Watcher:
 
     def drop_sockets(self) -> None:
         """Also for a forked child, whose copies would hide its parent's death."""
-        for connection in (*self._links.values(), *self._bell):
+        for connection in (*(link.socket for link in self._links.values()), *self._bell):
             connection.close()
 
     def explain(self, error: BaseException) -> Verdict | None:

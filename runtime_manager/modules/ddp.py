@@ -99,7 +99,7 @@ class _GradientRouter:
         assert ddp is not None
         if gradients.is_sparse or not self._channel.in_shared_memory:
             work = ddp.process_group.allreduce([gradients / ddp.process_group.size()])
-            return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+            return work.get_future().then(lambda done: done.value()[0])
         weight = None
         if torch_compat.ddp_averages_active_ranks(ddp):
             weight = float(torch_compat.in_backward())  # A rank that has joined only shadows it.

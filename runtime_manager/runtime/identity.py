@@ -42,7 +42,7 @@ class Identity:
         if value is None:
             raise NotStartedError(
                 f"{name} is not known yet on rank {self.rank}: the launcher does not give it, so "
-                "it is found at start. Read it after start(), or inside `with DistributedRuntime():`."
+                "it is found at start. Read it after start(), or inside the `with` block."
             )
         return value
 

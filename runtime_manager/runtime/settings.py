@@ -25,7 +25,7 @@ def merge(config: object, fields: Mapping[str, Any]) -> RuntimeConfig:
 
 
 def require_agreement(asked: RuntimeConfig, running: RuntimeConfig, topology: Topology) -> None:
-    resolved = {
+    resolved: dict[str, list[object]] = {
         "rank": [topology.rank],
         "world_size": [topology.world_size],
         "local_rank": [topology.local_rank],

@@ -80,7 +80,7 @@ class Session:
         return self.watcher.verdict.error() if self.watcher.verdict else None
 
     def unheard_failure(self) -> DistributedRuntimeError | None:
-        """Another rank's failure that no call has raised yet, and that must not pass for success."""
+        """Another rank's failure that no call has raised yet. It must not pass for success."""
         found = self.watcher.verdict
         if found is None or self.watcher.alarm.delivered or self.topology.rank in found.ranks:
             return None
