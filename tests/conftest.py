@@ -1,0 +1,18 @@
+import pytest
+
+from runtime_manager.local_ranks import RankServer
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """Forks real processes that have the variables of ranks, and starts no runtime in them."""
+    with RankServer() as server:
+        yield server
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.device_count():
+            pytest.skip("needs a CUDA device")
