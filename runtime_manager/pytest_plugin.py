@@ -289,9 +289,6 @@ class _Test:
 
 def _portable(error: BaseException) -> BaseException:
     """Turn pytest's outcomes, and an exit that would count as success, into plain exceptions."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals is globals():
-        frames = frames.tb_next
     unittest = sys.modules.get("unittest")
     if isinstance(error, pytest.xfail.Exception):
         return _Excused("xfail", error.msg or "")
@@ -300,8 +297,9 @@ def _portable(error: BaseException) -> BaseException:
     ):
         return _Excused("skip", str(error))
     if isinstance(error, pytest.fail.Exception | SystemExit):
-        error = AssertionError(f"{type(error).__name__}: {error}")
-    return error.with_traceback(frames)
+        plain = AssertionError(f"{type(error).__name__}: {error}")
+        return plain.with_traceback(error.__traceback__)
+    return error
 
 
 def _load_profile(profile: dict[str, Any]) -> None:

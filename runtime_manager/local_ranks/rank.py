@@ -17,6 +17,9 @@ from runtime_manager.local_ranks import shipping, wire
 
 RELAYED_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
+# The frames that lead to the user's function, which a traceback is better without.
+_PLUMBING = ("runtime_manager.local_ranks.", "runtime_manager.pytest_plugin")
+
 current: Rank | None = None
 
 
@@ -62,7 +65,7 @@ class Rank:
 
     def report_error(self, error: BaseException, *, final: bool = True) -> None:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
         payload = None
