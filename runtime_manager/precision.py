@@ -19,7 +19,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 
 from runtime_manager.errors import ConfigError, ReducedPrecisionWarning
-from runtime_manager.torch_compat_pending import (
+from runtime_manager.torch_compat import (
     get_fp32_precision,
     keep_compiler_determinism,
     old_precision_api,
@@ -124,7 +124,7 @@ def pin_fp32() -> None:
         _open_scopes.update(dict.fromkeys(_open_scopes, _PINNED))
 
 
-class _Pin:
+class Pin:
     """A re-entrant context manager that also decorates."""
 
     def __init__(self) -> None:
@@ -140,16 +140,16 @@ class _Pin:
 
     def __call__(self, fn: _Function) -> _Function:
         def function(*args: Any, **kwargs: Any) -> Any:
-            with _Pin():
+            with Pin():
                 return fn(*args, **kwargs)
 
         # The bodies of these two run after the call has returned.
         def generator(*args: Any, **kwargs: Any) -> Any:
-            with _Pin():
+            with Pin():
                 return (yield from fn(*args, **kwargs))
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
-            with _Pin():
+            with Pin():
                 return await fn(*args, **kwargs)
 
         wrapper: Callable[..., Any] = function
@@ -160,9 +160,9 @@ class _Pin:
         return cast(_Function, functools.wraps(fn)(wrapper))
 
 
-def pinned_fp32() -> _Pin:
+def pinned_fp32() -> Pin:
     """Force full float32 precision in a `with` block or, as a decorator, in a function."""
-    return _Pin()
+    return Pin()
 
 
 @contextlib.contextmanager

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import struct
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed import distributed_c10d as c10d
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -24,6 +27,9 @@ _LOST_CONNECTION = re.compile(
     r"gloo/transport|pair closure|(closed|reset) by (remote )?peer|communicator was aborted"
 )
 _UNUSED_TAG = 0x7FFFFFFF
+
+
+# Compiler, autograd, DDP and DataLoader
 
 
 def eager_only(function: _F) -> _F:
@@ -41,25 +47,25 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def ddp_averages_active_ranks(ddp: torch.nn.Module) -> bool:
+def ddp_averages_active_ranks(ddp: nn.Module) -> bool:
     """Whether `join(divide_by_initial_world_size=False)` is in force."""
     return not getattr(ddp, "_divide_by_initial_world_size", True)
 
 
-def ddp_reduces_in_python(ddp: torch.nn.Module) -> bool:
+def ddp_reduces_in_python(ddp: nn.Module) -> bool:
     """Whether compiled autograd reduces the gradients, which calls hooks another way."""
     return bool(getattr(ddp, "_use_python_reducer", False))
 
 
-def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
+def ignored_by_ddp(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def uncompiled(module: torch.nn.Module) -> torch.nn.Module | None:
+def uncompiled(module: nn.Module) -> nn.Module | None:
     """The module inside a `torch.compile` wrapper; None if `module` is not one."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
     if frames is not None and isinstance(module, frames.OptimizedModule):
-        return cast(torch.nn.Module, module._orig_mod)
+        return cast(nn.Module, module._orig_mod)
     return None
 
 
@@ -74,6 +80,9 @@ def after_worker_handlers(install: Callable[[], None]) -> None:
         install()
 
     signal_handling._set_worker_signal_handlers = both
+
+
+# Process groups
 
 
 def default_store() -> dist.Store:
@@ -143,6 +152,9 @@ def is_timeout(error: BaseException) -> bool:
     return "Timed out waiting" in str(error)
 
 
+# The flight recorder
+
+
 class Unfinished(NamedTuple):
     """A collective that torch has been given and has not finished."""
 
@@ -179,3 +191,64 @@ def unfinished_collectives(status: list[bytes], since_ns: int) -> list[Unfinishe
                 name, Unfinished(name, entry["collective_seq_id"], entry["profiling_name"])
             )
     return list(oldest.values())
+
+
+# Precision and placement
+
+
+def get_fp32_precision(backend: str, op: str) -> str:
+    """Return the effective value of one `fp32_precision` setting."""
+    return torch._C._get_fp32_precision_getter(backend, op)
+
+
+def set_fp32_precision(backend: str, op: str, value: str) -> None:
+    """Set one setting. No public name reaches oneDNN's parent: its property sets the root."""
+    torch._C._set_fp32_precision_setter(backend, op, value)
+
+
+@contextlib.contextmanager
+def old_precision_api() -> Iterator[None]:
+    """Silence the notice that torch 2.9 alone gives on use of the old TF32 flags."""
+    if torch.__version__ >= "2.10":
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Please use the new API settings")
+        yield
+
+
+@contextlib.contextmanager
+def keep_compiler_determinism() -> Iterator[None]:
+    """Restore the compiler's flag that `torch.use_deterministic_algorithms` also overwrites."""
+    import torch._inductor.config as config
+
+    before = getattr(config, "deterministic", None)
+    try:
+        yield
+    finally:
+        if before is not None:
+            config.deterministic = before
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    """Exchange the data, device and autograd state of two tensors, to or from meta too.
+
+    `tensor` keeps its identity, class, attributes and hooks. `torch.utils.swap_tensors` would
+    exchange those, and refuses a tensor that has a view or, as in every RNN, a weak reference.
+    """
+    torch._C._swap_tensor_impl(tensor, other)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        # Assigning the hooks again attaches them to the new contents.
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Like `Module.to_empty`, which FSDP follows, but free to leave some tensors as they are."""
+    module._apply(convert)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """Recognise a DTensor without the cost of importing its package."""
+    package = sys.modules.get("torch.distributed.tensor")
+    return package is not None and isinstance(tensor, package.DTensor)

@@ -22,6 +22,7 @@ from runtime_manager.collectives.calls import (
 from runtime_manager.collectives.values import Array, describe_leaf
 from runtime_manager.errors import DistributedRuntimeError, MismatchError
 from runtime_manager.transport import Alarm, LocalTransport, Transport
+from runtime_manager.transport.buffers import CPU, Scratch
 
 _REFUSAL = Call("a collective with a bad argument")
 
@@ -54,6 +55,7 @@ class Channel:
         self.accelerator_type: str | None = None
         self.inline_bytes = 0  # Tensors up to this size ride with the agreement.
         self.in_shared_memory = False
+        self.scratch = Scratch()
         self.obstacle: Callable[[], Exception] | None = None
         self.on_failure: Callable[[BaseException], None] | None = None
         # Read by the watcher.
@@ -86,6 +88,13 @@ class Channel:
         if error is not None and self.on_failure and not isinstance(error, MismatchError):
             self.on_failure(error)
 
+    def lane(self, accelerated: bool) -> tuple[Transport, torch.device]:
+        """The transport for tensors, and the device on which it needs them."""
+        if not accelerated:
+            return self.transport, CPU
+        assert self.accelerator is not None
+        return self.accelerator, self.device
+
     def describe(self, leaf: Any) -> Array:
         return describe_leaf(leaf, self.accelerator_type)
 
@@ -101,6 +110,8 @@ class Channel:
 
     def tell(self, call: Call, note: Any) -> list[Any]:
         """Agree, and return every rank's note: plain numbers, strings, bytes and containers."""
+        if self.size == 1:
+            return [note]
         return list(map(marshal.loads, self.agree(call, marshal.dumps(note))))
 
     def refuse(self, method: str, error: Exception, *, as_mismatch: bool = False) -> NoReturn:
@@ -118,6 +129,8 @@ class Channel:
         raise self._mismatch(accounts) from error
 
     def require_rank(self, name: str, rank: Any) -> int:
+        if type(rank) is int and 0 <= rank < self.size:
+            return rank
         if isinstance(rank, bool) or not hasattr(rank, "__index__"):
             raise TypeError(f"{name} must be an int, not {rank!r}")
         if not 0 <= rank < self.size:

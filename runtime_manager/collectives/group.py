@@ -13,11 +13,12 @@ from torch import Tensor
 from runtime_manager.collectives import moving, objects
 from runtime_manager.collectives.calls import Call, signature
 from runtime_manager.collectives.channel import Channel
-from runtime_manager.collectives.reducing import reduce_value, require_overwritable
-from runtime_manager.collectives.values import flatten
+from runtime_manager.collectives.inplace import require_overwritable, write_back
+from runtime_manager.collectives.reducing import reduce_value
+from runtime_manager.collectives.values import describe_leaf, flatten
 from runtime_manager.config import to_duration
 from runtime_manager.torch_compat import eager_only
-from runtime_manager.transport.buffers import CPU, buckets, dense
+from runtime_manager.transport.buffers import buckets, dense
 
 Op = Literal["sum", "mean", "max", "min", "product"]
 _T = TypeVar("_T")
@@ -237,25 +238,20 @@ def overwrite(group: Group, tensors: Sequence[Tensor], *, src: int, key: str | N
     channel = group._channel
     try:
         src = channel.require_rank("src", src)
-        structure = flatten(list(tensors), [], channel.describe)
+        # The device is left out: src may well hold on the CPU what the others hold on a GPU.
+        structure = flatten(list(tensors), [], lambda tensor: describe_leaf(tensor, None))
         call = signature("broadcast_parameters", key, f"src={src}", structure)
         for tensor in tensors if channel.rank != src else ():
             require_overwritable(tensor)
     except Exception as error:
         channel.refuse("broadcast_parameters", error)
-    on_device = [tensor for tensor in tensors if tensor.device.type == channel.accelerator_type]
-    on_cpu = [tensor for tensor in tensors if tensor.device.type != channel.accelerator_type]
-    lanes = (channel.transport, CPU, on_cpu), (channel.accelerator, channel.device, on_device)
+    accelerated = any(tensor.device.type == channel.accelerator_type for tensor in tensors)
     with channel:
-        channel.agree(call)
-        for transport, device, lane in lanes if channel.size > 1 else ():
-            for run in buckets([tensor.nbytes for tensor in lane]):
-                assert transport is not None
-                targets = [tensor.detach() for tensor in lane[run.start : run.stop]]
-                staged = [dense(target, device) for target in targets]
-                transport.broadcast(staged, src)
-                for target, arrived in zip(targets, staged, strict=True):
-                    if channel.rank != src and arrived is not target:
-                        target.copy_(arrived)
-                    elif channel.rank != src and not target.is_inference():
-                        torch.autograd.graph.increment_version(target)
+        accelerated = any(channel.tell(call, accelerated))
+        transport, device = channel.lane(accelerated)
+        for run in buckets([tensor.nbytes for tensor in tensors]) if channel.size > 1 else ():
+            targets = tensors[run.start : run.stop]
+            staged = [dense(target, device) for target in targets]
+            transport.broadcast(staged, src)
+            if channel.rank != src:
+                write_back(targets, staged)

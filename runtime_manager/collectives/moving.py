@@ -101,12 +101,18 @@ def gather_value(
         structure = flatten(value, leaves, describe)
         _refuse_lists_of_numbers(structure)
         call = signature(method, key, "" if dst is None else f"dst={dst}", structure)
-        numbers = {i: leaf for i, leaf in enumerate(leaves) if type(leaf) in NUMBER_TYPES}
-        tensors = {i: as_tensor(leaf) for i, leaf in enumerate(leaves) if i not in numbers}
     except Exception as error:
         channel.refuse(method, error)
 
+    if structure is NUMBER:
+        with channel:
+            everyone = channel.tell(call, leaves[0])
+        return everyone if dst in (None, channel.rank) else None
+    numbers = {i: leaf for i, leaf in enumerate(leaves) if type(leaf) in NUMBER_TYPES}
+    tensors = {i: as_tensor(leaf) for i, leaf in enumerate(leaves) if i not in numbers}
     note = numbers, [index for index, tensor in tensors.items() if graph.records(tensor)]
+    notes: Sequence[Any]
+    received: Sequence[list[Tensor]]
     if dst is None:
         notes, received = spread(channel, call, note, list(tensors.values()))
     else:

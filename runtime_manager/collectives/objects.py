@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from runtime_manager.collectives.channel import Channel
 from runtime_manager.collectives.moving import swap
 from runtime_manager.collectives.parcels import deliver, spread
 from runtime_manager.collectives.reducing import reduce_value
-from runtime_manager.collectives.values import Array, flatten, rebuild, require_plain
+from runtime_manager.collectives.values import NUMBER_TYPES, Array, flatten, rebuild, require_plain
 from runtime_manager.transport.buffers import to_bytes
 
 _ANY_ARRAY = Array(torch.uint8, (), False, False)
@@ -38,8 +39,8 @@ def _pickle_value(obj: Any) -> tuple[bytes, list[Tensor], list[Any] | None]:
     return *pickling.dumps(obj), leaves
 
 
-def _recording(leaves: Sequence[Any] | None) -> list[int]:
-    return [index for index, leaf in enumerate(leaves or ()) if graph.records(leaf)]
+def _recording(leaves: Sequence[Any]) -> list[int]:
+    return [index for index, leaf in enumerate(leaves) if graph.records(leaf)]
 
 
 def _as_tensor(data: bytes) -> Tensor:
@@ -82,15 +83,18 @@ def broadcast(channel: Channel, key: object, obj: Any, src: int) -> Any:
         call = signature("broadcast", key, f"src={src}")
     except Exception as error:
         channel.refuse("broadcast", error)
-    data, tensors = b"", list[Tensor]()
+    data, leaves = b"", None
+    tensors: list[Tensor] = []
     try:
-        if channel.rank == src:
+        if type(obj) in NUMBER_TYPES or obj is None:
+            data = pickle.dumps(obj) if channel.rank == src else b""
+        elif channel.rank == src:
             data, tensors, leaves = _pickle_value(obj)
         else:
-            leaves = None if obj is None else _value_leaves(obj)
+            leaves = _value_leaves(obj)
     except Exception as error:
         channel.refuse("broadcast", error, as_mismatch=True)
-    note = data, leaves and len(leaves), _recording(leaves)
+    note = data, len(leaves or ()), leaves and _recording(leaves)
     notes, received = spread(channel, call, note, tensors, accelerated=leaves is not None)
     data, count, _ = notes[src]
     result = pickling.loads(data, received[src])
@@ -99,7 +103,7 @@ def broadcast(channel: Channel, key: object, obj: Any, src: int) -> Any:
 
     results = _value_leaves(result) or []
     paired = leaves is not None and len(leaves) == count
-    recorded = {i for _, n, indices in notes for i in (indices if n == count else ())}
+    recorded = {i for _, n, indices in notes for i in (indices if indices and n == count else ())}
     if any(indices and n != count for _, n, indices in notes):
         recorded = set(range(count))
     for index in sorted(recorded):

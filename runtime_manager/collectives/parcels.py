@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,18 +39,27 @@ def _nbytes(spec: Spec) -> int:
     return math.prod(spec[1]) * int(getattr(torch, spec[0]).itemsize)
 
 
-class _Parcel:
+class _Parcel(NamedTuple):
     """The tensors that one rank has for one destination, or for all."""
 
-    def __init__(self, channel: Channel, tensors: Sequence[Tensor], accelerated: bool) -> None:
-        self.specs = [spec_of(channel, tensor, accelerated) for tensor in tensors]
-        pairs = list(zip(tensors, self.specs, strict=True))
-        self.on_cpu = [dense(tensor, CPU) for tensor, spec in pairs if not spec[2]]
-        self.on_device = [dense(tensor, channel.device) for tensor, spec in pairs if spec[2]]
-        self.cost = sum(tensor.nbytes + _PIECE_COST for tensor in self.on_cpu)
+    specs: list[Spec]
+    on_cpu: list[Tensor]
+    on_device: list[Tensor]
+    cost: int
 
     def inline(self) -> list[bytes]:
         return [to_bytes(tensor) for tensor in self.on_cpu]
+
+
+_NOTHING = _Parcel([], [], [], 0)
+
+
+def _parcel(channel: Channel, tensors: Sequence[Tensor], accelerated: bool) -> _Parcel:
+    specs = [spec_of(channel, tensor, accelerated) for tensor in tensors]
+    pairs = list(zip(tensors, specs, strict=True))
+    on_cpu = [dense(tensor, CPU) for tensor, spec in pairs if not spec[2]]
+    on_device = [dense(tensor, channel.device) for tensor, spec in pairs if spec[2]]
+    return _Parcel(specs, on_cpu, on_device, sum(t.nbytes + _PIECE_COST for t in on_cpu))
 
 
 def _lane(specs: Sequence[Spec], accelerated: bool) -> list[Spec]:
@@ -91,16 +100,22 @@ def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def spread(
     channel: Channel, call: Call, note: Any, tensors: Sequence[Tensor], accelerated: bool = True
-) -> tuple[list[Any], list[list[Tensor]]]:
+) -> tuple[Sequence[Any], Sequence[list[Tensor]]]:
     """Give every rank each rank's note and tensors."""
-    mine = _Parcel(channel, tensors, accelerated)
-    inline = mine.inline() if mine.cost <= channel.inline_bytes else None
+    mine = _NOTHING
+    inline: list[bytes] | None = []
+    if tensors:
+        mine = _parcel(channel, tensors, accelerated)
+        inline = mine.inline() if mine.cost <= channel.inline_bytes else None
     with channel:
         heard = channel.tell(call, (note, mine.specs, inline))
+        notes, all_specs, _ = zip(*heard, strict=True)
+        if not any(all_specs):
+            return notes, all_specs
         due = [_lane(specs, False) if pieces is None else [] for _, specs, pieces in heard]
-        on_cpu = _spread_lane(channel, channel.transport, CPU, mine.on_cpu, due)
+        on_cpu = _spread_lane(channel, False, mine.on_cpu, due)
         due = [_lane(specs, True) for _, specs, _ in heard]
-        on_device = _spread_lane(channel, channel.accelerator, channel.device, mine.on_device, due)
+        on_device = _spread_lane(channel, True, mine.on_device, due)
     received = []
     for rank, (_, specs, pieces) in enumerate(heard):
         if rank == channel.rank:
@@ -108,13 +123,12 @@ def spread(
         else:
             arrived = on_cpu[rank] if pieces is None else _from_inline(pieces, specs)
             received.append(_land(channel, specs, arrived, on_device[rank]))
-    return [entry[0] for entry in heard], received
+    return notes, received
 
 
 def _spread_lane(
     channel: Channel,
-    transport: Transport | None,
-    device: torch.device,
+    accelerated: bool,
     mine: list[Tensor],
     due: list[list[Spec]],
 ) -> list[list[Tensor]]:
@@ -122,7 +136,7 @@ def _spread_lane(
     received: list[list[Tensor]] = [[] for _ in due]
     if not senders:
         return received
-    assert transport is not None
+    transport, device = channel.lane(accelerated)
     if len(senders) == 1:
         (src,) = senders
         received[src] = mine if src == channel.rank else [_empty(s, device) for s in due[src]]
@@ -151,7 +165,7 @@ def deliver(
     """
     me = channel.rank
     parcels = {
-        rank: _Parcel(channel, tensors, accelerated)
+        rank: _parcel(channel, tensors, accelerated)
         for rank, tensors in enumerate(outgoing)
         if tensors and rank != me
     }
@@ -171,12 +185,11 @@ def deliver(
         if any(entry[2] is None for entry in heard):
             sends = {rank: p.on_cpu for rank, p in parcels.items()} if inline is None else {}
             lane = [_lane(due[r], False) if heard[r][2] is None else [] for r in range(len(due))]
-            on_cpu = _deliver_lane(channel.transport, CPU, sends, lane)
+            on_cpu = _deliver_lane(*channel.lane(False), sends, lane)
         if any(entry[3] for entry in heard):
-            assert channel.accelerator is not None
             sends = {rank: parcel.on_device for rank, parcel in parcels.items()}
             lane = [_lane(specs, True) for specs in due]
-            on_device = _deliver_lane(channel.accelerator, channel.device, sends, lane)
+            on_device = _deliver_lane(*channel.lane(True), sends, lane)
     received = []
     for rank, (_, _, pieces, _) in enumerate(heard):
         if rank == me:

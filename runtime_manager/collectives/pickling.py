@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from runtime_manager.collectives.values import is_plain
 
+_ATOMS = frozenset((type(None), bool, int, float, str, bytes))
+
 
 def _lifted(index: int) -> Tensor:
     raise pickle.UnpicklingError("this pickle needs the tensors that were lifted out of it")
@@ -66,6 +68,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 def dumps(obj: Any) -> tuple[bytes, list[Tensor]]:
+    if type(obj) in _ATOMS:
+        return pickle.dumps(obj, 5), []
     file = io.BytesIO()
     pickler = _Pickler(file, 5)
     pickler.tensors = []

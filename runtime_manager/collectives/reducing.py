@@ -1,23 +1,32 @@
-"""`all_reduce` and `reduce`."""
+"""`all_reduce` and `reduce`.
+
+A number, a flat dict of numbers and a lone tensor are most calls, so they skip the general walk
+over nested values. They send the same message, since a peer's equal value may not qualify.
+"""
 
 from __future__ import annotations
 
+import marshal
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from runtime_manager.collectives import graph
-from runtime_manager.collectives.arithmetic import mean_scale, reduce_numbers, require_weight
+from runtime_manager.collectives.arithmetic import reduce_numbers, require_weight
 from runtime_manager.collectives.channel import Channel
+from runtime_manager.collectives.inplace import require_writable, write_back
 from runtime_manager.collectives.moving import EVERY_RANK, gather_value
-from runtime_manager.collectives.reduction_plan import Bucket, Plan, plan_reduction
-from runtime_manager.collectives.values import as_tensor, flatten, rebuild
-from runtime_manager.transport import fold
-from runtime_manager.transport.buffers import CPU, dense, fresh, from_bytes, is_dense, to_bytes
+from runtime_manager.collectives.reduction_buckets import reduce_bulk, reduce_inline, stage, unstage
+from runtime_manager.collectives.reduction_plan import Plan, plan_dict, plan_reduction, plan_tensor
+from runtime_manager.collectives.values import NUMBER, NUMBER_TYPES, flatten, rebuild
+from runtime_manager.transport.buffers import is_dense, to_bytes
+
+# A message is the inline buckets, one of these, and then numbers, weight and what records a graph.
+_PLAIN, _INPLACE, _RECORDS = b"p", b"i", b"r"
+_EMPTY_NOTE = marshal.dumps(([], None, []))
 
 
 def reduce_value(
@@ -30,180 +39,162 @@ def reduce_value(
     inplace: bool = False,
     dst: Any = EVERY_RANK,
 ) -> Any:
-    leaves: list[Any] = []
+    kind, weighted = type(value), weight is not None
+    order = quick = None
     try:
         dst = None if dst is EVERY_RANK else channel.require_rank("dst", dst)
-        structure = flatten(value, leaves, channel.describe)
-        plan = plan_reduction(
-            method, key, op, structure, weight is not None, dst, channel.inline_bytes
-        )
-        if weight is not None:
+        if kind in NUMBER_TYPES:
+            plan, leaves = plan_reduction(method, key, op, NUMBER, weighted, dst, 0), [value]
+        elif kind is dict and NUMBER_TYPES.issuperset(map(type, value.values())):
+            plan, order = plan_dict(method, key, op, tuple(value), weighted, dst)
+            leaves = list(map(value.__getitem__, order))
+        elif kind is Tensor and not weighted and dst is None and _is_simple(value):
+            plan = plan_tensor(method, key, op, value.dtype, value.shape, channel.inline_bytes)
+            leaves, quick = [value], plan.buckets[0].working is value.dtype
+        else:
+            leaves = []
+            structure = flatten(value, leaves, channel.describe)
+            plan = plan_reduction(method, key, op, structure, weighted, dst, channel.inline_bytes)
+        if weighted:
             weight = require_weight(weight, plan.op)
-        if inplace:
-            _require_writable(leaves, plan)
-        numbers = [leaves[index] for index in plan.numbers]
-        if plan.op in ("max", "min") and complex in map(type, numbers):
+        if inplace and (not quick or value.is_inference()):
+            require_writable(leaves, plan)
+        if plan.numbers and plan.op in ("max", "min") and complex in map(type, leaves):
             raise TypeError(f"{plan.op} is not defined for complex numbers")
-        recording = [index for index, leaf in enumerate(leaves) if graph.records(leaf)]
-        inline = [to_bytes(_stage(channel, b, leaves)[0]) for b in plan.buckets if b.inline]
+        message = (
+            b"" if quick or not plan.buckets else _message(channel, plan, leaves, weight, inplace)
+        )
     except Exception as error:
         channel.refuse(method, error)
 
-    with channel:
-        heard = channel.tell(plan.call, (numbers, weight, recording, inline, bool(inplace)))
-        all_numbers, weights, all_recording, all_inline, all_inplace = zip(*heard, strict=True)
-        total = None if weight is None else math.fsum(weights)
-        recorded = {index for indices in all_recording for index in indices}
-        conflict = recorded and any(all_inplace)
-        if total != 0 and not conflict:
-            shares = None if total is None else [each / total for each in weights]
-            rows = zip(*all_inline, strict=True)
-            direct = inplace and len(leaves) == 1
-            reduced = [
-                _reduce_inline(bucket, plan.op, next(rows), shares)
-                if bucket.inline
-                else _reduce_bulk(channel, bucket, plan.op, leaves, shares, direct)
-                for bucket in plan.buckets
-            ]
-    if total == 0:
+    if quick:
+        return _reduce_tensor(channel, method, key, plan, value, inplace)
+    if plan.buckets:
+        results = _reduce_leaves(channel, method, key, plan, leaves, message, inplace, dst)
+    else:
+        with channel:
+            rows = channel.tell(plan.call, [*leaves, weight] if weighted else leaves)
+        weights = _require_total([row.pop() for row in rows]) if weighted else None
+        results = reduce_numbers(rows, plan.op, weights) if dst in (None, channel.rank) else None
+    if results is None:
+        return None
+    if kind in NUMBER_TYPES:
+        return results[0]
+    if order is not None:
+        result = value.copy()
+        result.update(zip(order, results, strict=True))
+        return result
+    return value if inplace else rebuild(value, iter(results))
+
+
+def _is_simple(tensor: Tensor) -> bool:
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+        and is_dense(tensor)
+    )
+
+
+def _require_total(weights: list[float]) -> list[float]:
+    if not any(weights):
         raise ValueError("the weights of all ranks are 0, so the mean is undefined")
+    return weights
+
+
+def _message(
+    channel: Channel, plan: Plan, leaves: list[Any], weight: float | None, inplace: bool
+) -> bytes:
+    inline = [to_bytes(stage(channel, b, leaves)[0]) for b in plan.buckets if b.inline]
+    recording = [index for index, leaf in enumerate(leaves) if graph.records(leaf)]
+    mode = _RECORDS if recording else _INPLACE if inplace else _PLAIN
+    note = [leaves[index] for index in plan.numbers], weight, recording
+    return b"".join([*inline, mode, marshal.dumps(note)])
+
+
+def _inplace_conflict() -> ValueError:
+    return ValueError("inplace on one rank cannot record the graph that another rank's input does")
+
+
+def _reduce_tensor(
+    channel: Channel, method: str, key: object, plan: Plan, tensor: Tensor, inplace: bool
+) -> Tensor:
+    (bucket,), at = plan.buckets, plan.inline_bytes
+    ending = (_INPLACE if inplace else _PLAIN) + _EMPTY_NOTE
+    with channel:
+        messages = channel.agree(plan.call, to_bytes(tensor) + ending if at else ending)
+        modes = bytes([message[at] for message in messages])
+        recorded = _RECORDS in modes
+        if recorded and _INPLACE in modes:
+            result = None
+        elif bucket.inline:
+            result = reduce_inline(channel, bucket, plan.op, messages, None)
+        else:
+            result = reduce_bulk(channel, bucket, plan.op, tensor, inplace, None)
+    if result is None:
+        channel.refuse(method, _inplace_conflict(), as_mismatch=True)
+    if recorded:
+        label = graph.backward_of(channel, method, 0)
+        return _link(channel, label, key, plan.op, 1 / channel.size, tensor, result, True)
+    if not inplace:
+        return result
+    if result is not tensor:
+        return tensor.copy_(result)
+    write_back([tensor], [tensor])
+    return tensor
+
+
+def _reduce_leaves(
+    channel: Channel,
+    method: str,
+    key: object,
+    plan: Plan,
+    leaves: list[Any],
+    message: bytes,
+    inplace: bool,
+    dst: int | None,
+) -> Sequence[Any] | None:
+    at = plan.inline_bytes
+    reduced = []
+    with channel:
+        messages = channel.agree(plan.call, message)
+        modes = bytes([message[at] for message in messages])
+        conflict = _RECORDS in modes and _INPLACE in modes
+        notes = [marshal.loads(message[at + 1 :]) for message in messages]
+        weights = None if notes[0][1] is None else [weight for _, weight, _ in notes]
+        total = 1.0 if weights is None else math.fsum(weights)
+        shares = weights and [weight / (total or 1.0) for weight in weights]
+        for bucket in plan.buckets if total and not conflict else ():
+            if bucket.inline:
+                reduced.append(reduce_inline(channel, bucket, plan.op, messages, shares))
+            else:
+                source, is_copy = stage(channel, bucket, leaves)
+                # Several leaves may overlap, so they are written only once all are reduced.
+                reuse = is_copy or (inplace and len(leaves) == 1)
+                reduced.append(reduce_bulk(channel, bucket, plan.op, source, reuse, shares))
     if conflict:
-        channel.refuse(
-            method, ValueError("inplace cannot record the graph that a peer's input does")
-        )
+        channel.refuse(method, _inplace_conflict(), as_mismatch=True)
+    if weights is not None:
+        _require_total(weights)
 
     results: list[Any] = [None] * len(leaves)
-    if numbers:
-        values = reduce_numbers(all_numbers, plan.op, None if weight is None else weights)
-        for index, number in zip(plan.numbers, values, strict=True):
-            results[index] = number
+    numbers = reduce_numbers([numbers for numbers, _, _ in notes], plan.op, weights)
+    for index, number in zip(plan.numbers, numbers, strict=True):
+        results[index] = number
     for bucket, tensor in zip(plan.buckets, reduced, strict=True):
-        _unstage(bucket, tensor, leaves, results)
+        unstage(bucket, tensor, leaves, results)
     if inplace:
-        _write_back(leaves, results)
-        return value
-    if dst is not None and dst != channel.rank and not recorded:
-        return None
-    kept = dst is None or dst == channel.rank
-    share = 1 / channel.size if total is None else weight / total
-    for index in range(len(leaves)):
+        write_back(leaves, results)
+    recorded = {index for _, _, indices in notes for index in indices}
+    kept = dst in (None, channel.rank)
+    share = shares[channel.rank] if shares else 1 / channel.size
+    for index, leaf in enumerate(leaves):
         if index in recorded:
             label = graph.backward_of(channel, method, index)
-            results[index] = _link(
-                channel, label, key, plan.op, share, leaves[index], results[index], kept
-            )
+            results[index] = _link(channel, label, key, plan.op, share, leaf, results[index], kept)
         elif not kept:
             results[index] = None
-    return rebuild(value, iter(results))
-
-
-def _stage(channel: Channel, bucket: Bucket, leaves: list[Any]) -> tuple[Tensor, bool]:
-    """The bucket as one dense tensor of the working dtype, and whether that is a copy."""
-    device = channel.device if bucket.accelerated else CPU
-    if len(bucket.indices) == 1:
-        leaf = leaves[bucket.indices[0]]
-        staged = dense(as_tensor(leaf), device, bucket.working)
-        return staged, not isinstance(leaf, Tensor) or staged.data_ptr() != leaf.data_ptr()
-    staged = torch.empty(bucket.shape, dtype=bucket.working, device=device)
-    with torch.no_grad():
-        for index, part in zip(bucket.indices, staged.split(bucket.lengths), strict=True):
-            part.view(leaves[index].shape).copy_(as_tensor(leaves[index]))
-    return staged, True
-
-
-def _reduce_inline(
-    bucket: Bucket, op: str, payloads: Sequence[bytes], shares: Sequence[float] | None
-) -> Tensor:
-    rows = [from_bytes(data, bucket.working, bucket.shape) for data in payloads]
-    scale = 1.0
-    if shares is not None:
-        rows = [row.mul_(share) for row, share in zip(rows, shares, strict=True) if share]
-    elif op == "mean" and (scale := mean_scale(bucket.result, len(rows))) != 1:
-        rows = [row.mul_(scale) for row in rows]
-    if len(rows) > 1:
-        fold(rows, "sum" if op == "mean" else op, rows[0])
-    return rows[0].div_(len(rows) * scale) if op == "mean" and shares is None else rows[0]
-
-
-def _reduce_bulk(
-    channel: Channel,
-    bucket: Bucket,
-    op: str,
-    leaves: list[Any],
-    shares: Sequence[float] | None,
-    direct: bool,
-) -> Tensor:
-    source, is_copy = _stage(channel, bucket, leaves)
-    out = source if is_copy or direct else torch.empty_like(source)
-    scale = mean_scale(bucket.result, channel.size) if op == "mean" else 1.0
-    factor = scale if shares is None else shares[channel.rank]
-    if factor != 1:
-        source = torch.mul(source, factor, out=out) if factor else out.zero_()
-    if out.numel():
-        transport = channel.accelerator if bucket.accelerated else channel.transport
-        assert transport is not None
-        flat = out if out.ndim == 1 else out.view(-1)
-        transport.all_reduce(
-            flat if source is out else source.view(-1), flat, "sum" if op == "mean" else op
-        )
-    return out.div_(channel.size * scale) if op == "mean" and shares is None else out
-
-
-def _unstage(bucket: Bucket, reduced: Tensor, leaves: list[Any], results: list[Any]) -> None:
-    alone = len(bucket.indices) == 1
-    pieces = [reduced] if alone else reduced.split(bucket.lengths)
-    for index, array, piece in zip(bucket.indices, bucket.arrays, pieces, strict=True):
-        device = CPU if array.numpy else leaves[index].device
-        if not alone:
-            piece = fresh(piece.view(array.shape), device, bucket.result)
-        elif piece.dtype is not bucket.result or piece.device != device:
-            piece = piece.to(device, bucket.result)
-        results[index] = piece.numpy() if array.numpy else piece
-
-
-def require_overwritable(tensor: Tensor) -> None:
-    if not tensor.is_contiguous() and any(
-        stride == 0 and length > 1
-        for stride, length in zip(tensor.stride(), tensor.shape, strict=True)
-    ):
-        raise ValueError("an expanded tensor cannot be overwritten: its elements share memory")
-    if tensor.is_inference() and not torch.is_inference_mode_enabled():
-        raise ValueError("an inference tensor can only be overwritten in inference mode")
-
-
-def _require_writable(leaves: list[Any], plan: Plan) -> None:
-    if plan.numbers:
-        raise TypeError("inplace cannot overwrite a Python number; use the result instead")
-    for leaf in leaves:
-        if graph.records(leaf):
-            raise ValueError(
-                "inplace refuses a tensor that requires grad; detach it, or drop inplace"
-            )
-        if isinstance(leaf, Tensor):
-            require_overwritable(leaf)
-        elif not leaf.flags.writeable:
-            raise ValueError("inplace cannot overwrite a read-only NumPy array")
-    for bucket in plan.buckets:
-        dtype = bucket.arrays[0].dtype
-        if dtype is not bucket.result and (
-            plan.op == "mean" or (dtype is torch.bool and plan.op == "sum")
-        ):
-            raise ValueError(f"inplace keeps the dtype, and {dtype} cannot hold a {plan.op}")
-
-
-def _write_back(leaves: list[Any], results: list[Any]) -> None:
-    for leaf, result in zip(leaves, results, strict=True):
-        if result.dtype != leaf.dtype:
-            wide, dtype = as_tensor(result), as_tensor(leaf).dtype
-            if not torch.equal(wide.to(dtype).to(wide.dtype), wide):
-                raise ValueError(f"inplace keeps the dtype, and the result overflows {dtype}")
-    for leaf, result in zip(leaves, results, strict=True):
-        if not isinstance(leaf, Tensor):
-            np.copyto(leaf, result, casting="unsafe")
-        elif result.data_ptr() != leaf.data_ptr() or not is_dense(leaf):
-            leaf.detach().copy_(result)
-        elif not leaf.is_inference():  # Written behind autograd's back.
-            torch.autograd.graph.increment_version(leaf)
+    return results if kept or recorded else None
 
 
 def _link(

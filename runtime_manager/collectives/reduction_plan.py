@@ -5,12 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from runtime_manager.collectives.arithmetic import dtypes_for, require_op
 from runtime_manager.collectives.calls import Call, signature
-from runtime_manager.collectives.values import Array, Structure, leaves_of
+from runtime_manager.collectives.values import (
+    NUMBER,
+    Array,
+    Nest,
+    Structure,
+    leaves_of,
+    ordered_keys,
+)
 from runtime_manager.transport.buffers import buckets
 
 
@@ -25,7 +33,7 @@ class Bucket:
     working: torch.dtype
     result: torch.dtype
     accelerated: bool
-    inline: bool
+    inline: tuple[int, int] | None  # Where its bytes lie in the agreement, if they ride there.
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,7 @@ class Plan:
     op: str
     numbers: tuple[int, ...]
     buckets: tuple[Bucket, ...]
+    inline_bytes: int
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
@@ -54,18 +63,39 @@ def plan_reduction(
             kinds.setdefault((leaf.dtype, leaf.accelerated), []).append((index, leaf))
         else:
             numbers.append(index)
-    planned = []
+    planned, used = [], 0
     for (dtype, accelerated), members in kinds.items():
         working, result = dtypes_for(dtype, op, accelerated)
         for run in buckets([math.prod(array.shape) * working.itemsize for _, array in members]):
             indices, arrays = zip(*members[run.start : run.stop], strict=True)
             lengths = tuple(math.prod(array.shape) for array in arrays)
             nbytes = sum(lengths) * working.itemsize
-            inline = not accelerated and nbytes <= inline_bytes
-            inline_bytes -= nbytes * inline
+            inline = None
+            if not accelerated and 0 < nbytes <= inline_bytes - used:
+                inline = used, used + nbytes
+                used += nbytes
             shape = arrays[0].shape if len(arrays) == 1 else (sum(lengths),)
             planned.append(
                 Bucket(indices, arrays, lengths, shape, working, result, accelerated, inline)
             )
     options = op + ", weighted" * weighted + ("" if dst is None else f", dst={dst}")
-    return Plan(signature(method, key, options, structure), op, tuple(numbers), tuple(planned))
+    call = signature(method, key, options, structure)
+    return Plan(call, op, tuple(numbers), tuple(planned), used)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def plan_dict(
+    method: str, key: object, op: object, keys: tuple[Any, ...], weighted: bool, dst: int | None
+) -> tuple[Plan, list[Any]]:
+    """For a flat dict of numbers: the plan, and the keys in the order of the leaves."""
+    order, labels = ordered_keys(keys)
+    structure = Nest("{}", labels, (NUMBER,) * len(keys))
+    return plan_reduction(method, key, op, structure, weighted, dst, 0), order
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def plan_tensor(
+    method: str, key: object, op: object, dtype: torch.dtype, shape: torch.Size, inline_bytes: int
+) -> Plan:
+    structure = Array(dtype, tuple(shape), accelerated=False, numpy=False)
+    return plan_reduction(method, key, op, structure, False, None, inline_bytes)

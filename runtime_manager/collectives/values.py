@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 NUMBER = "number"
-NUMBER_TYPES = (float, int, bool, complex)
+NUMBER_TYPES = frozenset((float, int, bool, complex))
 
 
 class Array(NamedTuple):
@@ -73,7 +73,7 @@ def flatten(value: Any, leaves: list[Any], describe: Callable[[Any], Array]) -> 
         leaves.append(value)
         return describe(value)
     if isinstance(value, dict):
-        keys, labels = _ordered(value)
+        keys, labels = ordered_keys(value)
         return Nest("{}", labels, tuple([flatten(value[key], leaves, describe) for key in keys]))
     if isinstance(value, list | tuple):
         children = tuple([flatten(item, leaves, describe) for item in value])
@@ -103,9 +103,9 @@ def _label(key: object) -> str:
     return repr(key)
 
 
-def _ordered(value: dict[Any, Any]) -> tuple[list[Any], tuple[str, ...]]:
-    by_label = {_label(key): key for key in value}
-    if len(by_label) != len(value):
+def ordered_keys(keys: Collection[Any]) -> tuple[list[Any], tuple[str, ...]]:
+    by_label = {_label(key): key for key in keys}
+    if len(by_label) != len(keys):
         raise TypeError("a dict has different keys that print alike, so they cannot be matched")
     labels = sorted(by_label)
     return [by_label[label] for label in labels], tuple(labels)
@@ -115,7 +115,7 @@ def rebuild(value: Any, leaves: Iterator[Any]) -> Any:
     """A value shaped like `value`, of the same container types and key order, from new leaves."""
     if isinstance(value, dict):
         result = copy.copy(value)
-        for key in _ordered(value)[0]:
+        for key in ordered_keys(value)[0]:
             result[key] = rebuild(value[key], leaves)
         return result
     if isinstance(value, list | tuple):
@@ -159,7 +159,7 @@ def as_tensor(leaf: Any) -> Tensor:
 def describe_leaf(leaf: Any, accelerator: str | None) -> Array:
     if isinstance(leaf, Tensor):
         require_plain(leaf)
-        accelerated = not leaf.is_cpu and leaf.device.type == accelerator
+        accelerated = accelerator is not None and leaf.device.type == accelerator
         return Array(leaf.dtype, tuple(leaf.shape), accelerated, False)
     try:
         dtype = as_tensor(np.empty(0, leaf.dtype)).dtype

@@ -27,7 +27,7 @@ from runtime_manager.modules.inventory import (
 from runtime_manager.modules.memory import lend, relocate
 from runtime_manager.modules.source import Source, report_on
 from runtime_manager.modules.together import Call
-from runtime_manager.torch_compat_pending import convert_tensors, is_dtensor
+from runtime_manager.torch_compat import convert_tensors, is_dtensor
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

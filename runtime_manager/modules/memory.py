@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runtime_manager.modules.inventory import Entry, extent, overlapping
-from runtime_manager.torch_compat_pending import swap_contents
+from runtime_manager.torch_compat import swap_contents
 
 Target = tuple[torch.device, torch.dtype]
 

@@ -258,7 +258,7 @@ class DistributedRuntime(LifeCycle):
         """Force full float32 precision for good. Call it before CUDA starts."""
         precision.pin_fp32()
 
-    def pinned_fp32(self) -> precision._Pin:
+    def pinned_fp32(self) -> precision.Pin:
         """Force full float32 precision for a block or, as a decorator, a function."""
         return precision.pinned_fp32()
 

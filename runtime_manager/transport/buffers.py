@@ -10,6 +10,7 @@ from torch import Tensor
 
 CPU = torch.device("cpu")
 BUCKET_BYTES = 16 << 20
+_SCRATCH_VIEWS = 64
 _ALIGNMENT = 16  # The widest element, complex128.
 
 
@@ -63,6 +64,43 @@ def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         )
     ctypes.memmove(tensor.data_ptr(), data, len(data))
     return tensor
+
+
+class Scratch:
+    """Shows small payloads as tensors, which it keeps: making one costs more than reducing it."""
+
+    def __init__(self) -> None:
+        self._memory = bytearray()
+        self._views: dict[object, tuple[list[memoryview], list[Tensor]]] = {}
+
+    def rows(
+        self,
+        messages: Sequence[bytes],
+        span: tuple[int, int],
+        dtype: torch.dtype,
+        shape: tuple[int, ...],
+    ) -> list[Tensor]:
+        """The bytes `span` of each message as a tensor, valid until the next call."""
+        start, stop = span
+        found = self._views.get((dtype, shape))
+        views, rows = found or self._carve(len(messages), stop - start, dtype, shape)
+        for view, message in zip(views, messages, strict=True):
+            view[:] = message[start:stop]
+        return rows
+
+    def _carve(
+        self, count: int, nbytes: int, dtype: torch.dtype, shape: tuple[int, ...]
+    ) -> tuple[list[memoryview], list[Tensor]]:
+        stride = padded(nbytes)
+        if len(self._memory) < count * stride or len(self._views) == _SCRATCH_VIEWS:
+            self._memory = bytearray(max(count * stride, len(self._memory)))
+            self._views.clear()
+        memory = memoryview(self._memory)
+        views = [memory[row * stride : row * stride + nbytes] for row in range(count)]
+        with torch.inference_mode(False):  # The tensors outlive the caller's mode.
+            rows = [torch.frombuffer(view, dtype=dtype).view(shape) for view in views]
+        self._views[dtype, shape] = views, rows
+        return views, rows
 
 
 def pack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

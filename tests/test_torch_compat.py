@@ -4,7 +4,7 @@ import weakref
 import torch
 from torch import nn
 
-from runtime_manager.torch_compat_pending import (
+from runtime_manager.torch_compat import (
     convert_tensors,
     get_fp32_precision,
     is_dtensor,
