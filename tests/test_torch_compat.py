@@ -1,9 +1,16 @@
 import gc
+import socket
+import threading
+import time
 import weakref
+from datetime import timedelta
 
+import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from runtime_manager import torch_compat
 from runtime_manager.torch_compat import (
     convert_tensors,
     get_fp32_precision,
@@ -71,3 +78,92 @@ def test_views_on_meta_share_one_storage_object():
     tensor = torch.empty(4, device="meta")
     storages = {t.untyped_storage() for t in (tensor, tensor[1:], tensor.data, tensor.clone())}
     assert len(storages) == 2
+
+
+def test_eager_only_keeps_the_compiler_out_of_a_function_and_its_callees():
+    def callee(x):
+        return x + torch.compiler.is_compiling()
+
+    @torch_compat.eager_only
+    def outside(x):
+        return callee(x) + torch.compiler.is_compiling()
+
+    assert torch.compile(lambda x: outside(x * 2) * 2, backend="eager")(torch.ones(())) == 4
+
+
+def test_in_backward():
+    seen, x = [torch_compat.in_backward()], torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.append(torch_compat.in_backward()))
+    (x * 2).backward()
+    assert seen == [False, True]
+
+
+def test_a_store_answers_the_ping():
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    with socket.create_connection(("127.0.0.1", store.port), 10) as connection:
+        connection.sendall(torch_compat.STORE_PING)
+        assert connection.recv(16) == torch_compat.STORE_PONG
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu", "watchdog": False})
+def test_a_blocked_collective_is_seen_and_can_be_freed(manager):
+    began, group = time.time_ns(), dist.new_group([0, 1])
+    assert group in torch_compat.registered_groups()
+    assert not torch_compat.can_abort(group)
+    dist.barrier(group)
+    if manager.is_main:
+        work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        assert torch_compat.collectives_issued(group) == 2
+        time.sleep(0.2)
+        unfinished = torch_compat.unfinished_collectives(torch_compat.recorder_status(), began)
+        assert unfinished == [(group.group_name, 2, "gloo:all_reduce")]
+        threading.Timer(0.1, torch_compat.sever, [torch_compat.gloo_of(group)]).start()
+        with pytest.raises(RuntimeError) as caught:
+            work.wait(timedelta(seconds=20))
+        assert torch_compat.is_communication_error(caught.value)
+        time.sleep(0.2)
+        assert torch_compat.unfinished_collectives(torch_compat.recorder_status(), began) == []
+    manager.barrier()
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+def test_a_groups_timeout_can_be_changed(manager):
+    group = dist.new_group([0, 1])
+    torch_compat.set_timeout(group, timedelta(seconds=0.2))
+    if manager.is_main:
+        with pytest.raises(RuntimeError) as caught:
+            dist.all_reduce(torch.ones(1), group=group)
+        assert torch_compat.is_timeout(caught.value)
+    manager.barrier()
+
+
+@pytest.mark.distributed(world_size=1, config={"device": "cpu"})
+def test_what_ddp_keeps_to_itself(manager):
+    module = nn.Linear(2, 2)
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        module, ["bias"]
+    )
+    assert torch_compat.ignored_by_ddp(module) == {"bias"}
+    ddp = manager.wrap_ddp(module)
+    assert ddp._use_python_reducer is torch_compat.ddp_reduces_in_python(ddp) is False
+    assert not torch_compat.ddp_averages_active_ranks(ddp)
+    with ddp.join(divide_by_initial_world_size=False):
+        assert torch_compat.ddp_averages_active_ranks(ddp)
+
+
+def name_after_a_failed_init():
+    store = dist.HashStore()
+    with pytest.raises(RuntimeError), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "absent")
+        dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    torch_compat.forget_failed_init()
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    store.set("default_pg/key", "value")
+    return dist.group.WORLD.group_name, torch_compat.default_store().get("key")
+
+
+def test_a_retried_init_starts_from_the_first_group_name(ranks):
+    (outcome,) = ranks.run(name_after_a_failed_init, nproc=1, quick_exit=True)
+    assert outcome.value == ("0", b"value")

@@ -29,20 +29,42 @@ def backward_of(channel: Channel, method: str, index: int | None = None) -> str:
     return f"backward of {method.partition(' ')[0]} [collective {channel.calls}{which}] "
 
 
-class Collective(torch.autograd.Function):
+class _Collective(torch.autograd.Function):
+    """Its first output is an empty token, by which a second derivative finds its way back here."""
+
     @staticmethod
     def forward(
         ctx: Any, rule: Rule, results: list[Tensor], save: bool, anchor: Tensor, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.rule = rule
         ctx.devices = [tensor.device for tensor in inputs]
-        ctx.save_for_backward(*(inputs if save else ()))
-        return tuple(results)
+        token = torch.empty_like(anchor)
+        ctx.save_for_backward(token, *(inputs if save else ()))
+        return token, *results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        due = zip(ctx.rule(grads, ctx.saved_tensors), ctx.devices, strict=True)
+    def backward(ctx: Any, _: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        token, *saved = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            grads = _Tied.apply(token, *grads)  # type: ignore[no-untyped-call]
+        due = zip(ctx.rule(grads, saved), ctx.devices, strict=True)
         return None, None, None, None, *(g if g is None else g.to(device) for g, device in due)
+
+
+class _Tied(torch.autograd.Function):
+    """Makes gradients depend on a token.
+
+    A second derivative passes through a collective on each rank whose loss is not linear in the
+    result. The others, such as those off `dst`, would otherwise leave them waiting.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, *grads: Tensor) -> tuple[Tensor, ...]:
+        return tuple(grad.detach() for grad in grads)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return torch.empty(0, device="cpu"), *grads
 
 
 def link(
@@ -54,7 +76,8 @@ def link(
         inputs = [t.clone() if t.is_inference() else t for t in inputs]
         outputs = [t.clone() if t.is_inference() else t.detach() for t in results]
         anchor = torch.empty(0, device="cpu", requires_grad=True)
-        return list(Collective.apply(rule, outputs, save, anchor, *inputs))  # type: ignore[no-untyped-call]
+        linked = _Collective.apply(rule, outputs, save, anchor, *inputs)  # type: ignore[no-untyped-call]
+    return list(linked[1:])
 
 
 def nothing_like(tensor: Tensor) -> Tensor:

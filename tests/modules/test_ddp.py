@@ -1,0 +1,136 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from runtime_manager import MismatchError, PlacementError
+
+cpu = {"device": "cpu"}
+
+
+def model(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, 300), nn.Tanh(), nn.Linear(300, 2)).double()
+
+
+def batch(rank, step=0):
+    return torch.randn(5, 4, generator=torch.Generator().manual_seed(rank * 9 + step)).double()
+
+
+def noting_hook(calls, bucket):
+    calls.append(1)
+    return allreduce_hook(None, bucket)
+
+
+def train(module, batches):
+    optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+    for inputs in batches:
+        optimizer.zero_grad()
+        module(inputs).square().mean().backward()
+        optimizer.step()
+    return list(module.parameters())
+
+
+@pytest.mark.distributed(world_size=[1, 2, 3], config=cpu)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"gradient_as_bucket_view": True, "bucket_cap_mb": 0.001}, {"static_graph": True}],
+    ids=["plain", "views", "static"],
+)
+def test_training_matches_one_process(manager, options):
+    ddp = manager.wrap_ddp(model(manager.rank), **options)
+    assert type(ddp) is DistributedDataParallel
+    whole = [torch.cat([batch(r, step) for r in range(manager.world_size)]) for step in range(3)]
+    mine = [batch(manager.rank, step) for step in range(3)]
+    torch.testing.assert_close(train(ddp, mine), train(model(), whole))
+
+
+@pytest.mark.distributed(world_size=2, config=cpu)
+def test_the_users_hook_wins_even_after_a_step(manager):
+    ddp, states = manager.wrap_ddp(model()), []
+    train(ddp, [batch(manager.rank)])
+    ddp.register_comm_hook(states, noting_hook)
+    weight = train(ddp, [batch(manager.rank)])[0].detach()
+    assert states == [1]
+    assert torch.equal(weight, manager.broadcast(weight))
+    with pytest.raises(RuntimeError, match="once"):
+        ddp.register_comm_hook(None, allreduce_hook)
+
+
+@pytest.mark.distributed(world_size=2, config=cpu)
+def test_a_copy_is_a_plain_ddp(manager):
+    ddp = manager.wrap_ddp(model())
+    for twin in (copy.deepcopy(ddp), pickle.loads(pickle.dumps(ddp))):
+        calls = []
+        twin.register_comm_hook(calls, noting_hook)
+        train(twin, [batch(manager.rank)])
+        assert calls == [1]
+
+
+@pytest.mark.distributed(world_size=3, config=cpu)
+@pytest.mark.parametrize("divide", [True, False])
+def test_join_matches_plain_ddp(manager, divide):
+    results = []
+    for wrap in (manager.wrap_ddp, DistributedDataParallel):
+        ddp = wrap(model())
+        with ddp.join(divide_by_initial_world_size=divide):
+            results.append(train(ddp, [batch(manager.rank, s) for s in range(manager.rank * 2)]))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.distributed(world_size=2, config=cpu)
+def test_sparse_and_unused_gradients_match_plain_ddp(manager):
+    class Partly(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(5, 4, sparse=True)
+            self.heads = nn.ParameterList([torch.ones(4) for _ in range(3)])
+
+        def forward(self, index):
+            return self.table(index) * self.heads[manager.rank]
+
+    results = []
+    for wrap in (manager.wrap_ddp, DistributedDataParallel):
+        torch.manual_seed(0)
+        ddp = wrap(Partly(), find_unused_parameters=True)
+        results.append(train(ddp, [torch.tensor([manager.rank, 3])] * 2))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.distributed(world_size=3, config=cpu)
+def test_in_a_sub_group(manager):
+    if group := manager.new_group([1, 2]):
+        ddp = manager.wrap_ddp(model(manager.rank), group=group)
+        expected = train(model(1), [torch.cat([batch(1), batch(2)])])
+        torch.testing.assert_close(train(ddp, [batch(manager.rank)]), expected)
+
+
+@pytest.mark.distributed(world_size=2, config=cpu)
+def test_modules_that_cannot_be_wrapped(manager):
+    with pytest.raises(PlacementError, match="place_module"):
+        manager.wrap_ddp(nn.Linear(2, 2, device="meta" if manager.rank else "cpu"))
+    module = nn.Linear(2, 2)
+    module.register_buffer("scale", torch.ones(2, dtype=[torch.float32, torch.int32][manager.rank]))
+    with pytest.raises(PlacementError, match="'scale' differs"):
+        manager.wrap_ddp(module)
+
+
+@pytest.mark.distributed(world_size=2, config=cpu)
+def test_a_collective_against_a_backward_is_a_mismatch(manager):
+    ddp = manager.wrap_ddp(model())
+    with pytest.raises(MismatchError, match=r"(?s)barrier.*DDP's gradient"):
+        ddp(batch(0)).sum().backward() if manager.rank else manager.barrier()
+
+
+@pytest.mark.distributed(world_size=1, config=cpu)
+def test_unwrap(manager):
+    inner = model()
+    wrapped = torch.compile(
+        manager.wrap_ddp(torch.compile(inner, backend="eager")), backend="eager"
+    )
+    assert manager.unwrap(wrapped) is inner
+    assert manager.unwrap(inner) is inner
