@@ -160,10 +160,11 @@ def name_after_a_failed_init():
         dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     torch_compat.forget_failed_init()
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)
-    store.set("default_pg/key", "value")
-    return dist.group.WORLD.group_name, torch_compat.default_store().get("key")
+    before = store.num_keys()
+    torch_compat.default_store().set("key", "value")
+    return dist.group.WORLD.group_name, store.num_keys() - before
 
 
 def test_a_retried_init_starts_from_the_first_group_name(ranks):
     (outcome,) = ranks.run(name_after_a_failed_init, nproc=1, quick_exit=True)
-    assert outcome.value == ("0", b"value")
+    assert outcome.value == ("0", 1)

@@ -1,0 +1,121 @@
+"""What the runtime costs beside the collectives: import, start, memory, waiting and scaling.
+
+python -m benchmarks.overheads
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+import timeit
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.timing import duration, race, summary, table
+from benchmarks.workloads import many_parameters
+from runtime_manager import DistributedRuntime, launch
+from runtime_manager.local_ranks import RankServer
+
+Row = tuple[str, str, str]
+
+IMPORT = """
+import time, torch
+began = time.perf_counter()
+from runtime_manager import DistributedRuntime
+print(time.perf_counter() - began)
+"""
+
+
+def one_rank() -> Iterator[Row]:
+    manager = DistributedRuntime(device="cpu")
+    for state in ("not started", "running"):
+        for method in ("all_reduce", "all_gather", "broadcast"):
+            call = getattr(manager, method)
+            assert call(1.5) in (1.5, [1.5])
+            times = timeit.repeat("call(1.5)", globals={"call": call}, number=5000, repeat=15)
+            name = f"`{method}` of a number, one rank, {state}"
+            yield name, summary([seconds / 5000 for seconds in times]), "5 µs"
+        manager.start()
+    manager.reset()
+
+
+def import_time() -> Row:
+    times = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(8)]
+    return "Importing `DistributedRuntime`, after torch", summary(times[1:]), "150 ms"
+
+
+def time_start(ours: bool) -> float:
+    if os.environ["RANK"] != "0":
+        time.sleep(0.2)  # Too early, torch's client would back off for half a second.
+    began = time.perf_counter()
+    if ours:
+        DistributedRuntime(device="cpu").start()
+    else:
+        dist.init_process_group("gloo")
+    return time.perf_counter() - began
+
+
+def start_time() -> Iterator[Row]:
+    times: dict[bool, list[float]] = {True: [], False: []}
+    with RankServer() as server:
+        for _ in range(9):
+            for ours, samples in times.items():
+                samples.append(server.run(time_start, ours, nproc=2, quick_exit=True)[1].value)
+    yield "`init_process_group`, on the last rank to arrive", summary(times[False]), ""
+    yield "The first `start`, likewise", summary(times[True]), "that + 100 ms"
+
+
+def memory(field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+
+def in_ranks(manager: DistributedRuntime) -> list[Row]:
+    tensors = [tensor.fill_(manager.rank) for tensor in many_parameters()]
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = memory("VmRSS")
+    manager.broadcast_parameters(tensors)
+    extra = manager.all_reduce(memory("VmHWM") - before, "max")
+    assert not any(tensor.any() for tensor in tensors)
+    rows = [
+        ("Extra memory of `broadcast_parameters`, 72 MiB", f"{extra / 2**20:.1f} MiB", "64 MiB")
+    ]
+
+    if not manager.is_main:
+        time.sleep(10)
+    before_cpu = time.process_time()
+    manager.barrier()
+    share = (time.process_time() - before_cpu) / 10
+    rows.append(("CPU of a rank that waits 10 s, all threads", f"{share:.1%} of a core", "2%"))
+
+    for label, small, make in (
+        ("payload, from 100 kB", 25_000, torch.zeros),
+        ("payload, from 10 MB", 2_500_000, torch.zeros),
+        ("tensors in a dict, from 100", 100, lambda n: {str(i): torch.zeros(8) for i in range(n)}),
+        ("numbers in a dict, from 100", 100, lambda n: {str(i): 0.0 for i in range(n)}),
+    ):
+        inplace = make is torch.zeros
+        values = {"small": make(small), "large": make(10 * small)}
+        calls = {
+            k: lambda v=v, i=inplace: manager.all_reduce(v, inplace=i) for k, v in values.items()
+        }
+        short, long = map(statistics.median, race(manager, calls).values())
+        measured = f"{long / short:.1f}× ({duration(short)} to {duration(long)})"
+        rows.append((f"`all_reduce` of ten times the {label}", measured, "12×"))
+    return rows
+
+
+def main() -> None:
+    rows = [*one_rank(), import_time(), *start_time()]
+    rows += launch(in_ranks, nproc=2, config={"device": "cpu"})[0]
+    table("Overheads", ["What", "Measured", "Target, at most"], rows)
+
+
+if __name__ == "__main__":
+    main()
