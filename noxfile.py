@@ -1,0 +1,97 @@
+"""Every task of the project. Arguments after `--` go to the task's command."""
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.reuse_venv = "yes"
+nox.options.default_venv_backend = "virtualenv"
+
+TORCH = "torch==2.13.0"
+PEERS = ["accelerate", "lightning-fabric"]
+
+
+def install(session: nox.Session, *packages: str, torch: str = TORCH, extra: str = "") -> None:
+    session.install(torch)  # First and alone, or the range in pyproject.toml picks the newest.
+    session.install("--editable", f".[{extra}]" if extra else ".", *packages)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Train the demo's model on two ranks."""
+    install(session)
+    session.run("runtime-manager", "demo", *(session.posargs or ["--nproc", "2"]))
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The test suite. Tests that lack their launcher skip, unless CI is set."""
+    install(session, extra="test")
+    session.run("pytest", "-m", "not gpu and not workloads", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Style, formatting and the import layers."""
+    session.install("ruff~=0.17.8", "import-linter")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports", env={"PYTHONPATH": "."})
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Strict mypy, on the source."""
+    install(session, "mypy~=2.5.0", "types-tqdm", "pytest", "hypothesis")
+    session.run("mypy")
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """The tests that need one CUDA device or more."""
+    install(session, extra="test")
+    check = "import torch; assert torch.cuda.device_count(), 'this torch sees no CUDA device'"
+    session.run("python", "-c", check)
+    session.run("pytest", "-m", "gpu", *session.posargs)
+
+
+@nox.session
+def workloads(session: nox.Session) -> None:
+    """Pretrained weights from Hugging Face, and runs inside and around other frameworks."""
+    install(session, "transformers", *PEERS, extra="test")
+    session.run("pytest", "-m", "workloads", "tests/workloads", *session.posargs)
+
+
+@nox.session
+@nox.parametrize(
+    ("python", "torch"), [("3.10", "torch==2.9.0"), ("3.13", "torch")], ids=["oldest", "newest"]
+)
+def compat(session: nox.Session, torch: str) -> None:
+    """The test suite on the oldest and the newest Python and torch."""
+    install(session, torch=torch, extra="test")
+    session.run("python", "-c", "import sys, torch; print(sys.version, torch.__version__)")
+    session.run("pytest", "-m", "not gpu and not workloads", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """All benchmarks, or those named. Run it on an idle machine."""
+    install(session, *PEERS, "pytorch-ignite", "matplotlib", extra="test")
+    if session.posargs:
+        session.run("python", "-m", f"benchmarks.{session.posargs[0]}", *session.posargs[1:])
+    else:
+        for name in ("collectives", "overheads", "failures", "hosts"):
+            session.run("python", "-m", f"benchmarks.{name}")
+
+
+@nox.session
+def chaos(session: nox.Session) -> None:
+    """500 jobs, each with a random fault at a random moment."""
+    install(session, extra="test")
+    session.run("python", "-m", "tests.chaos", *session.posargs)
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """A million checked collectives on each of 2, 3 and 5 ranks."""
+    install(session)
+    session.run("python", "-m", "tests.soak", *session.posargs)
