@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
+import ctypes
 import ipaddress
 import os
 import socket
 import stat
-from collections.abc import Iterator
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
 
 LOOPBACK = "127.0.0.1"
-_SIOCGIFADDR = 0x8915
+_IFF_UP = 1
+_ADDRESS_BYTES = {socket.AF_INET: (4, 8), socket.AF_INET6: (8, 24)}  # Within a sockaddr.
+
+
+class _InterfaceAddress(ctypes.Structure):
+    """The start of C's `struct ifaddrs`."""
+
+    _fields_ = (
+        ("next", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("flags", ctypes.c_uint),
+        ("address", ctypes.c_void_p),
+    )
 
 
 def is_loopback(host: str) -> bool:
@@ -19,7 +34,7 @@ def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return host.lower() == "localhost"
 
 
 def listen(host: str | None, port: int = 0) -> socket.socket:
@@ -58,35 +73,54 @@ def route_to(host: str) -> str | None:
         return None
 
 
-def interfaces() -> dict[str, str]:
-    """The IPv4 address of each network interface."""
+def own_addresses() -> dict[str, str]:
+    """Each address of this host, with its interface. Python has no call that lists them."""
+    libc, first = ctypes.CDLL(None), ctypes.c_void_p()
+    if libc.getifaddrs(ctypes.byref(first)):
+        return {}
     found = {}
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                reply = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
-                found[name] = socket.inet_ntoa(reply[20:24])
+    pointer = first.value
+    while pointer:
+        entry = _InterfaceAddress.from_address(pointer)
+        pointer = entry.next
+        if entry.address and entry.flags & _IFF_UP:
+            head = ctypes.string_at(entry.address, 2)
+            number = int.from_bytes(head, sys.byteorder) if sys.platform == "linux" else head[1]
+            for family, (start, end) in _ADDRESS_BYTES.items():
+                if family == number:
+                    packed = ctypes.string_at(entry.address, end)[start:]
+                    found[socket.inet_ntop(family, packed)] = os.fsdecode(entry.name)
+    libc.freeifaddrs(first)
     return found
 
 
-def host_name_address() -> str:
-    """The address that gloo listens on unless it is told otherwise."""
-    try:
-        return socket.gethostbyname(socket.gethostname())
-    except OSError:
-        return LOOPBACK
+def outward_addresses() -> list[str]:
+    """The addresses under which another host might reach this one, likeliest first."""
+    own = own_addresses()
+    usable = [a for a in own if not is_loopback(a) and not a.startswith("fe80:")]
+    chosen, named = os.environ.get("GLOO_SOCKET_IFNAME", "").split(","), _gloo_default(own)
+    return sorted(usable, key=lambda a: (own[a] not in chosen, a != named, ":" in a))
+
+
+def _gloo_default(own: dict[str, str]) -> str:
+    """Where gloo listens unless told: the first address of the host's name that it can bind."""
+    with contextlib.suppress(OSError, UnicodeError):
+        for *_, address in socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM):
+            if (host := str(address[0])) in own or is_loopback(host):
+                return host
+    return LOOPBACK
 
 
 def gloo_interface(address: str) -> str | None:
     """The interface for gloo, given this rank's address at the roll call; None leaves it to gloo.
 
-    On many systems the host's name resolves to loopback, where other hosts cannot reach gloo.
+    That address is known to work. The host's name, which gloo goes by, often resolves to
+    loopback, to another network, or not at all.
     """
+    own = own_addresses()
     if is_loopback(address):
-        address = LOOPBACK
-    elif not is_loopback(host_name_address()):
-        return None
-    return next((name for name, own in interfaces().items() if own == address), None)
+        return own.get(LOOPBACK)
+    return None if _gloo_default(own) == address else own.get(address.partition("%")[0])
 
 
 def own_sockets() -> Iterator[socket.socket]:
@@ -111,3 +145,22 @@ def cut_connections_to(port: int) -> None:
         with contextlib.suppress(OSError):
             if connection.getpeername()[1] == port:
                 connection.shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.contextmanager
+def cutting_after(deadline: float, port: Callable[[], int | None]) -> Iterator[None]:
+    """Past `deadline`, cut the connections to `port()`. Again and again: torch redials."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(min(max(deadline - time.monotonic(), 0.25), 60.0)):
+            if time.monotonic() >= deadline and (number := port()) is not None:
+                cut_connections_to(number)
+
+    thread = threading.Thread(target=watch, name="runtime-start-deadline", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -7,27 +7,30 @@ live listener knows its token, so nothing left in the store by an earlier run ca
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import secrets
 import socket
-import threading
+import sys
 import time
+import traceback
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 
 import torch.distributed as dist
 
 from runtime_manager.errors import StartupError
-from runtime_manager.health import network, store
-from runtime_manager.health.leader import Leader
+from runtime_manager.health import network, roster, store
+from runtime_manager.health.leader import LINKING_TIME, Leader
 from runtime_manager.health.link import Link, Message
-from runtime_manager.health.roster import Entry, lost_error
+from runtime_manager.health.roster import Entry
 from runtime_manager.health.tree import FAN_OUT, Tree
 from runtime_manager.topology import MeetingPoint
 
 _GRACE = 2.0  # For an answer from a process that is known to be there.
-_LINK_TIMEOUT = 30.0
+_TWIN_TIME = 1.0  # For a process that has just taken the port to open its roll call.
 
 
 @dataclass
@@ -44,13 +47,30 @@ def call_roll(
     me: Entry, place: MeetingPoint | dist.Store, timeout: float, *, one_host: bool = False
 ) -> Assembly:
     """Meet at `place`: an address, or the store of an existing group, where rank 0 leads."""
-    with ExitStack() as cleanup:
+    with leaving_nothing(), ExitStack() as cleanup:
         roll_call = _RollCall(me, place, timeout, one_host, cleanup)
         try:
             return roll_call.run()
         except BaseException:
             roll_call.abandon()
             raise
+
+
+@contextlib.contextmanager
+def leaving_nothing() -> Iterator[None]:
+    """If the block fails, close the store that it began to serve, and its connections."""
+    was_serving, handled = store.server() is not None, sys.exc_info()[1]
+    try:
+        yield
+    except BaseException as error:
+        if not was_serving:
+            store.stop_serving()
+        # Torch's stores and groups close with their last reference, and tracebacks hold some.
+        link: BaseException | None = error
+        while link is not None and link is not handled:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        raise
 
 
 class _RollCall:
@@ -64,100 +84,116 @@ class _RollCall:
     ) -> None:
         self._me = me
         self._meeting = place if isinstance(place, MeetingPoint) else None
-        self._finder = store.Finder(place)
+        self._where = f" ({self._meeting.origin})" if self._meeting else ""
+        self._finder = store.Finder(place, me.rank)
         self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
+        self._began = time.monotonic()
+        self._deadline = self._began + timeout
         self._one_host = one_host or bool(self._meeting and self._meeting.loopback)
         self._cleanup = cleanup
         self._key = f"runtime_manager/{self._meeting.job if self._meeting else ''}/roll_call"
         self._leads = self._meeting.leads if self._meeting else me.rank == 0
-        self._was_serving = store.server() is not None
+        self._serves = bool(self._meeting and self._meeting.serves)
         self._links: dict[int, Link] = {}
-        self._refusal: StartupError | None = None
+        self._refusal: str | None = None
         self._listener: socket.socket | None = None
 
     def abandon(self) -> None:
         for link in self._links.values():
             link.close()
         self._finder.forget()
-        if not self._was_serving:
-            store.stop_serving()
 
     def run(self) -> Assembly:
-        if self._meeting and self._meeting.serves and self._meeting.file is None:
+        if self._meeting and self._serves:
             self._serve(self._meeting)
-        timer = threading.Timer(min(self._timeout + _GRACE, threading.TIMEOUT_MAX), self._unblock)
-        timer.daemon = True
-        timer.start()
-        self._cleanup.callback(timer.join)
-        self._cleanup.callback(timer.cancel)
-        began = time.monotonic()
+        cutting = network.cutting_after(self._deadline + _GRACE, lambda: self._finder.port_in_use)
+        self._cleanup.enter_context(cutting)
         while True:
+            late, left_out = time.monotonic() > self._deadline, None
             try:
                 for found in self._finder.stores():
                     if assembly := self._attend(found):
                         return assembly
-            except (dist.DistError, OSError) as error:
+                    if late and not left_out:
+                        left_out = self._left_out(found)
+            except StartupError:
+                raise
+            except (RuntimeError, OSError) as error:
                 self._finder.forget()
                 self._finder.problem = str(error).partition("\n")[0]
+                if time.monotonic() > self._deadline + _GRACE:
+                    self._finder.problem = "the store has stopped answering: frozen, or cut off"
             now = time.monotonic()
-            if now > self._deadline:
-                raise self._refusal or self._absent_leader()
-            time.sleep(min(0.002 + (now - began) / 10, 0.25))
-
-    def _unblock(self) -> None:
-        if self._finder.port_in_use is not None:
-            network.cut_connections_to(self._finder.port_in_use)
+            if late or now > self._deadline + _GRACE / 2:
+                raise self._no_roll_call(left_out)
+            time.sleep(min(0.002 + (now - self._began) / 10, 0.25))
 
     def _serve(self, meeting: MeetingPoint) -> None:
         try:
             self._finder.look_only_at(store.serve(meeting))
         except OSError as error:
-            self._refusal = StartupError(
+            advice = "Check MASTER_ADDR, and set MASTER_PORT to a free port above 1023."
+            if error.errno == errno.EADDRINUSE:
+                advice = (
+                    "The port is taken by another program or job, or another process claims this "
+                    "rank. Set MASTER_PORT to a free port."
+                )
+            self._refusal = (
                 f"rank {self._me.rank} ({self._me.process}) cannot listen on port "
-                f"{meeting.ports[-1]} ({meeting.origin}): {os.strerror(error.errno or 0)}. "
-                "The port is taken by another program or job, or another process claims this "
-                "rank. Set MASTER_PORT to a free port.",
-                [self._me.rank],
+                f"{meeting.ports[-1]}{self._where}: {os.strerror(error.errno or 0)}. {advice}"
             )
             # If a twin of this rank has the port, reporting to it lets every rank name the fault.
             self._leads = False
-            self._deadline = min(self._deadline, time.monotonic() + 0.5)
+            self._deadline = min(self._deadline, time.monotonic() + _TWIN_TIME)
 
-    def _absent_leader(self) -> StartupError:
-        where = f" ({self._meeting.origin})" if self._meeting else ""
-        seen = self._finder.problem or "the store answers, but no roll call is open in it"
+    def _left_out(self, found: dist.Store) -> StartupError | None:
+        """Asked only at the deadline: until then, that job may end and begin anew with this one."""
+        if not found.check([f"{self._key}/formed"]):
+            return None
+        processes = json.loads(found.get(f"{self._key}/formed"))
+        return roster.left_out_error(self._me, processes, self._where)
+
+    def _no_roll_call(self, left_out: StartupError | None) -> StartupError:
+        rank, waited = self._me.rank, f"within {self._timeout:.3g} s"
+        if self._refusal:
+            return StartupError(self._refusal, [rank])
+        seen = self._finder.problem or (
+            "the store answers, but no roll call is open in it, so it may be another job's"
+        )
         if self._leads:
             return StartupError(
-                f"rank {self._me.rank} could not reach the launcher's store{where} within "
-                f"{self._timeout:.3g} s: {seen}. Check MASTER_ADDR and MASTER_PORT.",
-                [self._me.rank],
+                f"rank {rank} could not open the roll call{self._where} {waited}: {seen}. "
+                "Check MASTER_ADDR and MASTER_PORT, and that the launcher still runs.",
+                [rank],
             )
-        return StartupError(
-            f"rank 0 did not start within {self._timeout:.3g} s, or rank {self._me.rank} cannot "
-            f"reach it{where}: {seen}. Look in rank 0's log, check MASTER_ADDR, MASTER_PORT and "
-            "the firewall, check that no other process has this rank, or raise start_timeout.",
-            [0],
+        # Where the launcher picks the leader, rank 0 knows only that it is not itself.
+        leader, blamed = ("rank 0", [0]) if rank else ("the first task of the first host", [])
+        return left_out or StartupError(
+            f"{leader} did not start {waited}, or rank {rank} cannot reach it{self._where}: "
+            f"{seen}. Look in its log, check MASTER_ADDR, MASTER_PORT and the firewall, check "
+            "that no other process has this rank, or raise start_timeout.",
+            blamed,
         )
 
     def _attend(self, found: dist.Store) -> Assembly | None:
+        # Never deleted, so it cannot vanish between the two calls, which would block the second.
         posted = found.get(self._key).decode() if found.check([self._key]) else ""
-        if posted and (link := self._greet(found, json.loads(posted))):
-            return self._follow(found, link, json.loads(posted))
+        if notice := json.loads(posted or "{}"):
+            with self._finder.resting():
+                if link := self._greet(found, notice):
+                    return self._follow(found, link, notice)
         return self._lead(found, posted) if self._leads else None
 
     def _listen(self, found: dist.Store) -> tuple[socket.socket, list[str]]:
         """This rank's listener, and the addresses under which others may find it."""
         address = store.address_of(found)
-        bound: str | None
+        bound = None
         if self._one_host or (not self._meeting and address and network.is_loopback(address[0])):
             bound, hosts = network.LOOPBACK, [network.LOOPBACK]
         elif address:
-            bound, hosts = None, [network.route_to(address[0]) or self._me.host, self._me.host]
+            hosts = [network.route_to(address[0]) or self._me.host, self._me.host]
         else:
-            chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-            bound = network.interfaces().get(chosen) or network.host_name_address()
-            hosts = [bound]
+            hosts = [*network.outward_addresses(), network.LOOPBACK]
         if self._listener is None:
             self._listener = self._cleanup.enter_context(network.listen(bound))
         return self._listener, hosts
@@ -169,11 +205,18 @@ class _RollCall:
         notice = json.dumps({"hosts": hosts, "port": port, "token": token, "by": asdict(self._me)})
         if found.compare_set(self._key, stale, notice).decode() != notice:
             return None
+        place = "on any port"
+        if hosts == [network.LOOPBACK]:
+            place = "on loopback, which other hosts cannot"
         try:
-            entries, self._links = Leader(self._me, listener, token).gather(self._deadline)
+            with self._finder.resting():
+                leader = Leader(self._me, listener, token, place + self._where)
+                entries, self._links = leader.gather(self._began, self._deadline)
         finally:
             with contextlib.suppress(RuntimeError):
-                found.delete_key(self._key)
+                found.compare_set(self._key, notice, "{}")
+        if self._serves:  # Any other store may outlive this job, and the record would mislead.
+            found.set(f"{self._key}/formed", json.dumps([entry.process for entry in entries]))
         tree = Tree(len(entries), self._me.rank)
         for rank in self._links.keys() - tree.children(self._me.rank):
             self._links.pop(rank).close()
@@ -183,15 +226,18 @@ class _RollCall:
         # The leader is usually on the store's host, and this rank knows that it can reach that.
         address = store.address_of(found)
         near = [address[0]] if address and notice["hosts"] != [network.LOOPBACK] else []
+        problems = []
         for host in dict.fromkeys(near + notice["hosts"]):
             try:
                 link = Link(network.dial(host, notice["port"]))
             except OSError as error:
-                self._finder.problem = f"its roll call at {host}:{notice['port']}: {error}"
+                problems.append(f"{host}:{notice['port']}: {error}")
                 continue
             if link.receive(time.monotonic() + _GRACE) == {"token": notice["token"][:16]}:
                 return link
+            problems.append(f"{host}:{notice['port']} does not answer")
             link.close()
+        self._finder.problem = f"its roll call at {problems[0]}"
         return None
 
     def _follow(self, found: dist.Store, link: Link, notice: Message) -> Assembly | None:
@@ -201,21 +247,9 @@ class _RollCall:
         if me.world_size > FAN_OUT + 1:
             me.port = self._listen(found)[0].getsockname()[1]
         link.send({"token": token, "entry": asdict(me)})
-        answer = link.receive(self._deadline)
-        if answer is None and not link.ended:
-            link.send({"waited": self._timeout})
-            answer = link.receive(time.monotonic() + _GRACE)
-        if answer is None:
-            if link.ended:
-                raise lost_error(leader)
-            raise StartupError(
-                f"rank {leader.rank} ({leader.process}) stopped answering while the ranks were "
-                "joining: it is frozen, or its host is cut off.",
-                [leader.rank],
-            )
-        if "error" in answer:
-            raise StartupError(answer["error"], answer["ranks"])
-        if "entries" not in answer:  # That roll call has failed, and this is a retry.
+        # A twin that lost the port has only moments left, but the leader hears others out first.
+        answer = self._await(leader, self._began + self._timeout)
+        if "entries" not in answer:  # That roll call is over, and this is a retry.
             self._links.pop(leader.rank).close()
             return None
         entries = [Entry(**entry) for entry in answer["entries"]]
@@ -223,30 +257,52 @@ class _RollCall:
         self._join_tree(tree, entries, token)
         return Assembly(entries, tree, self._links, dist.PrefixStore(token, found))
 
+    def _await(self, leader: Entry, deadline: float, linking: bool = False) -> Message:
+        """The leader's next word. At `deadline`, ask it who is missing."""
+        link = self._links[leader.rank]
+        answer = link.receive(deadline)
+        if answer is None and not link.ended:
+            # Should the job form this instant, the leader's watcher takes it for a heartbeat.
+            link.send({"waited": self._timeout, "linking": linking, "type": "beat"})
+            answer = link.receive(time.monotonic() + _GRACE)
+        if answer is None:
+            raise roster.lost_error(leader) if link.ended else roster.silent_error([leader])
+        if "error" in answer:
+            raise StartupError(answer["error"], answer["ranks"])
+        return answer
+
     def _join_tree(self, tree: Tree, entries: list[Entry], token: str) -> None:
         """The leader's children keep their link to it. Deeper ranks connect to their parents."""
-        rank = self._me.rank
-        parent = tree.parent(rank)
-        if parent is not None and parent != tree.root:
+        if tree.size <= FAN_OUT + 1:
+            return
+        rank, parent = self._me.rank, tree.parent(self._me.rank)
+        assert parent is not None and self._listener is not None
+        deadline = max(self._deadline, time.monotonic() + LINKING_TIME)
+        if parent != tree.root:
+            self._links[tree.root].send(self._call_parent(entries[parent], token))
+        self._await(entries[tree.root], deadline, linking=True)
+        if parent != tree.root:
             self._links.pop(tree.root).close()
-            try:
-                connection = network.dial(
-                    entries[parent].address, entries[parent].port, _LINK_TIMEOUT
-                )
-            except OSError as error:
-                raise lost_error(entries[parent]) from error
-            self._links[parent] = Link(connection)
-            self._links[parent].send({"token": token, "rank": rank})
-        deadline = time.monotonic() + _LINK_TIMEOUT
+        # Every child has called by now, so nothing that befalls one can hold this up.
+        self._listener.settimeout(LINKING_TIME)
         while awaited := set(tree.children(rank)) - self._links.keys():
-            assert self._listener is not None
-            self._listener.settimeout(max(deadline - time.monotonic(), 0.001))
             try:
                 link = Link(self._listener.accept()[0])
             except OSError as error:
-                raise lost_error(entries[min(awaited)]) from error
+                raise roster.lost_error(entries[min(awaited)]) from error
             hello = link.receive(time.monotonic() + _GRACE) or {}
             if hello.get("token") == token and hello.get("rank") in awaited:
                 self._links[hello["rank"]] = link
             else:
                 link.close()
+
+    def _call_parent(self, parent: Entry, token: str) -> Message:
+        """Return the report for the leader."""
+        try:
+            link = Link(network.dial(parent.address, parent.port, LINKING_TIME - 1))
+        except OSError as error:
+            fault = roster.unreachable_error(self._me, parent, str(error))
+            return {"error": str(fault), "ranks": fault.ranks}
+        self._links[parent.rank] = link
+        link.send({"token": token, "rank": self._me.rank})
+        return {"linked": True}

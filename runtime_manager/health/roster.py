@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from runtime_manager.errors import StartupError, name_ranks
@@ -61,15 +61,50 @@ def find_conflict(entries: Sequence[Entry]) -> StartupError | None:
     return None
 
 
-def missing_error(entries: Sequence[Entry], waited: float) -> StartupError:
+def missing_error(entries: Sequence[Entry], waited: float, place: str) -> StartupError:
+    """`place` says where the ranks are awaited."""
     present = {entry.rank for entry in entries}
     missing = set(range(entries[0].world_size)) - present
     return StartupError(
         f"{name_ranks(missing)} of {entries[0].world_size} did not start within {waited:.3g} s; "
         f"{name_ranks(present)} did. Look in the missing ranks' logs, check that the launcher "
-        "starts as many processes as the world size says and that they can reach "
-        f"{entries[0].host}, or raise start_timeout.",
+        "starts as many processes as the world size says, or raise start_timeout. They must "
+        f"reach {entries[0].host} {place}.",
         missing,
+    )
+
+
+def left_out_error(me: Entry, processes: Sequence[str], place: str) -> StartupError | None:
+    """For a process that finds a job of `processes`, by rank, which has formed without it."""
+    if me.world_size != len(processes):
+        fault = f"has the world size {me.world_size}, and that job {len(processes)}"
+    elif processes[me.rank] != me.process:
+        fault = f"is not the only process that claims this rank: {processes[me.rank]} has it"
+    else:
+        return None
+    return StartupError(
+        f"a job has formed{place} without rank {me.rank} ({me.process}), which {fault}. Give each "
+        "process its own rank and the same world size. If that is another job, give each its own "
+        "MASTER_PORT.",
+        [me.rank],
+    )
+
+
+def silent_error(silent: Iterable[Entry]) -> StartupError:
+    processes = {entry.rank: entry.process for entry in silent}
+    return StartupError(
+        f"{name_ranks(processes)} ({processes[min(processes)]}) stopped answering while the ranks "
+        "were joining: frozen, or cut off. Check the process, its host and the network.",
+        processes,
+    )
+
+
+def unreachable_error(caller: Entry, callee: Entry, reason: str) -> StartupError:
+    return StartupError(
+        f"rank {caller.rank} ({caller.process}) cannot reach rank {callee.rank} "
+        f"({callee.process}) at {callee.address}:{callee.port}: {reason}. Unless that rank has "
+        "ended, look for a firewall: every host must reach every other, on any port.",
+        [callee.rank],
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import socket
@@ -13,6 +14,7 @@ from itertools import islice
 import torch.distributed as dist
 
 from runtime_manager import torch_compat
+from runtime_manager.errors import StartupError
 from runtime_manager.health import network
 from runtime_manager.topology import MeetingPoint
 
@@ -83,14 +85,30 @@ def _ping(host: str, port: int) -> str:
     """Return the numeric address at which a store answered."""
     with network.dial(host, port) as connection:
         address = str(connection.getpeername()[0])
-        connection.sendall(torch_compat.STORE_PING)
         try:
+            connection.sendall(torch_compat.STORE_PING)
             answer = connection.recv(len(torch_compat.STORE_PONG))
         except TimeoutError:
+            raise OSError("the port is taken by a silent program, or a frozen one") from None
+        except ConnectionError:
             answer = b""
     if answer != torch_compat.STORE_PONG:
         raise OSError("the port is taken by a program that does not answer as a torch store")
     return address
+
+
+def _open_file(path: str, rank: int) -> dist.Store:
+    try:
+        # FileStore itself would wait for minutes for a path that cannot be.
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o644))
+        return dist.FileStore(path, -1)
+    except (OSError, RuntimeError) as error:
+        raise StartupError(
+            f"rank {rank} cannot use init_method=file://{path}: {error}. Name a new file in a "
+            "folder that every rank can write to, on a file system with locks.",
+            [rank],
+        ) from None
 
 
 def address_of(store: dist.Store) -> tuple[str, int] | None:
@@ -102,14 +120,15 @@ def address_of(store: dist.Store) -> tuple[str, int] | None:
 class Finder:
     """Yields the stores that may be the job's. `problem` says why the likeliest was not reached."""
 
-    def __init__(self, place: MeetingPoint | dist.Store) -> None:
+    def __init__(self, place: MeetingPoint | dist.Store, rank: int) -> None:
         self._place = place
+        self._rank = rank
         self._only: tuple[str, int] | None = None
-        self._clients: dict[tuple[str, int], dist.Store] = {}
+        self._clients: dict[object, dist.Store] = {}
         self._began = time.monotonic()
         self._others: Iterator[str] = iter(())
         self.problem = ""
-        self.port_in_use: int | None = None
+        self.port_in_use: int | None = None  # Of the store that a call may be waiting for.
 
     def look_only_at(self, address: tuple[str, int]) -> None:
         self._only = address
@@ -118,22 +137,33 @@ class Finder:
         """Drop the connections: a store whose start failed goes away, and a retry makes another."""
         self._clients.clear()
 
+    @contextlib.contextmanager
+    def resting(self) -> Iterator[None]:
+        """For a block that makes no call to a store."""
+        port, self.port_in_use = self.port_in_use, None
+        try:
+            yield
+        finally:
+            self.port_in_use = port
+
     def stores(self) -> Iterator[dist.Store]:
         place = self._place
         if isinstance(place, dist.Store):
             self.port_in_use = (address_of(place) or (None, None))[1]
             yield place
         elif place.file is not None:
-            os.makedirs(os.path.dirname(place.file) or ".", exist_ok=True)
-            yield dist.FileStore(place.file, -1)
+            # Kept open: the last FileStore to close deletes the file, even under a newcomer.
+            if place.file not in self._clients:
+                self._clients[place.file] = _open_file(place.file, self._rank)
+            yield self._clients[place.file]
         else:
             for index, address in enumerate(self._addresses(place)):
                 self.port_in_use = address[1]
                 try:
                     client = self._connect(address)
-                except (OSError, RuntimeError) as error:
+                except (OSError, RuntimeError, UnicodeError) as error:
                     if index == 0:
-                        self.problem = f"{address[0]}:{address[1]}: {error}"
+                        self.problem = f"{address[0]}:{address[1]}: {error}".partition("\n")[0]
                     continue
                 if index == 0:
                     self.problem = ""
