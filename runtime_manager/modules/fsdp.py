@@ -95,7 +95,18 @@ def wrap_fsdp(
             for entry, value in zip(bucket, values, strict=True):
                 _keep_shard(cast("DTensor", module.get_parameter(entry.name)), value)
         undo.pop_all()
+    if kwargs.get("reshard_after_forward") is None:
+        module.register_forward_hook(_reshard_without_backward)
     return module
+
+
+def _reshard_without_backward(root: Any, args: object, output: object) -> None:
+    """Torch keeps the root whole until backward, and an evaluation has none.
+
+    An optimizer made after it would get the whole copies, and silently never train the shards.
+    """
+    if not torch.is_grad_enabled():
+        root.reshard()
 
 
 def _check_blocks(blocks: object, module: nn.Module) -> tuple[type[nn.Module], ...]:
@@ -206,8 +217,10 @@ def _shard_empty(
         for entry in sharded:
             tensor = entry.tensor
             lend(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), on_meta)
-        for unit in units:
-            fully_shard(unit, mesh=mesh, **kwargs)
+        # FSDP takes the current device, which is GPU 0 in a new thread and before `start`.
+        with torch.accelerator.device_index(device.index):
+            for unit in units:
+                fully_shard(unit, mesh=mesh, **kwargs)
 
     if isinstance(kwargs.get("offload_policy"), CPUOffloadPolicy):
         device = torch.device("cpu")

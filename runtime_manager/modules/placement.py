@@ -40,7 +40,7 @@ def place_module(
     call = Call(group, "place_module", name)
     with call.step() as reports:
         _check_dtype(dtype)
-        target = default_device if device is None else _check_device(device)
+        target = default_device if device is None else _check_device(device, default_device)
         reports.mine = report_on(module, group, src, init)
     source = Source.agree(call, reports.by_rank)
 
@@ -131,7 +131,9 @@ def _check_dtype(dtype: object) -> None:
         raise TypeError(f"dtype must be a floating-point or complex torch.dtype, not {dtype!r}.")
 
 
-def _check_device(device: torch.device | str | int) -> torch.device:
+def _check_device(device: torch.device | str | int, own: torch.device) -> torch.device:
+    if str(device) == own.type:  # Torch would take the current one, which is a thread's own.
+        return own
     try:
         usable = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:

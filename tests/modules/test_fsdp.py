@@ -53,6 +53,16 @@ def test_training_matches_one_process(manager, blocks):
     assert_trains_like_one_process(manager, model)
 
 
+@two_ranks
+@pytest.mark.parametrize("blocks", [(), (Block,)], ids=["root", "blocks"])
+def test_an_optimizer_made_after_an_evaluation_trains_the_shards(manager, blocks):
+    model = manager.wrap_fsdp(in_double(meta=not manager.is_main), blocks=blocks)
+    with torch.no_grad():
+        model(BATCHES[0])
+    train(model, adam(model), BATCHES, manager.shard)
+    assert_same(model, trained_alone(BATCHES), **CLOSE)
+
+
 @pytest.mark.distributed(world_size=4)
 def test_a_two_dimensional_mesh(manager):
     mesh = manager.device_mesh(replicate=2, shard=2)
