@@ -24,6 +24,7 @@ from runtime_manager.errors import (
 )
 from runtime_manager.health import Assembly, Entry, Waits, Watcher, call_roll, store, verdict
 from runtime_manager.health.network import LOOPBACK
+from runtime_manager.health.roll_call import leaving_nothing
 from runtime_manager.health.tree import Tree
 from runtime_manager.session import children, environment, signals
 from runtime_manager.session.default_group import DefaultGroup, torch_timeout, usable_backend
@@ -61,7 +62,7 @@ class Session:
         if snapshot is not None:
             check_against_group(config, topology, snapshot)
         self._check_before_meeting()
-        with ExitStack() as stack:
+        with leaving_nothing(), ExitStack() as stack:
             self._open(stack)
             self._stack = stack.pop_all()
 
@@ -208,6 +209,8 @@ class Session:
             LOOPBACK if one_address else me.address,
         )
         stack.callback(self.groups.close)
+        if config.env_defaults and not one_address:  # The user's own gloo groups must connect too.
+            stack.enter_context(self.groups.gloo_settings())
         if topology.world_size > 1:
             self._connect(assembly, hardware, crowded=sharers > len(environment.usable_cores()))
         elif topology.launcher != "none":

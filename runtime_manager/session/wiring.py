@@ -68,6 +68,7 @@ class Wiring:
 
     def close(self) -> None:
         self._gloo = self._segment = None
+        self._store = dist.HashStore()  # Lets go of the connection.
         self._waits.gloos.clear()
 
     def connect_world(self, channel: Channel, shared_memory: bool) -> None:
