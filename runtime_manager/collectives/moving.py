@@ -14,7 +14,7 @@ from runtime_manager.collectives import graph
 from runtime_manager.collectives.arithmetic import dtypes_for, mean_scale, require_op
 from runtime_manager.collectives.calls import Call, signature
 from runtime_manager.collectives.channel import Channel
-from runtime_manager.collectives.parcels import Spec, deliver, spec_of, spread
+from runtime_manager.collectives.parcels import Spec, deliver, owned, spec_of, spread
 from runtime_manager.collectives.values import (
     NUMBER,
     NUMBER_TYPES,
@@ -49,6 +49,8 @@ def swap(
     """`deliver`, differentiable: the gradients travel the same ways back."""
     inputs = [tensor for tensors in outgoing for tensor in tensors]
     notes, received = deliver(channel, call, any(map(graph.records, inputs)), outgoing, expected)
+    if expected is None:  # Those that know what to expect go on to reduce it.
+        received = owned(channel, received)
     if not any(notes):
         return received
     label = graph.backward_of(channel, method)
@@ -132,7 +134,7 @@ def gather_value(
         if kept:
             pieces = [torch.atleast_1d(theirs[position]).to(tensor.device) for theirs in received]
             lengths = [piece.shape[axis] for piece in pieces]
-            joined = _concatenate(pieces, axis)
+            joined = torch.cat(pieces, axis, out=pieces[0].new_empty(0))  # Autocast skips `out`.
             results[index] = joined if isinstance(leaves[index], Tensor) else joined.numpy()
         if index in recorded:
             label = graph.backward_of(channel, method, index)
@@ -140,13 +142,6 @@ def gather_value(
             rule = _gather_rule(channel, label, key, spec_of(channel, tensor), axis, lengths, dst)
             (results[index],) = graph.link([tensor], [output], rule)
     return rebuild(value, iter(results))
-
-
-def _concatenate(pieces: list[Tensor], axis: int) -> Tensor:
-    if len(pieces) == 1:
-        return pieces[0]
-    # With `out`, autocast leaves it alone.
-    return torch.cat(pieces, axis, out=pieces[0].new_empty(0))
 
 
 def _gather_rule(

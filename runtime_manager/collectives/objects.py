@@ -13,7 +13,7 @@ from runtime_manager.collectives import graph, pickling
 from runtime_manager.collectives.calls import signature
 from runtime_manager.collectives.channel import Channel
 from runtime_manager.collectives.moving import swap
-from runtime_manager.collectives.parcels import deliver, spread
+from runtime_manager.collectives.parcels import deliver, owned, spread
 from runtime_manager.collectives.reducing import reduce_value
 from runtime_manager.collectives.values import NUMBER_TYPES, Array, flatten, rebuild, require_plain
 from runtime_manager.transport.buffers import to_bytes
@@ -59,6 +59,8 @@ def all_gather_object(channel: Channel, key: object, obj: Any) -> list[Any]:
     except Exception as error:
         channel.refuse("all_gather_object", error, as_mismatch=True)
     pickles, received = spread(channel, call, data, tensors, accelerated=False)
+    if any(received):
+        received = owned(channel, received)
     return list(map(pickling.loads, pickles, received))
 
 
@@ -74,7 +76,7 @@ def gather_object(channel: Channel, key: object, obj: Any, dst: int) -> list[Any
         channel.refuse("gather_object", error, as_mismatch=True)
     outgoing = [[_as_tensor(data), *tensors] if rank == dst else [] for rank in range(channel.size)]
     _, received = deliver(channel, call, None, outgoing, accelerated=False)
-    return list(map(_unseal, received)) if channel.rank == dst else None
+    return list(map(_unseal, owned(channel, received))) if channel.rank == dst else None
 
 
 def broadcast(channel: Channel, key: object, obj: Any, src: int) -> Any:
@@ -97,7 +99,7 @@ def broadcast(channel: Channel, key: object, obj: Any, src: int) -> Any:
     note = data, len(leaves or ()), leaves and _recording(leaves)
     notes, received = spread(channel, call, note, tensors, accelerated=leaves is not None)
     data, count, _ = notes[src]
-    result = pickling.loads(data, received[src])
+    result = pickling.loads(data, received[src] and owned(channel, received)[src])
     if not count or not any(recording for _, _, recording in notes):
         return result
 
@@ -155,7 +157,7 @@ def scatter(channel: Channel, key: object, items: Any, src: int) -> Any:
     inputs = [leaf for leaf in own if graph.is_differentiable(leaf)]
     note = any(map(graph.records, inputs)), values
     notes, received = deliver(channel, call, note, outgoing, accelerated=all(values))
-    result = _unseal(received[src])
+    result = _unseal(owned(channel, received)[src])
     if not any(recording for recording, _ in notes) or not notes[src][1][channel.rank]:
         return result
 

@@ -1,4 +1,7 @@
-"""Moving lists of tensors of any size between ranks. Small ones ride with the agreement."""
+"""Moving lists of tensors of any size between ranks. Small ones ride with the agreement.
+
+What arrives is borrowed. It passes through `owned`, or is copied anyway, before a user sees it.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,6 @@ from runtime_manager.collectives.channel import Channel
 from runtime_manager.transport import Transport
 from runtime_manager.transport.buffers import (
     CPU,
-    byte_view,
     dense,
     fresh,
     from_bytes,
@@ -75,11 +77,11 @@ def _empty(spec: Spec, device: torch.device) -> Tensor:
 
 
 def _unpack(buffer: Tensor, specs: Sequence[Spec]) -> list[Tensor]:
-    """Copies, so that no result shares its storage with another."""
-    tensors = [_empty(spec, buffer.device) for spec in specs]
-    for tensor, part in zip(tensors, parts(buffer, [t.nbytes for t in tensors]), strict=True):
-        byte_view(tensor).copy_(part)
-    return tensors
+    views = zip(parts(buffer, list(map(_nbytes, specs))), specs, strict=True)
+    return [
+        part.view(getattr(torch, spec[0])).view(spec[1]) if len(part) else _empty(spec, part.device)
+        for part, spec in views
+    ]
 
 
 def _from_inline(pieces: Sequence[bytes], specs: Sequence[Spec]) -> list[Tensor]:
@@ -94,8 +96,17 @@ def _land(
     return [next(lanes[spec[2]]).to(CPU if spec[3] else channel.device) for spec in specs]
 
 
-def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [fresh(tensor, tensor.device) for tensor in tensors]
+def owned(channel: Channel, received: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
+    """Copy what is only borrowed: this rank's own inputs, and views of a larger buffer."""
+    return [
+        [
+            fresh(tensor, tensor.device)
+            if rank == channel.rank or tensor.untyped_storage().nbytes() != tensor.nbytes
+            else tensor
+            for tensor in tensors
+        ]
+        for rank, tensors in enumerate(received)
+    ]
 
 
 def spread(
@@ -119,7 +130,7 @@ def spread(
     received = []
     for rank, (_, specs, pieces) in enumerate(heard):
         if rank == channel.rank:
-            received.append(_copies(tensors))
+            received.append([tensor.detach() for tensor in tensors])
         else:
             arrived = on_cpu[rank] if pieces is None else _from_inline(pieces, specs)
             received.append(_land(channel, specs, arrived, on_device[rank]))
@@ -193,7 +204,7 @@ def deliver(
     received = []
     for rank, (_, _, pieces, _) in enumerate(heard):
         if rank == me:
-            received.append(_copies(outgoing[me]))
+            received.append([tensor.detach() for tensor in outgoing[me]])
         else:
             small = pieces is not None
             arrived = _from_inline(pieces.get(me, ()), due[rank]) if small else on_cpu[rank]
