@@ -19,19 +19,25 @@ _ADVICE = (
 )
 
 
-def find_laggards(wait: Message, statuses: Mapping[int, Message], tree: Tree) -> list[int]:
-    """The ranks that `wait` is for. One that is itself waiting passes the blame on."""
+def find_laggards(
+    wait: Message, statuses: Mapping[int, Message], tree: Tree
+) -> tuple[Message, list[int]]:
+    """The wait to report, and the ranks that it is for. A waiting rank passes the blame on."""
     direct = _absent(wait, statuses, tree)
     ends, seen, queue = [], set(direct), list(direct)
     while queue:
         rank = queue.pop()
-        theirs = statuses[rank]["waits"] if rank in statuses else ()
-        causes = {cause for other in theirs for cause in _absent(other, statuses, tree)}
+        others = statuses[rank]["waits"] if rank in statuses else ()
+        causes = {cause for other in others for cause in _absent(other, statuses, tree)}
         if not causes:
             ends.append(rank)
         queue += causes - seen
         seen |= causes
-    return sorted(ends or direct)  # Without an end, they wait for each other.
+    if direct and not ends:  # They wait for each other. The smaller side has likely gone astray.
+        theirs = {**wait, **statuses[direct[0]]["waits"][0], "rank": direct[0]}
+        if 0 < len(strays := _absent(theirs, statuses, tree)) < len(direct):
+            return theirs, strays
+    return wait, sorted(ends or direct)
 
 
 def _absent(wait: Message, statuses: Mapping[int, Message], tree: Tree) -> list[int]:

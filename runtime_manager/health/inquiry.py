@@ -7,7 +7,7 @@ for all complaints, and then logs who is awaited or, past the limit, gives the v
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from runtime_manager.health import blame
 from runtime_manager.health.link import Message
@@ -20,7 +20,8 @@ logger = logging.getLogger("runtime_manager")
 
 _FIRST_NOTICE = 60.0
 _POLL = 1.0  # For every rank to answer.
-_UNANSWERED = 2.5  # Past the limit, for a verdict from the root.
+_SILENCE = 2.0  # Two heartbeats.
+_UNANSWERED = 5.0  # Past the limit, for a verdict from above.
 
 
 def _describe(wait: Wait) -> Message:
@@ -46,30 +47,33 @@ class Inquirer:
         self._send_to = send_to
         self._suspect = suspect
         self._passed_on: dict[tuple[str, int, bool], float] = {}
+        self._overdue: tuple[Message, float] | None = None  # Passed on past its limit, and when.
         # The root's open poll.
         self._complaints: list[Message] = []
         self._statuses: dict[int, Message] = {}
         self._poll = 0
         self._poll_began: float | None = None
 
-    def tick(self, current: Sequence[Wait], now: float, linked: bool) -> None:
+    def tick(self, current: Sequence[Wait], now: float, heard: Mapping[int, float]) -> None:
+        """`heard` says when each neighbour last spoke. With no neighbours, nobody can be asked."""
         for wait in current:
             waited = now - wait.began
-            if not linked:
-                if waited >= wait.limit:
-                    self._give_up(wait, waited, [])
-            elif waited >= wait.limit + _UNANSWERED:
-                silent = self._parent is not None and self._poll_began is None
-                self._give_up(wait, waited, [r for r in wait.ranks if silent and r == self._parent])
-            elif waited >= max(wait.next_report, min(wait.limit / 4, _FIRST_NOTICE)):
+            if waited >= wait.limit + (_UNANSWERED if heard else 0):
+                self._give_up({"rank": self._rank, "waited": waited, "call": wait.call}, [])
+            elif heard and waited >= max(wait.next_report, min(wait.limit / 4, _FIRST_NOTICE)):
                 expired = waited >= wait.limit
                 wait.next_report = waited + _POLL if expired else min(2 * waited, wait.limit)
                 if expired or waited >= 0.25:
                     self.complain(wait, now, expired)
-        if self._poll_began is not None and now - self._poll_began > _POLL + _UNANSWERED:
-            self._poll_began = None
         if self._parent is None:
             self._advance(current, now)
+        elif self._overdue is not None:
+            # Only a silent rank's own children can tell it from a rank that waits for the root.
+            complaint, sent = self._overdue
+            if heard[self._parent] > sent:
+                self._overdue = None
+            elif now - sent > _SILENCE:
+                self._give_up(complaint, [self._parent] * (self._parent in complaint["ranks"]))
 
     def complain(self, wait: Wait, now: float, expired: bool) -> None:
         complaint = {"type": "slow", "rank": self._rank, "waited": now - wait.began}
@@ -87,8 +91,7 @@ class Inquirer:
         elif message["poll"] == self._poll:
             self._statuses[message["rank"]] = message
 
-    def _give_up(self, wait: Wait, waited: float, silent: list[int]) -> None:
-        complaint = {"rank": self._rank, "waited": waited, "call": wait.call}
+    def _give_up(self, complaint: Message, silent: list[int]) -> None:
         self._suspect(blame.timed_out(complaint, silent, {}, self._entries))
 
     def _take(self, complaint: Message, now: float) -> None:
@@ -101,9 +104,10 @@ class Inquirer:
                 self._complaints.append(complaint)
             else:
                 self._send_to([self._parent], complaint)
+                if complaint["expired"] and self._overdue is None:
+                    self._overdue = complaint, now
 
     def _answer(self, poll: Message, current: Sequence[Wait], now: float) -> None:
-        self._poll_began = now
         self._send_to(self._children, poll)
         status = {
             "type": "status",
@@ -111,7 +115,7 @@ class Inquirer:
             "rank": self._rank,
             "progress": self._waits.progress(),
             "waits": [_describe(wait) for wait in current],
-            "stack": self._waits.stack(),
+            "stack": self._waits.frames.stack(),
         }
         self.hear(status, current, now)
 
@@ -124,7 +128,7 @@ class Inquirer:
         if self._poll_began is None:
             if self._complaints:
                 self._poll += 1
-                self._statuses = {}
+                self._statuses, self._poll_began = {}, now
                 self._answer({"type": "poll", "poll": self._poll}, current, now)
         elif len(self._statuses) == len(self._entries) or now - self._poll_began > _POLL:
             complaints, self._complaints, self._poll_began = self._complaints, [], None
@@ -132,7 +136,7 @@ class Inquirer:
                 self._conclude(complaint)
 
     def _conclude(self, complaint: Message) -> None:
-        laggards = blame.find_laggards(complaint, self._statuses, self._tree)
+        complaint, laggards = blame.find_laggards(complaint, self._statuses, self._tree)
         if not laggards:  # They have arrived since, or the transfer itself is slow.
             return
         if complaint["expired"]:

@@ -75,5 +75,11 @@ class Link:
         except OSError:
             return False
 
+    def part(self, deadline: float) -> None:
+        """Before `close`: with unread data, that would reset the link and drop the last words."""
+        self.drain(deadline)
+        while self.receive():
+            pass
+
     def close(self) -> None:
         self.socket.close()

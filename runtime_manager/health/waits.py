@@ -6,28 +6,25 @@ Waits are sampled, so a collective pays for no clock and no lock of the watcher'
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
+import re
 import threading
 import time
-import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Protocol
 
-import torch
 import torch.distributed as dist
 
 from runtime_manager import torch_compat
 from runtime_manager.health import network
+from runtime_manager.health.frames import Frames
 
 _STALL = 1.0  # Reading torch's recorder in full is slow, so it must stand still this long first.
 _URGENT_STALL = 0.2
-_STACK_DEPTH = 30
-_TORCH_WAITING_CODE = tuple(
-    os.path.join(os.path.dirname(torch.__file__), package)
-    for package in ("distributed", "autograd", "cuda", "accelerator", "nn/parallel")
-)
+_TRANSFER_STALL = 0.6  # For the last data of a partner that has finished to land.
+_MILLISECONDS = re.compile(r"(\d+) ?ms")
+_TRANSFER = "send or recv"  # In place of a group: no rank reports progress in it.
 
 
 class Waiter(Protocol):
@@ -54,13 +51,13 @@ class Wait:
 
 class Waits:
     def __init__(self, timeout: float) -> None:
+        self.frames = Frames()
         self.channels: dict[str, Waiter] = {}
         self.gloos: list[Any] = []  # The runtime's private gloo groups.
         self.timed_groups: set[str] = set()  # Torch groups that `timeout` applies to.
         self.made_groups: set[str] = set()
         self.owns_all_groups = False
         self.store_port: int | None = None
-        self.last_torch_waits: list[Wait] = []
         self._timeout = timeout
         self._since_ns = time.time_ns()
         self._current: dict[tuple[str, int], Wait] = {}
@@ -68,7 +65,7 @@ class Waits:
         self._recorder_changed = 0.0
         self._torch_waits: list[Wait] | None = []
         self._aborted: set[str] = set()
-        self._thread = threading.get_ident()
+        self._transfer: tuple[FrameType, Wait] | None = None
 
     def sample(self, now: float, urgent: bool) -> list[Wait]:
         """The present waits. One that was in the last sample is the same object again."""
@@ -86,7 +83,20 @@ class Waits:
                     ours=True,
                 )
         self._current = found
-        return [*found.values(), *self._sample_torch(now, urgent)]
+        return [*found.values(), *self._sample_torch(now, urgent), *self._sample_transfer(now)]
+
+    def _sample_transfer(self, now: float) -> list[Wait]:
+        """Torch's recorder leaves out gloo's point-to-point calls."""
+        if (found := self.frames.transfer()) is None:
+            self._transfer = None
+            return []
+        frame, partner = found
+        if self._transfer is None or self._transfer[0] is not frame:
+            call = f"torch.distributed.{frame.f_code.co_name}"
+            limit = self._timeout if self.owns_all_groups else float("inf")
+            self._transfer = frame, Wait(_TRANSFER, 1, [partner], call, limit, now, ours=False)
+        wait = self._transfer[1]
+        return [wait] if now - wait.began >= _TRANSFER_STALL else []
 
     def _sample_torch(self, now: float, urgent: bool) -> list[Wait]:
         status = torch_compat.recorder_status()
@@ -110,8 +120,23 @@ class Waits:
                         ours=False,
                     )
                     self._torch_waits.append(wait)
-            self.last_torch_waits = self._torch_waits or self.last_torch_waits
         return self._torch_waits or []
+
+    def timed_out_in_torch(self, error: BaseException, now: float) -> list[Wait]:
+        """The waits of which one has met torch's own limit: each group's latest collective."""
+        limit = int(found[1]) / 1000 if (found := _MILLISECONDS.search(str(error))) else 0.0
+        return [
+            Wait(
+                f"torch:{group.group_name}",
+                torch_compat.collectives_issued(group),
+                dist.get_process_group_ranks(group),
+                "a collective of torch's own, at the timeout of its process group",
+                limit,
+                now - limit,
+                ours=False,
+            )
+            for group in torch_compat.registered_groups()
+        ]
 
     def progress(self) -> dict[str, int]:
         """How many collectives this rank has entered, in each group."""
@@ -120,19 +145,6 @@ class Waits:
             counts[f"torch:{group.group_name}"] = torch_compat.collectives_issued(group)
         return counts
 
-    def stack(self) -> str:
-        """Where the thread that started the runtime is, or the main thread if that has ended."""
-        frames = sys._current_frames()
-        frame = frames.get(self._thread) or frames.get(threading.main_thread().ident or 0)
-        return "".join(traceback.format_stack(frame, _STACK_DEPTH)).rstrip() if frame else ""
-
-    def position_in_torch(self) -> tuple[int, int] | None:
-        """That thread's exact place, if it is in code of torch's that waits for peers."""
-        frame = sys._current_frames().get(self._thread)
-        if frame is None or not frame.f_code.co_filename.startswith(_TORCH_WAITING_CODE):
-            return None
-        return id(frame), frame.f_lasti
-
     def wake(self, waits: Sequence[Wait]) -> None:
         """Fail all communication. Groups of the user's making are spared unless one blocks."""
         for gloo in list(self.gloos):
@@ -140,7 +152,8 @@ class Waits:
         blocking = {wait.group for wait in waits}
         for group in torch_compat.registered_groups():
             name = group.group_name
-            if self.owns_all_groups or name in self.made_groups or f"torch:{name}" in blocking:
+            ours = self.owns_all_groups or name in self.made_groups
+            if ours or not blocking.isdisjoint((f"torch:{name}", _TRANSFER)):
                 self._break(group)
 
     def wake_store_calls(self) -> None:

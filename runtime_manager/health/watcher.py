@@ -68,9 +68,10 @@ class Watcher:
         self._departed: dict[int, dict[str, int]] = {}
         self._suspicion: tuple[Verdict, float] | None = None
         self._decided_at = 0.0
+        self._cut_from = 0.0  # On the monotonic clock.
         self._stuck: tuple[object, float] = (None, 0.0)
         self._interrupts = 0
-        self._interrupted: list[Wait] = []
+        self._interrupted: float | None = None  # A wait that began by then has not heard SIGINT.
         self._over = threading.Event()  # There is a verdict, or every rank has finished.
         self._lock = threading.RLock()
         self._closing = False
@@ -91,6 +92,9 @@ class Watcher:
             with contextlib.suppress(OSError):
                 self._bell[1].send(b"\0")
             self._thread.join()
+        deadline = time.monotonic() + _FINISH
+        for link in self._links.values():
+            link.part(deadline)
         self.drop_sockets()
 
     def drop_sockets(self) -> None:
@@ -107,7 +111,7 @@ class Watcher:
         if symptom is not None and self._linked:
             if torch_compat.is_timeout(symptom):  # Torch's own limit was the shorter.
                 with self._lock:
-                    for wait in self._waits.last_torch_waits:
+                    for wait in self._waits.timed_out_in_torch(symptom, self._now):
                         self._inquirer.complain(wait, self._now, expired=True)
             self._over.wait(_EXPLANATION)
         return self.verdict if symptom is error else None
@@ -117,7 +121,9 @@ class Watcher:
         with self._lock:
             self._settle(verdict, quietly=True)
 
-    def wake(self) -> None:
+    def cut(self) -> None:
+        """End all communication, once peers have had time to finish a call that this rank has."""
+        time.sleep(max(self._cut_from - time.monotonic(), 0.0))
         self._waits.wake(self._current)
 
     def finish(self) -> None:
@@ -140,6 +146,7 @@ class Watcher:
             logger.exception("the watcher of rank %d failed", self.me.rank)
             with self._lock:
                 self._settle(verdicts.raised(self.me, error, " in its watcher"))
+            self.cut()
 
     def _watch(self, selector: selectors.BaseSelector) -> None:
         last, ready = time.monotonic(), list(self._links)  # The roll call may have read ahead.
@@ -161,10 +168,11 @@ class Watcher:
                 elif count := self._bell[0].recv(4096).count(signal.SIGINT):
                     self._interrupts += count
                     if self.ends_on_interrupt(self._interrupts):
-                        self._interrupted = self._current
+                        self._interrupted = sampled
 
     def _tick(self) -> None:
-        urgent = bool(self._departed) or self.verdict is not None
+        just_interrupted = self._interrupted is not None and self._now - self._interrupted < 1.0
+        urgent = just_interrupted or bool(self._departed) or self.verdict is not None
         self._current = self._waits.sample(self._now, urgent)
         with self._lock:
             for link in self._links.values():
@@ -226,15 +234,17 @@ class Watcher:
             ]
             if gone:
                 self._suspect(verdicts.left_early(gone, self.me.rank, wait.call))
-            elif any(wait is old for old in self._interrupted) and self._is_deaf(wait):
+            elif self._keeps_from_interrupt(wait):
                 self._suspect(verdicts.interrupted(self.me))
-        self._inquirer.tick(self._current, self._now, self._linked)
+        self._inquirer.tick(self._current, self._now, self._heard)
         if self._suspicion and self._now - self._suspicion[1] > _ANSWER:
             self._settle(self._suspicion[0])
 
-    def _is_deaf(self, wait: Wait) -> bool:
-        """Whether the wait keeps Python from running its signal handlers."""
-        return wait.ours or self._waits.position_in_torch() is not None
+    def _keeps_from_interrupt(self, wait: Wait) -> bool:
+        """Whether the wait keeps Python from raising a KeyboardInterrupt that is due."""
+        if self._interrupted is None or wait.began > self._interrupted:
+            return False
+        return wait.ours or self._waits.frames.in_torch() is not None
 
     def _on_departure(self, message: Message, source: int | None) -> None:
         self._departed[message["rank"]] = message["progress"]
@@ -260,7 +270,8 @@ class Watcher:
     def _settle(self, verdict: Verdict, quietly: bool = False) -> None:
         if self.verdict is not None:
             return
-        self.verdict, self._decided_at = verdict, self._now
+        self._decided_at, self._cut_from = self._now, time.monotonic() + _FINISH
+        self.verdict = verdict
         self._send_to(self._links, {"type": "verdict", "verdict": asdict(verdict)})
         if not quietly:  # At once, because a launcher may end this rank before it can raise.
             logger.error("[rank %d] %s", self.me.rank, verdict.message.partition("\n")[0])
@@ -270,14 +281,19 @@ class Watcher:
     def _free_or_exit(self, verdict: Verdict) -> None:
         # Waking now and then misses, so it is repeated.
         if self._current or self._now - self._decided_at < 1.0:
-            self.wake()
+            self._waits.wake(self._current)
         ours = [(wait.group, wait.number) for wait in self._current if wait.ours]
-        place = ours or (self._waits.position_in_torch() if self._current else None)
+        frames = self._waits.frames
+        place: object
+        if ours:
+            place = ours if frames.any_in_collective() else None
+        else:
+            place = frames.in_torch() if self._current else frames.in_c10d()
         if place is None or place != self._stuck[0]:
             self._stuck = place, self._now
         elif self._now - self._stuck[1] > _STUCK:
             report = f"[rank {self.me.rank}] cannot be woken, and exits: {verdict.message}\n"
             os.write(2, report.encode(errors="replace"))
             os._exit(1)
-        elif ours and self._now - self._stuck[1] > 0.5:
+        elif (ours or not self._current) and self._now - self._stuck[1] > 0.5:
             self._waits.wake_store_calls()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import atexit
 import logging
+import multiprocessing.util
 import os
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -18,14 +20,24 @@ from typing_extensions import Self
 from runtime_manager.collectives import Channel, Collectives
 from runtime_manager.errors import DistributedRuntimeError, NotStartedError
 from runtime_manager.runtime.identity import Identity
-from runtime_manager.session import Groups, Session, StopRequest
+from runtime_manager.session import Groups, Session, StopRequest, children
 
 logger = logging.getLogger("runtime_manager")
 
 _Hook = TypeVar("_Hook", bound=Callable[[Any], object])
 
+_BEFORE_OTHERS = 100  # Hooks may still need multiprocessing's pools and queues.
+
 # os.environ's own dict compares in a microsecond; through the mapping it takes a hundred.
 _ENVIRONMENT: dict[Any, Any] = getattr(os.environ, "_data", os.environ)  # type: ignore[arg-type]
+
+
+@dataclass(eq=False)
+class _Block:
+    """An open `with` block."""
+
+    thread: int
+    started_the_run: bool
 
 
 def _is_failure(error: BaseException | None) -> bool:
@@ -44,10 +56,11 @@ class LifeCycle(Identity, Collectives):
         self._shutdown_hooks: list[Callable[[Any], object]] = []
         self._error: BaseException | None = None
         self._handled_at_start: BaseException | None = None
-        self._blocks: list[bool] = []  # For each open `with`, whether it started the run.
+        self._blocks: list[_Block] = []
         self._stopping = False
         self._forked = False
         self._watches_process = False
+        self._has_finalizer = False
         self._excepthook: ExitStack = ExitStack()
         # The groups of one rank that has not started, and the state that they were made for.
         self._alone: tuple[Groups, dict[Any, Any], object] | None = None
@@ -71,16 +84,26 @@ class LifeCycle(Identity, Collectives):
         self._shut_down(None if handled is self._handled_at_start else handled)
 
     def __enter__(self) -> Self:
-        self._blocks.append(self._start())
+        self._blocks.append(_Block(threading.get_ident(), self._start()))
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if self._blocks and self._blocks.pop():
+        if self._leave_block():
             self._shut_down(error)
         elif error and self._session and (ours := self._session.explain(error)):
             raise ours from error
+
+    def _leave_block(self) -> bool:
+        """Return whether that block started the run. Blocks nest only within a thread."""
+        blocks = self._blocks.copy()
+        own = [block for block in blocks if block.thread == threading.get_ident()]
+        if not blocks:
+            return False
+        block = (own or blocks)[-1]  # An ExitStack may be closed by another thread.
+        self._blocks.remove(block)
+        return block.started_the_run
 
     def on_init(self, fn: _Hook) -> _Hook:
         """Call `fn(manager)` at each start, once collectives work; now too, if running."""
@@ -163,8 +186,10 @@ class LifeCycle(Identity, Collectives):
                 for hook in list(self._init_hooks):
                     hook(self)
             except BaseException as error:
-                self._note_failure(session, error)
+                ours = self._note_failure(session, error)
                 self._release(session)
+                if ours is not None:
+                    raise ours from error
                 raise
             return True
 
@@ -250,17 +275,22 @@ class LifeCycle(Identity, Collectives):
         if not self._watches_process:
             self._watches_process = True
             os.register_at_fork(after_in_child=self._after_fork)
+        if multiprocessing.parent_process() is not None and not self._has_finalizer:
+            # Such a process skips sys.excepthook, and atexit too if it was forked.
+            multiprocessing.util.Finalize(None, self._at_exit, exitpriority=_BEFORE_OTHERS)
+            self._has_finalizer = True
         atexit.unregister(self._at_exit)  # Registered anew, to run before libraries loaded since.
         atexit.register(self._at_exit)
 
     def _at_exit(self) -> None:
         try:
-            self._shut_down(self._error)
+            self._shut_down(self._error or sys.exc_info()[1])
         except DistributedRuntimeError as error:
             logger.error("%s: %s", type(error).__name__, error)
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._has_finalizer = threading.RLock(), False
+        children.abandon(self._session)
         if self._session is not None:
             self._forked = True
             self._asked = self._session.config

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import signal
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any
 
 from runtime_manager import torch_compat
+from runtime_manager.health import store
 from runtime_manager.topology import Topology
 
 _KEY = "runtime_manager"
+
+_lingering: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _handed_down() -> dict[str, Any]:
@@ -48,6 +53,21 @@ class Legacy:
         # At exit, multiprocessing ends workers with SIGTERM and waits for them.
         if self.lifeline.poll():
             os._exit(0)
+
+
+def note_lingering(groups: Iterable[object]) -> None:
+    """A model or a traceback may keep these torch groups alive after their run."""
+    _lingering.update(groups)
+
+
+def abandon(session: object) -> None:
+    """In a forked child, where destructors would wait for threads that the fork did not copy.
+
+    The store outlives a run, and one rank may have a group without one, so `session` may be None.
+    """
+    kept = session, store.server(), torch_compat.registered_groups(), list(_lingering)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+    store.stop_serving()
 
 
 def inherited() -> Legacy | None:

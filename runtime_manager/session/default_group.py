@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
@@ -59,10 +60,18 @@ class DefaultGroup:
         backend = str(dist.get_backend())
         return GroupSnapshot(group.rank(), group.size(), backend, group.bound_device_id)
 
-    def make(self, topology: Topology, store: dist.Store, timeout: timedelta) -> dist.ProcessGroup:
+    def make(
+        self,
+        topology: Topology,
+        store: dist.Store,
+        timeout: timedelta,
+        connect: Callable[[Callable[[], None]], None] = lambda init: init(),
+    ) -> dist.ProcessGroup:
+        """`connect` runs the call that waits for the peers, if the group is only gloo's."""
         backend, excepthook = usable_backend(topology), sys.excepthook
         bound = backend_for(backend, topology.device_type) not in (None, "gloo")
-        try:
+
+        def init() -> None:
             dist.init_process_group(
                 backend,
                 store=store,
@@ -71,6 +80,9 @@ class DefaultGroup:
                 timeout=torch_timeout(timeout),
                 device_id=topology.device if bound and topology.device_type != "cpu" else None,
             )
+
+        try:
+            init() if bound else connect(init)  # An accelerator's current device is the thread's.
         except BaseException:
             if dist.is_initialized():
                 dist.destroy_process_group()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import torch.distributed as dist
@@ -26,7 +25,7 @@ from runtime_manager.health import Assembly, Entry, Waits, Watcher, call_roll, s
 from runtime_manager.health.network import LOOPBACK
 from runtime_manager.health.roll_call import leaving_nothing
 from runtime_manager.health.tree import Tree
-from runtime_manager.session import children, environment, signals
+from runtime_manager.session import children, connecting, environment, signals
 from runtime_manager.session.default_group import DefaultGroup, torch_timeout, usable_backend
 from runtime_manager.session.groups import Groups
 from runtime_manager.session.wiring import Wiring
@@ -88,6 +87,7 @@ class Session:
         return found.error()
 
     def close(self) -> None:
+        children.note_lingering([*self._waits.gloos, *torch_compat.registered_groups()])
         self._stack.close()
 
     def disown(self) -> None:
@@ -98,9 +98,6 @@ class Session:
         self._lifeline.close()
         if legacy := children.inherited():
             legacy.shield_if_worker()
-        # Their destructors would wait for threads that the fork did not copy.
-        kept = self, store.server(), torch_compat.registered_groups()
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
 
     def _check_before_meeting(self) -> None:
         _ = self.topology.device  # Raises if there is none to use.
@@ -239,11 +236,14 @@ class Session:
             if not self._adopted:
                 with groups.gloo_settings():
                     prefixed = dist.PrefixStore("torch", assembly.store)
-                    self._default.make(topology, prefixed, config.timeout)
+                    self._default.make(topology, prefixed, config.timeout, self._connect_default)
                 self._waits.owns_all_groups = True
             self._waits.timed_groups.add(groups.process_group().group_name)
             channel.agree(signature("start"))  # No rank goes on while another is connecting.
         groups.add_local_group()
+
+    def _connect_default(self, init: Callable[[], None]) -> None:
+        connecting.connect(init, self._waits, self.watcher.alarm, dist.destroy_process_group)
 
     def _on_channel_failure(self, error: BaseException) -> None:
         if (ours := self.explain(error)) is not None:
@@ -259,7 +259,7 @@ class Session:
     def _cut_if_failed(self) -> None:
         """Destroying a group waits for its unfinished work, which a failed job never finishes."""
         if self.watcher.verdict is not None and self.topology.world_size > 1:
-            self.watcher.wake()
+            self.watcher.cut()
 
 
 def check_own_gpus(identities: Sequence[str]) -> None:

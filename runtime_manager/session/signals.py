@@ -39,7 +39,10 @@ class StopRequest:
     def ends_on_interrupt(self, count: int) -> bool:
         """Whether that many SIGINTs mean a KeyboardInterrupt, once Python gets to run."""
         handler = signal.getsignal(signal.SIGINT)
-        return handler is signal.default_int_handler or (handler == self._handle and count > 1)
+        if handler == self._handle and count > 1:
+            self._interrupted = True  # Python calls a handler once for signals that piled up.
+            return True
+        return handler is signal.default_int_handler
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.requested = True

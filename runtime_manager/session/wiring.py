@@ -15,6 +15,7 @@ import torch.distributed as dist
 from runtime_manager.collectives import Channel, signature
 from runtime_manager.errors import name_ranks
 from runtime_manager.health import Waits
+from runtime_manager.session import connecting
 from runtime_manager.transport import (
     Alarm,
     Courier,
@@ -109,7 +110,11 @@ class Wiring:
     def _new_gloo(self, name: str, channel: Channel) -> Any:
         store = dist.PrefixStore(f"gloo/{name}", self._store)
         with self._gloo_settings():
-            gloo = dist.ProcessGroupGloo(store, channel.rank, channel.size, self._timeout)
+            gloo = connecting.connect(
+                lambda: dist.ProcessGroupGloo(store, channel.rank, channel.size, self._timeout),
+                self._waits,
+                self._alarm,
+            )
         self._waits.gloos.append(gloo)
         return gloo
 
