@@ -1,0 +1,269 @@
+"""Jobs with a random fault at a random moment: `python -m tests.chaos --jobs 500 --seed 0`.
+
+A job is a function of its seed, so `--seed N --jobs 1` repeats one, though not its timing.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from runtime_manager import CollectiveTimeoutError, DistributedRuntime, PeerError, StartupError
+from runtime_manager.local_ranks import RankServer
+from runtime_manager.session import Session
+
+FAULTS = ("none", "raise", "exit", "leave", "kill", "stop", "absent")
+SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
+PROBLEMS = ("hang", "wrong result", "wrong blame", "leftover process", "leftover file")
+UNWAKEABLE = "cannot be woken"  # Allowed, if it names the victim, but worth counting.
+DELAYS = {"before": 0, "start": 0.2, "connecting": 0.1, "shutdown": 0.002}
+STEPS = 12
+LIMIT = 3.0  # Of the timeout that should find the fault. The others are out of a busy host's way.
+DEADLINE = 60.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    seed: int
+    nproc: int
+    shared_memory: bool
+    adopted: bool
+    fault: str
+    victim: int
+    moment: str | int  # A step, "init hook", "shutdown hook", or a key of DELAYS.
+    delay: float  # A signal comes this long after its moment, so it lands inside any call.
+
+
+def make_plan(seed):
+    rng = random.Random(seed)
+    nproc = rng.choice((2, 2, 3, 3, 3, 4, 4, 5))
+    if rng.random() < 0.03:
+        nproc = 10  # A tree with two levels.
+    fault, adopted = rng.choice(FAULTS), rng.random() < 0.2
+    edges = ["before", "init hook", "shutdown hook"]
+    if fault in SIGNALS:
+        edges += ["start", "start", "connecting", "connecting", "shutdown"]
+    elif fault == "leave":
+        edges = ["before"]
+    moment = rng.choice(edges) if rng.random() < 0.5 else rng.randrange(STEPS)
+    delay = rng.random() ** 2 * DELAYS.get(moment, 0.02)
+    shared_memory = rng.random() < 0.5
+    return Plan(seed, nproc, shared_memory, adopted, fault, rng.randrange(nproc), moment, delay)
+
+
+class ChaosError(Exception):
+    pass
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def expect(got, wanted):
+    if not torch.equal(torch.as_tensor(got), torch.as_tensor(wanted)):
+        raise WrongResultError(f"got {got}, wanted {wanted}")
+
+
+class Rank:
+    def __init__(self, plan, folder):
+        self.plan, self.folder = plan, folder
+        self.rank = int(os.environ["RANK"])
+
+    def reach(self, moment):
+        plan = self.plan
+        if (self.rank, moment) != (plan.victim, plan.moment) or plan.fault == "none":
+            return
+        if plan.fault == "raise":
+            raise ChaosError
+        if plan.fault in ("exit", "leave"):
+            sys.exit(3 if plan.fault == "exit" else 0)
+        if plan.fault == "absent":
+            while not (self.folder / "release").exists():
+                time.sleep(0.02)
+            sys.exit(4)
+        strike = threading.Timer(plan.delay, os.kill, (os.getpid(), SIGNALS[plan.fault]))
+        strike.daemon = True
+        strike.start()
+        if moment == "before":
+            strike.join()
+
+    def step(self, manager, rng, group, model):
+        rank, size = self.rank, self.plan.nproc
+        total, length = size * (size - 1) // 2, rng.choice((1, 1000, 300_000))
+        mine, src = torch.full((length,), float(rank)), rng.randrange(size)
+        kind = rng.choice(("sum", "gather", "broadcast", "objects", "group", "ddp", "raw", "main"))
+        if kind == "sum":
+            expect(manager.all_reduce(mine), torch.full((length,), float(total)))
+        elif kind == "gather":
+            expect(manager.all_gather(mine), torch.arange(float(size)).repeat_interleave(length))
+        elif kind == "broadcast":
+            expect(manager.broadcast(mine, src=src), torch.full((length,), float(src)))
+        elif kind == "objects":
+            expect(manager.all_gather_object(rank), range(size))
+        elif kind == "group" and group:
+            expect(group.all_reduce(mine), torch.full((length,), float(sum(group.ranks))))
+        elif kind == "ddp":
+            model.zero_grad()
+            model(torch.full((1, 4), 120.0 * rank)).sum().backward()
+            expect(model.module.weight.grad.round(), torch.full((1, 4), 120.0 * total / size))
+        elif kind == "raw":
+            dist.all_reduce(mine)
+            expect(mine, torch.full((length,), float(total)))
+        elif kind == "main":
+            expect(manager.run_on_main(lambda: length), length)
+
+    def run(self):
+        plan, rng = self.plan, random.Random(self.plan.seed)
+        if plan.adopted:
+            dist.init_process_group("gloo")
+            dist.barrier()
+        manager = DistributedRuntime(
+            shared_memory=plan.shared_memory,
+            timeout=LIMIT if plan.fault == "absent" else 600,
+            heartbeat_timeout=LIMIT if plan.fault == "stop" else 300,
+            start_timeout=2 * LIMIT if plan.moment in ("before", "start") else 300,
+        )
+        manager.on_init(lambda _: self.reach("init hook"))
+        manager.on_shutdown(self.last_words)
+        set_up = Session._set_up  # What follows the roll call.
+        Session._set_up = lambda *args: (self.reach("connecting"), set_up(*args))
+        self.reach("before")
+        self.reach("start")
+        with manager:
+            group = manager.new_group(rng.sample(range(plan.nproc), 2))
+            model = manager.wrap_ddp(torch.nn.Linear(4, 1))
+            for step in range(STEPS):
+                self.reach(step)
+                self.step(manager, rng, group, model)
+        return "finished"
+
+    def last_words(self, manager):
+        if manager.error is None and sys.exc_info()[0] is not SystemExit:
+            self.reach("shutdown hook")
+            expect(manager.all_reduce(1), self.plan.nproc)
+            self.reach("shutdown")
+
+
+def rank_main(plan, folder):
+    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 2)
+    os.chdir(folder / "scratch")
+    tempfile.tempdir = None
+    return Rank(plan, folder).run()
+
+
+def judge(plan, outcome, log):
+    """What is wrong with how one rank ended, if anything."""
+    if outcome.unfinished:
+        return "hang"
+    if isinstance(outcome.error, WrongResultError):
+        return "wrong result"
+    if plan.fault != "none" and outcome.rank == plan.victim:
+        return None
+    if outcome.returned and outcome.exit_code == 0:
+        # A signal may come after the end. Any other fault must not pass for success.
+        return None if plan.fault in ("none", *SIGNALS) else "wrong blame"
+    if plan.fault == "none":
+        return "wrong blame"
+    if outcome.error is None:
+        told = f"[rank {outcome.rank}] cannot be woken, and exits: rank {plan.victim} "
+        return None if told in log and outcome.exit_code == 1 else "wrong blame"
+    kinds = (CollectiveTimeoutError if plan.fault == "absent" else PeerError, StartupError)
+    right = isinstance(outcome.error, kinds) and outcome.error.ranks == (plan.victim,)
+    return None if right else "wrong blame"
+
+
+def run_job(server, seed):
+    """Return the plan, its problems, and an account of them."""
+    plan = make_plan(seed)
+    others = [rank for rank in range(plan.nproc) if rank != plan.victim]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "scratch").mkdir()
+        env = {"TMPDIR": str(folder / "scratch")}
+        with server.start(
+            rank_main, plan, folder, nproc=plan.nproc, env=env, quick_exit=seed % 8 > 0
+        ) as job:
+            if job.wait(DEADLINE, others):
+                (folder / "release").touch()
+                # Again and again, since the victim may stop itself only now.
+                for _ in range(int(DEADLINE * 10)):
+                    job.signal(signal.SIGCONT)
+                    if job.wait(0.1):
+                        break
+            hung = not job.wait(0)
+            strays = [] if hung else processes_of(job.pids[0])
+            if hung:
+                job.collect_stacks()
+            outcomes = job.finish()
+        log = (folder / "log").read_text(errors="replace")
+        problems = {judge(plan, outcome, log) for outcome in outcomes} - {None}
+        problems |= {"leftover process"} if strays else set()
+        problems |= {"leftover file"} if any((folder / "scratch").iterdir()) else set()
+    lines = [
+        f"rank {o.rank}, exit {o.exit_code}: {o.stack or o.traceback[-1500:] or o.value}"
+        for o in outcomes
+    ]
+    if any(o.error is None and o.rank != plan.victim and not o.returned for o in outcomes):
+        lines.append(log[-3000:])
+    return plan, problems, "\n".join([f"{sorted(problems)} in {plan}", *lines])
+
+
+def processes_of(group):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process.pid)
+    return found
+
+
+def run(server, seeds, at_once=4):
+    """Return how often each fault was tried and each problem found."""
+    counts = Counter()
+    shared_before = set(os.listdir("/dev/shm"))
+    with ThreadPoolExecutor(at_once) as pool:
+        for plan, problems, account in pool.map(run_job, itertools.repeat(server), seeds):
+            counts.update([plan.fault, *problems])
+            counts[UNWAKEABLE] += UNWAKEABLE in account
+            if problems:
+                print(account, end="\n\n", flush=True)
+    # Python's own semaphores and torch's tensors are named, and may be another program's.
+    new = set(os.listdir("/dev/shm")) - shared_before
+    counts["leftover file"] += sum(not name.startswith(("sem.", "torch_")) for name in new)
+    return counts
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=0, help="of the first job")
+    parser.add_argument("--at-once", type=int, default=6)
+    args = parser.parse_args()
+    began = time.monotonic()
+    with RankServer() as server:
+        counts = run(server, range(args.seed, args.seed + args.jobs), args.at_once)
+    print(f"{args.jobs} jobs in {time.monotonic() - began:.0f} s")
+    for names in (FAULTS, PROBLEMS, [UNWAKEABLE]):
+        print(", ".join(f"{name}: {counts[name]}" for name in names))
+    return int(any(counts[problem] for problem in PROBLEMS))
+
+
+if __name__ == "__main__":
+    from tests import chaos  # So that the ranks import it by name, and need no copy of it.
+
+    sys.exit(chaos.main())

@@ -1,0 +1,145 @@
+"""Jobs in which one rank fails on purpose while the others wait for it somewhere."""
+
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from runtime_manager import DistributedRuntime
+
+DEADLINE = 60.0
+LIMIT = 2.0  # Of the timeout that a case is about.
+
+
+def concurrently(function, cases, at_once=5):
+    """Map each case to the future of its result. Jobs that wait for a timeout mostly sleep."""
+    pool = ThreadPoolExecutor(at_once)
+    futures = {case: pool.submit(function, case) for case in cases}
+    pool.shutdown(wait=False)
+    return futures
+
+
+def selected(request, name="case"):
+    """The parameters of those of a module's tests that are going to run."""
+    specs = [
+        getattr(item, "callspec", None)
+        for item in request.session.items
+        if getattr(item, "module", None) is request.module
+    ]
+    return list(dict.fromkeys(spec.params[name] for spec in specs if spec and name in spec.params))
+
+
+def await_file(path):
+    deadline = time.monotonic() + DEADLINE
+    while not os.path.exists(path):
+        assert time.monotonic() < deadline, f"{path} never appeared"
+        time.sleep(0.01)
+
+
+def assert_blamed(outcomes, kind, culprit, text=""):
+    for outcome in outcomes:
+        report = f"rank {outcome.rank}: {outcome.traceback or outcome.stack or outcome}"
+        assert type(outcome.error) is kind, report
+        assert outcome.error.ranks == (culprit,), report
+        assert f"rank {culprit} " in str(outcome.error), report
+        assert text in str(outcome.error), report
+        assert (outcome.unfinished, outcome.exit_code) == (False, 1), report
+
+
+def values(outcomes):
+    for outcome in outcomes:
+        report = f"rank {outcome.rank}: {outcome.traceback or outcome.stack or outcome}"
+        assert (outcome.returned, outcome.exit_code) == (True, 0), report
+    return [outcome.value for outcome in outcomes]
+
+
+@dataclass(frozen=True)
+class Case:
+    fault: str
+    place: str
+    victim: int
+    transport: str = "shared"
+    adopted: bool = False
+    nproc: int = 3
+
+    def __str__(self):
+        words = [self.fault, self.place, f"rank{self.victim}of{self.nproc}", self.transport]
+        return "-".join(words + ["adopted"] * self.adopted)
+
+
+def prepare(manager, place, victim):
+    """Return the call in which the ranks will wait."""
+    if place == "collective":
+        return lambda: manager.all_reduce(torch.ones(100_000))
+    if place in ("subgroup", "fresh_subgroup"):
+        # The last rank waits one step further off, for the ranks of the group.
+        group = manager.new_group([victim, (victim + 1) % manager.world_size])
+        if group and place == "subgroup":
+            group.all_reduce(torch.ones(100_000))
+        return lambda: (group and group.all_reduce(torch.ones(100_000)), manager.barrier())
+    if place in ("ddp", "fsdp"):
+        model = torch.nn.Linear(8, 8)
+        model = manager.wrap_ddp(model) if place == "ddp" else manager.wrap_fsdp(model)
+
+        def step():
+            model(torch.ones(2, 8)).sum().backward()
+
+        step()
+        step()  # DDP has rebuilt its buckets now, and next waits in backward.
+        return step
+    if place == "recv":
+        return lambda: manager.rank == victim or dist.recv(torch.ones(1), victim)
+    return {"new_group": dist.new_group, "main_first": manager.barrier}[place]
+
+
+def strike(fault, release):
+    """Return whether the rank goes on."""
+    time.sleep(0.2)
+    if fault == "raise":
+        raise ValueError("a bad batch")
+    if fault == "exit":
+        sys.exit(3)
+    if fault == "hard_exit":
+        os._exit(3)
+    if fault in ("kill", "freeze"):
+        os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+    if fault in ("absent", "freeze"):
+        await_file(release)
+    return fault != "leave"
+
+
+def faulty_rank(case, release):
+    if case.adopted:
+        dist.init_process_group("gloo", timeout=timedelta(minutes=5))
+    limits = {"absent": {"timeout": LIMIT}, "freeze": {"heartbeat_timeout": LIMIT}}
+    config = {"shared_memory": case.transport == "shared", **limits.get(case.fault, {})}
+    with DistributedRuntime(config) as manager:
+        wait = prepare(manager, case.place, case.victim)
+        manager.barrier()
+        if case.place == "main_first":
+            with manager.main_first():
+                if manager.rank == case.victim and not strike(case.fault, release):
+                    return
+        elif manager.rank == case.victim and not strike(case.fault, release):
+            return
+        wait()
+
+
+def run_case(ranks, case, folder):
+    release = folder / str(case)
+    others = [rank for rank in range(case.nproc) if rank != case.victim]
+    with ranks.start(
+        faulty_rank, case, release, nproc=case.nproc, quick_exit=True, print_errors=False
+    ) as job:
+        if job.wait(DEADLINE, others):
+            release.touch()
+            job.signal(signal.SIGCONT)
+        if not job.wait(DEADLINE / 4):
+            job.collect_stacks()
+        return job.finish()
