@@ -1,0 +1,190 @@
+"""How fast a failure is found, beside plain torch, and what watching for one costs."""
+
+import os
+import re
+import signal
+import statistics
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from runtime_manager import DistributedRuntime
+from runtime_manager.health import Entry, Waits, Watcher, call_roll
+from runtime_manager.health.link import Link
+from runtime_manager.local_ranks import RankServer
+
+RANKS, VICTIM, REPEATS = 3, 1, 3
+TIMEOUT, HEARTBEAT_TIMEOUT = 5.0, 2.0
+IDLE_SECONDS = 8.0
+FAULTS = {
+    "raises": lambda: 1 / 0,
+    "leaves early": sys.exit,
+    "is killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "freezes": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "never arrives": lambda: time.sleep(60),
+}
+
+
+def table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|")
+    print(flush=True)
+
+
+def fail_or_wait(fault, place, wrap, all_reduce, moments):
+    model = wrap(torch.nn.Linear(8, 8))
+    for _ in range(2):
+        model(torch.ones(8)).sum().backward()
+    moments.append(time.monotonic())
+    if dist.get_rank() == VICTIM:
+        FAULTS[fault]()
+    if place == "DDP":
+        model(torch.ones(8)).sum().backward()
+    all_reduce(torch.ones(8))
+
+
+def faulty_rank(fault, place, ours):
+    """Return the seconds from the fault to the error, and whether that names the rank."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    moments = []
+    try:
+        if ours:
+            limits = {"timeout": TIMEOUT, "heartbeat_timeout": HEARTBEAT_TIMEOUT}
+            # Without shared memory, DDP waits in torch's own communication.
+            with DistributedRuntime(limits, shared_memory=place != "DDP") as manager:
+                fail_or_wait(fault, place, manager.wrap_ddp, manager.all_reduce, moments)
+        else:
+            dist.init_process_group("gloo", timeout=timedelta(seconds=TIMEOUT))
+            wrap = torch.nn.parallel.DistributedDataParallel
+            fail_or_wait(fault, place, wrap, dist.all_reduce, moments)
+    except RuntimeError as error:
+        return time.monotonic() - moments[0], bool(re.search(rf"\brank {VICTIM}\b", str(error)))
+
+
+def detect(server, fault, place, ours):
+    others = [rank for rank in range(RANKS) if rank != VICTIM]
+    with server.start(faulty_rank, fault, place, ours, nproc=RANKS, print_errors=False) as job:
+        job.wait_until(lambda: all(job.ranks[rank].report for rank in others), 60)
+        outcomes = job.finish()
+    seconds, named = zip(*(outcomes[rank].value for rank in others), strict=True)
+    return max(seconds), all(named)
+
+
+def detection_times(server):
+    def cell(fault, place, ours):
+        # Jobs that run into a timeout only sleep, so they can run side by side.
+        with ThreadPoolExecutor(REPEATS if fault in ("freezes", "never arrives") else 1) as pool:
+            runs = list(pool.map(lambda _: detect(server, fault, place, ours), range(REPEATS)))
+        seconds, named = zip(*runs, strict=True)
+        return f"{statistics.median(seconds):.2f} s, {'named' if all(named) else 'not named'}"
+
+    print(
+        f"Time until every other rank has an error, and whether it names the rank ({RANKS} ranks, "
+        f"median of {REPEATS}, timeout {TIMEOUT:g} s, heartbeat_timeout {HEARTBEAT_TIMEOUT:g} s)\n"
+    )
+    columns = [(place, ours) for place in ("all_reduce", "DDP") for ours in (True, False)]
+    header = [f"In {place}: {'ours' if ours else 'plain torch'}" for place, ours in columns]
+    rows = [[fault, *(cell(fault, *column) for column in columns)] for fault in FAULTS]
+    table(["One rank", *header], rows)
+
+
+def idle_rank(config):
+    if config is None:
+        dist.init_process_group("gloo")
+    else:
+        DistributedRuntime(config).start()
+    dist.barrier()
+    time.sleep(1.5)
+    began = time.process_time()
+    time.sleep(IDLE_SECONDS)
+    used = time.process_time() - began
+    dist.barrier()
+    return used / IDLE_SECONDS
+
+
+def idle_cost(server):
+    print("CPU use of an idle rank, all its threads together (the busiest of 4 ranks)\n")
+    configs = {"watchdog=True": {}, "watchdog=False": {"watchdog": False}, "plain torch": None}
+    rows = []
+    for name, config in configs.items():
+        outcomes = server.run(idle_rank, config, nproc=4, quick_exit=True)
+        rows.append([name, f"{max(outcome.value for outcome in outcomes):.2%}"])
+    table(["Setting", "Share of a core"], rows)
+
+
+class CountingStore(dist.Store):
+    def __init__(self, store):
+        super().__init__()
+        self.store, self.requests = store, 0
+
+
+def counted(name):
+    def request(self, *args):
+        self.requests += 1
+        return getattr(self.store, name)(*args)
+
+    return request
+
+
+def simulate(size, seconds=5.0):
+    """The real roll call and watchers, with a thread for each rank."""
+    for name in ("set", "get", "add", "check", "wait", "compare_set", "delete_key"):
+        setattr(CountingStore, name, counted(name))
+    shared, sent, send = dist.HashStore(), Counter(), Link.send
+    stores = [CountingStore(shared) for _ in range(size)]
+
+    def counting_send(link, message):
+        sent[link] += 1
+        send(link, message)
+
+    def join(rank):
+        time.sleep(0.2 * bool(rank))  # A rank that comes before rank 0 polls until it is there.
+        entry = Entry(rank, size, "here", rank, address="127.0.0.1")
+        return call_roll(entry, stores[rank], 60, one_host=True)
+
+    with ThreadPoolExecutor(size) as pool:
+        assemblies = list(pool.map(join, range(size)))
+    at_start = [store.requests for store in stores]
+    Link.send = counting_send
+    watchers = [
+        Watcher(rank, assembly.entries, assembly.tree, assembly.links, Waits(600), 300)
+        for rank, assembly in enumerate(assemblies)
+    ]
+    for watcher in watchers:
+        watcher.start()
+    time.sleep(0.5)
+    sent.clear()
+    time.sleep(seconds)
+    rates = [sum(sent[link] for link in each.links.values()) / seconds for each in assemblies]
+    finishing = [threading.Thread(target=watcher.finish) for watcher in watchers]
+    for thread in finishing:
+        thread.start()
+    for thread in finishing:
+        thread.join()
+    assert not any(watcher.verdict for watcher in watchers)
+    later = max(store.requests - before for store, before in zip(stores, at_start, strict=True))
+    return max(at_start), later, f"{statistics.mean(rates):.1f}", f"{max(rates):.1f}"
+
+
+def scaling(server):
+    print("Requests of one rank, without those that gloo and NCCL make to connect\n")
+    header = ["Ranks", "Store, at start (most)", "Store, later (most)"]
+    header += ["Messages a second (mean)", "Messages a second (most)"]
+    rows = []
+    for size in (4, 16, 64):
+        (outcome,) = server.run(simulate, size, nproc=1, quick_exit=True)
+        assert outcome.returned, outcome.traceback
+        rows.append([size, *outcome.value])
+    table(header, rows)
+
+
+if __name__ == "__main__":
+    with RankServer() as server:
+        for measure in (detection_times, idle_cost, scaling):
+            measure(server)
