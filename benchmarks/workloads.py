@@ -36,7 +36,9 @@ class Peers:
 
         self.accelerator = accelerate.Accelerator(cpu=True)
         self.accelerate = accelerate.utils
-        self.fabric = lightning_fabric.Fabric(accelerator="cpu", strategy="ddp", devices=manager.world_size)
+        self.fabric = lightning_fabric.Fabric(
+            accelerator="cpu", strategy="ddp", devices=manager.world_size
+        )
         self.fabric.launch()
         self.ignite = ignite.distributed
         sizes = self.accelerator.num_processes, self.fabric.world_size, self.ignite.get_world_size()

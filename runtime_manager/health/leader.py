@@ -161,12 +161,16 @@ class Leader:
 
     def _announce(self) -> list[Entry]:
         entries = sorted(self._entries(), key=lambda entry: entry.rank)
+        own = network.own_addresses()
+
+        def is_here(entry: Entry) -> bool:
+            return entry.address in own or network.is_loopback(entry.address)
+
         # The leader's host is known by the address that the ranks of other hosts dialled.
-        dialled = {network.plain_address(link.socket.getsockname()[0]) for link in self._present}
-        outside = min((a for a in dialled if not network.is_loopback(a)), default=network.LOOPBACK)
-        for entry in entries:
-            if network.is_loopback(entry.address):
-                entry.address = outside
+        remote = [link for link, entry in self._present.items() if not is_here(entry)]
+        dialled = {network.plain_address(link.socket.getsockname()[0]) for link in remote}
+        for entry in filter(is_here, entries):
+            entry.address = min(dialled, default=network.LOOPBACK)
         # Every rank gets every entry, so the terms, which are all the same, stay here.
         self._tell_all({"entries": [{**vars(entry), "terms": {}} for entry in entries]})
         return entries

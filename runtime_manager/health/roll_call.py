@@ -188,7 +188,10 @@ class _RollCall:
         """This rank's listener, and the addresses under which others may find it."""
         address = store.address_of(found)
         bound = None
-        if self._one_host or (not self._meeting and address and network.is_loopback(address[0])):
+        # An adopted store listens everywhere, so "localhost" counts unless the launcher objects.
+        adopted_here = not self._meeting and address and network.is_loopback(address[0])
+        several_hosts = self._me.local_world_size not in (None, self._me.world_size)
+        if self._one_host or (adopted_here and not several_hosts):
             bound, hosts = network.LOOPBACK, [network.LOOPBACK]
         elif address:
             hosts = [network.route_to(address[0]) or self._me.host, self._me.host]

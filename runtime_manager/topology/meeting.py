@@ -67,6 +67,8 @@ def meeting_point(
     # The agent holds its port on rank 0's host, by whatever name the user calls that host.
     agent = launch.agent_store and str(port) == env.text("MASTER_PORT")
     loopback = topology.one_host or (host is not None and _is_loopback(host))
+    if agent and topology.local_world_size not in (None, topology.world_size):
+        loopback = False  # It listens everywhere, so only its own host need say "localhost".
     hosts: Iterable[str]
     if host is not None and (agent or not loopback):
         hosts = (host,)

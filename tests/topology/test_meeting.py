@@ -22,8 +22,8 @@ def point(environ, **fields):
     ("case", "hosts", "port", "loopback"),
     [
         ("torchrun_standalone", ["localhost"], 24611, True),
-        ("torchrun_static", ["127.0.0.1"], 24200, True),
-        ("srun_then_torchrun", ["localhost"], 24675, True),
+        ("torchrun_static", ["127.0.0.1"], 24200, False),
+        ("srun_then_torchrun", ["localhost"], 24675, False),
         ("srun_block", ["node1"], None, False),
         ("srun_on_part_of_allocation", ["127.0.0.1"], None, True),
         ("openmpi", ["127.0.0.1"], None, True),
