@@ -8,6 +8,8 @@ import re
 import struct
 import sys
 import warnings
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar, cast
@@ -98,11 +100,28 @@ def registered_groups() -> list[dist.ProcessGroup]:
     return list(c10d._world.pg_map)
 
 
-def collectives_issued(group: dist.ProcessGroup) -> int:
-    try:
-        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
-    except RuntimeError:  # A backend that does not count.
-        return 0
+def common_names() -> dict[dist.ProcessGroup, str]:
+    """For each registered group, a name that all its members give it.
+
+    torch's is that, unless it is a hash: a split of NCCL hashes how many groups this rank is in.
+    """
+    names, seen = {}, Counter[int]()
+    for group, ranks in c10d._world.pg_group_ranks.copy().items():
+        names[group] = str(group.group_name)
+        if not names[group].isdigit():
+            members = zlib.crc32(str(sorted(ranks)).encode())
+            seen[members] += 1
+            names[group] = f"{members:x}.{seen[members]}"
+    return names
+
+
+def collectives_issued(group: dist.ProcessGroup) -> dict[str, int]:
+    """By backend, since each of "cpu:gloo,cuda:nccl" counts for itself."""
+    counts = {}
+    for backend in map(group._get_backend, group._device_types):
+        with contextlib.suppress(RuntimeError):  # A backend that does not count.
+            counts[backend.name()] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
@@ -159,6 +178,7 @@ class Unfinished(NamedTuple):
     """A collective that torch has been given and has not finished."""
 
     group_name: str
+    backend: str
     number: int
     operation: str
 
@@ -176,20 +196,25 @@ def recorder_status() -> list[bytes]:
     return _recordings(entries=False)
 
 
-def unfinished_collectives(status: list[bytes], since_ns: int) -> list[Unfinished]:
-    """The oldest unfinished collective of each group. Takes tens of milliseconds if any is."""
+def all_completed(status: list[bytes]) -> bool:
+    """By the counters, which leave out a call that is still blocked inside NCCL."""
     counters = [c for dump in status for c in json.loads(dump).get("pg_status", {}).values()]
-    if all(c["last_enqueued_collective"] == c["last_completed_collective"] for c in counters):
-        return []
-    oldest: dict[str, Unfinished] = {}
+    return all(c["last_enqueued_collective"] == c["last_completed_collective"] for c in counters)
+
+
+def unfinished_collectives(since_ns: int) -> list[Unfinished]:
+    """The oldest unfinished collective of each group and backend. Takes tens of milliseconds."""
+    oldest: dict[tuple[str, str], Unfinished] = {}
     for dump in _recordings(entries=True):
         for entry in json.loads(dump).get("entries", ()):
-            if entry["retired"] or entry["is_p2p"] or entry["time_created_ns"] < since_ns:
+            if entry["is_p2p"] or entry["time_created_ns"] < since_ns:
                 continue
-            name = entry["process_group"][0]
-            oldest.setdefault(
-                name, Unfinished(name, entry["collective_seq_id"], entry["profiling_name"])
-            )
+            operation = entry["profiling_name"]
+            key = entry["process_group"][0], operation.partition(":")[0]
+            if not entry["retired"] and entry["state"] != "completed":
+                oldest.setdefault(key, Unfinished(*key, entry["collective_seq_id"], operation))
+            elif key[1] != "gloo":  # NCCL works in order, and never retires parts of a batch.
+                oldest.pop(key, None)
     return list(oldest.values())
 
 

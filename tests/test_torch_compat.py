@@ -1,4 +1,5 @@
 import gc
+import json
 import socket
 import threading
 import time
@@ -115,17 +116,53 @@ def test_a_blocked_collective_is_seen_and_can_be_freed(manager):
     dist.barrier(group)
     if manager.is_main:
         work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
-        assert torch_compat.collectives_issued(group) == 2
+        assert torch_compat.collectives_issued(group) == {"gloo": 2}
         time.sleep(0.2)
-        unfinished = torch_compat.unfinished_collectives(torch_compat.recorder_status(), began)
-        assert unfinished == [(group.group_name, 2, "gloo:all_reduce")]
+        assert not torch_compat.all_completed(torch_compat.recorder_status())
+        unfinished = torch_compat.unfinished_collectives(began)
+        assert unfinished == [(group.group_name, "gloo", 2, "gloo:all_reduce")]
         threading.Timer(0.1, torch_compat.sever, [torch_compat.gloo_of(group)]).start()
         with pytest.raises(RuntimeError) as caught:
             work.wait(timedelta(seconds=20))
         assert torch_compat.is_communication_error(caught.value)
         time.sleep(0.2)
-        assert torch_compat.unfinished_collectives(torch_compat.recorder_status(), began) == []
+        assert torch_compat.unfinished_collectives(began) == []
     manager.barrier()
+
+
+def test_the_parts_of_a_finished_nccl_batch_are_no_wait(monkeypatch):
+    def entry(operation, number, state, retired=False):
+        fields = {"process_group": ["0", ""], "is_p2p": False, "time_created_ns": 1}
+        fields |= {"profiling_name": operation, "collective_seq_id": number}
+        return fields | {"state": state, "retired": retired}
+
+    entries = [
+        entry("nccl:all_gather", 1, "scheduled"),
+        entry("nccl:coalesced", 1, "completed", retired=True),
+        entry("nccl:broadcast", 2, "completed"),
+        entry("nccl:all_reduce", 3, "started"),
+        entry("nccl:all_reduce", 4, "scheduled"),
+        entry("gloo:barrier", 1, "scheduled"),
+        entry("gloo:all_reduce", 2, "scheduled", retired=True),
+    ]
+    monkeypatch.setattr(torch_compat, "_recordings", lambda **_: [json.dumps({"entries": entries})])
+    assert torch_compat.unfinished_collectives(0) == [
+        ("0", "nccl", 3, "nccl:all_reduce"),
+        ("0", "gloo", 1, "gloo:barrier"),
+    ]
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+def test_groups_whose_members_name_them_differently_work(manager):
+    groups = [dist.new_group([0, 1]) for _ in range(2)]
+    originals = [group.group_name for group in groups]
+    for index, group in enumerate(groups):  # As a split of NCCL does.
+        group._set_group_name(f"hash{index}{manager.rank}")
+    names = [torch_compat.common_names()[group] for group in groups]
+    assert manager.all_gather_object(names) == [names] * 2 and names[0] != names[1]
+    assert [manager.group(group).all_reduce(1) for group in groups] == [2, 2]
+    for group, name in zip(groups, originals, strict=True):
+        group._set_group_name(name)
 
 
 @pytest.mark.distributed(world_size=2, config={"device": "cpu"})

@@ -9,7 +9,7 @@ import contextlib
 import re
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
@@ -23,6 +23,7 @@ from runtime_manager.health.frames import Frames
 _STALL = 1.0  # Reading torch's recorder in full is slow, so it must stand still this long first.
 _URGENT_STALL = 0.2
 _TRANSFER_STALL = 0.6  # For the last data of a partner that has finished to land.
+_ABORT = 1.0
 _MILLISECONDS = re.compile(r"(\d+) ?ms")
 _TRANSFER = "send or recv"  # In place of a group: no rank reports progress in it.
 
@@ -61,7 +62,7 @@ class Waits:
         self._timeout = timeout
         self._since_ns = time.time_ns()
         self._current: dict[tuple[str, int], Wait] = {}
-        self._recorder: list[bytes] = []
+        self._recorder: object = None
         self._recorder_changed = 0.0
         self._torch_waits: list[Wait] | None = []
         self._aborted: set[str] = set()
@@ -99,73 +100,84 @@ class Waits:
         return [wait] if now - wait.began >= _TRANSFER_STALL else []
 
     def _sample_torch(self, now: float, urgent: bool) -> list[Wait]:
+        # A call that blocks inside NCCL, as the first may, moves only its group's own count.
+        accelerated = filter(torch_compat.can_abort, torch_compat.registered_groups())
+        issued = list(map(torch_compat.collectives_issued, accelerated))
         status = torch_compat.recorder_status()
-        if status != self._recorder:
-            self._recorder, self._recorder_changed, self._torch_waits = status, now, None
+        if (status, issued) != self._recorder:
+            self._recorder, self._recorder_changed, self._torch_waits = (status, issued), now, None
         stall = _URGENT_STALL if urgent else min(_STALL, self._timeout / 2)
         if self._torch_waits is None and now - self._recorder_changed >= stall:
-            groups = {str(group.group_name): group for group in torch_compat.registered_groups()}
-            self._torch_waits = []
-            for name, number, operation in torch_compat.unfinished_collectives(
-                status, self._since_ns
-            ):
-                with contextlib.suppress(KeyError, ValueError):  # Destroyed since.
-                    wait = Wait(
-                        f"torch:{name}",
-                        number,
-                        dist.get_process_group_ranks(groups[name]),
-                        f"torch's own {operation} (from DDP, FSDP or torch.distributed)",
-                        self._timeout if name in self.timed_groups else float("inf"),
-                        self._recorder_changed,
-                        ours=False,
-                    )
-                    self._torch_waits.append(wait)
+            hidden = issued and self.frames.in_torch()
+            idle = not hidden and torch_compat.all_completed(status)
+            self._torch_waits = [] if idle else list(self._read_recorder())
         return self._torch_waits or []
+
+    def _read_recorder(self) -> Iterator[Wait]:
+        common = torch_compat.common_names()
+        groups = {str(group.group_name): group for group in common}
+        for name, backend, number, operation in torch_compat.unfinished_collectives(self._since_ns):
+            with contextlib.suppress(KeyError, ValueError):  # Destroyed since.
+                yield Wait(
+                    _key(common[groups[name]], backend),
+                    number,
+                    dist.get_process_group_ranks(groups[name]),
+                    f"torch's own {operation} (from DDP, FSDP or torch.distributed)",
+                    self._timeout if name in self.timed_groups else float("inf"),
+                    self._recorder_changed,
+                    ours=False,
+                )
 
     def timed_out_in_torch(self, error: BaseException, now: float) -> list[Wait]:
         """The waits of which one has met torch's own limit: each group's latest collective."""
         limit = int(found[1]) / 1000 if (found := _MILLISECONDS.search(str(error))) else 0.0
+        call = "a collective of torch's own, at the timeout of its process group"
         return [
-            Wait(
-                f"torch:{group.group_name}",
-                torch_compat.collectives_issued(group),
-                dist.get_process_group_ranks(group),
-                "a collective of torch's own, at the timeout of its process group",
-                limit,
-                now - limit,
-                ours=False,
-            )
-            for group in torch_compat.registered_groups()
+            Wait(key, number, dist.get_process_group_ranks(group), call, limit, now - limit, False)
+            for group, key, number in _torch_progress()
         ]
 
     def progress(self) -> dict[str, int]:
         """How many collectives this rank has entered, in each group."""
         counts = {name: channel.calls for name, channel in list(self.channels.items())}
-        for group in torch_compat.registered_groups():
-            counts[f"torch:{group.group_name}"] = torch_compat.collectives_issued(group)
-        return counts
+        return counts | {key: number for _, key, number in _torch_progress()}
 
     def wake(self, waits: Sequence[Wait]) -> None:
         """Fail all communication. Groups of the user's making are spared unless one blocks."""
-        for gloo in list(self.gloos):
+        keys = {wait.group for wait in waits}
+        blocking = {group for group, key, _ in _torch_progress() if key in keys}
+        everything = self.owns_all_groups or _TRANSFER in keys
+        groups = [
+            group
+            for group in torch_compat.registered_groups()
+            if everything or group in blocking or group.group_name in self.made_groups
+        ]
+        for gloo in [*self.gloos, *filter(None, map(torch_compat.gloo_of, groups))]:
             torch_compat.sever(gloo)
-        blocking = {wait.group for wait in waits}
-        for group in torch_compat.registered_groups():
-            name = group.group_name
-            ours = self.owns_all_groups or name in self.made_groups
-            if ours or not blocking.isdisjoint((f"torch:{name}", _TRANSFER)):
-                self._break(group)
+        self._abort(groups)
 
     def wake_store_calls(self) -> None:
         if self.store_port is not None:
             network.cut_connections_to(self.store_port)
 
-    def _break(self, group: dist.ProcessGroup) -> None:
-        if (gloo := torch_compat.gloo_of(group)) is not None:
-            torch_compat.sever(gloo)
-        if group.group_name not in self._aborted and torch_compat.can_abort(group):
-            self._aborted.add(group.group_name)
-            # NCCL's abort can itself block, and the watcher must go on.
-            aborting = threading.Thread(target=group.abort, name="runtime-abort", daemon=True)
-            aborting.start()
-            aborting.join(1.0)
+    def _abort(self, groups: Sequence[dist.ProcessGroup]) -> None:
+        """All at once and in threads: one abort of NCCL may block until another's is done."""
+        threads = []
+        for group in filter(torch_compat.can_abort, groups):
+            if group.group_name not in self._aborted:
+                self._aborted.add(group.group_name)
+                threads.append(threading.Thread(None, group.abort, "runtime-abort", daemon=True))
+                threads[-1].start()
+        deadline = time.monotonic() + _ABORT
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _key(common_name: str, backend: str) -> str:
+    return f"torch:{common_name}:{backend}"
+
+
+def _torch_progress() -> Iterator[tuple[dist.ProcessGroup, str, int]]:
+    for group, name in torch_compat.common_names().items():
+        for backend, number in torch_compat.collectives_issued(group).items():
+            yield group, _key(name, backend), number

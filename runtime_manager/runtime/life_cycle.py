@@ -221,8 +221,13 @@ class LifeCycle(Identity, Collectives):
         if error is not None:
             raised = self._note_failure(session, error)
         elif self._error is None:
-            raised = session.unheard_failure()
-            self._error = raised or session.failure()
+            try:
+                session.await_device()
+            except Exception as failure:
+                raised = self._note_failure(session, failure) or failure
+            else:
+                raised = session.unheard_failure()
+                self._error = raised or session.failure()
         for hook in self._shutdown_hooks[::-1]:
             try:
                 hook(self)
@@ -232,6 +237,7 @@ class LifeCycle(Identity, Collectives):
                 else:
                     logger.exception("[rank %d] the shutdown hook %r failed", self.rank, hook)
         if self._error is None:
+            session.await_device()  # For what the hooks queued.
             session.watcher.finish()
             raised = self._error = session.unheard_failure()
         return raised

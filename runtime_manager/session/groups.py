@@ -86,7 +86,11 @@ class Groups:
         if len(nodes) > 1:
             with self._making("local_group"):
                 timeout = torch_timeout(self.config.timeout)
-                made = dist.new_subgroups_by_enumeration(nodes, timeout)[0]
+                if self.topology.backend == "nccl" and self.process_group().bound_device_id:
+                    made = dist.split_group(None, nodes, timeout)  # One call, not one a host.
+                else:
+                    made = dist.new_subgroups_by_enumeration(nodes, timeout)[0]
+                assert made is not None
             getter = self._getter(made)
         here = next(node for node in nodes if self.topology.rank in node)
         self.local = self._add("local", tuple(here), " of local_group", getter)
@@ -145,8 +149,13 @@ class Groups:
         self.process_group()
         with self._making("device_mesh", ", ".join(f"{name}={size}" for name, size in key)):
             if key not in self._meshes:
+                # On a GPU, torch 2.9 would put NCCL into the mesh of a job that asked for gloo.
+                on_gloo = self._device.type != "cpu" and self.topology.backend == "gloo"
                 self._meshes[key] = init_device_mesh(
-                    self._device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)
+                    self._device.type,
+                    tuple(shape.values()),
+                    mesh_dim_names=tuple(shape),
+                    backend_override=dict.fromkeys(shape, "gloo") if on_gloo else None,
                 )
         for name in shape if named else ():
             self._named[name] = self._wrap(self._meshes[key].get_group(name), name)
@@ -234,9 +243,8 @@ class Groups:
         if group not in self._wrapped:
             ranks = tuple(dist.get_process_group_ranks(group))
             self._waits.timed_groups.add(group.group_name)
-            # Torch gives a group one name on all its members, and may use it again after a destroy.
-            unique = f"group {group.group_name}"
-            while unique in self._channels:
+            unique = f"group {torch_compat.common_names()[group]}"
+            while unique in self._channels:  # A destroyed group's name may come again.
                 unique += "'"
             self._wrapped[group] = self._add(
                 unique, ranks, _label(name, ranks), self._getter(group)

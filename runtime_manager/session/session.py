@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
+import torch
 import torch.distributed as dist
 
 from runtime_manager import precision, seeding, torch_compat
@@ -85,6 +86,12 @@ class Session:
         if found is None or self.watcher.alarm.delivered or self.topology.rank in found.ranks:
             return None
         return found.error()
+
+    def await_device(self) -> None:
+        """NCCL only queues its work, so a rank has not succeeded until its device is idle."""
+        device = self.topology.device
+        if device is not None and device.type != "cpu" and self.topology.world_size > 1:
+            torch.accelerator.synchronize(device)
 
     def close(self) -> None:
         children.note_lingering([*self._waits.gloos, *torch_compat.registered_groups()])
