@@ -106,10 +106,11 @@ def common_names() -> dict[dist.ProcessGroup, str]:
     torch's is that, unless it is a hash: a split of NCCL hashes how many groups this rank is in.
     """
     names, seen = {}, Counter[int]()
-    for group, ranks in c10d._world.pg_group_ranks.copy().items():
+    ranks = c10d._world.pg_group_ranks.copy()  # The watcher's thread calls this too.
+    for group in registered_groups():
         names[group] = str(group.group_name)
         if not names[group].isdigit():
-            members = zlib.crc32(str(sorted(ranks)).encode())
+            members = zlib.crc32(str(sorted(ranks.get(group, ()))).encode())
             seen[members] += 1
             names[group] = f"{members:x}.{seen[members]}"
     return names

@@ -24,12 +24,15 @@ def connect(
     alarm: Alarm,
     undo: Callable[[], object] = lambda: None,
 ) -> _T:
-    """Return `make()`, or raise the job's failure. `undo` runs if it succeeds too late."""
+    """Return `make()`, or raise the job's failure. `undo` runs if it succeeds too late.
+
+    `make` should be no closure: a traceback would keep that, and the store in it, alive.
+    """
     made: list[_T] = []
     errors: list[BaseException] = []
     settled = threading.Lock()  # Taken by the result or by giving up, whichever is first.
 
-    def run() -> None:
+    def run(make: Callable[[], _T]) -> None:
         try:
             made.append(make())
         except BaseException as error:
@@ -37,7 +40,7 @@ def connect(
         if not settled.acquire(False) and made:
             undo()
 
-    thread = threading.Thread(target=run, name="runtime-connect", daemon=True)
+    thread = threading.Thread(target=run, args=[make], name="runtime-connect", daemon=True)
     thread.start()
     try:
         while thread.is_alive():

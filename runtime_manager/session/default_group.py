@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -70,17 +71,15 @@ class DefaultGroup:
         """`connect` runs the call that waits for the peers, if the group is only gloo's."""
         backend, excepthook = usable_backend(topology), sys.excepthook
         bound = backend_for(backend, topology.device_type) not in (None, "gloo")
-
-        def init() -> None:
-            dist.init_process_group(
-                backend,
-                store=store,
-                rank=topology.rank,
-                world_size=topology.world_size,
-                timeout=torch_timeout(timeout),
-                device_id=topology.device if bound and topology.device_type != "cpu" else None,
-            )
-
+        init = functools.partial(
+            dist.init_process_group,
+            backend,
+            store=store,
+            rank=topology.rank,
+            world_size=topology.world_size,
+            timeout=torch_timeout(timeout),
+            device_id=topology.device if bound and topology.device_type != "cpu" else None,
+        )
         try:
             init() if bound else connect(init)  # An accelerator's current device is the thread's.
         except BaseException:

@@ -8,6 +8,7 @@ import os
 import zlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -109,12 +110,9 @@ class Wiring:
 
     def _new_gloo(self, name: str, channel: Channel) -> Any:
         store = dist.PrefixStore(f"gloo/{name}", self._store)
+        make = partial(dist.ProcessGroupGloo, store, channel.rank, channel.size, self._timeout)
         with self._gloo_settings():
-            gloo = connecting.connect(
-                lambda: dist.ProcessGroupGloo(store, channel.rank, channel.size, self._timeout),
-                self._waits,
-                self._alarm,
-            )
+            gloo = connecting.connect(make, self._waits, self._alarm)
         self._waits.gloos.append(gloo)
         return gloo
 
