@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from runtime_manager import DistributedRuntime
 
-ROUNDS = 15
+ROUNDS = 25
 BATCH_SECONDS = 0.04
 
 Samples = dict[str, list[float]]

@@ -108,6 +108,30 @@ class Channel:
                 raise self._mismatch(self._accounts(call.text, refused=False))
         return messages
 
+    def meet(self, call: Call, body: bytes = b"") -> list[bytes]:
+        """`agree` as a whole collective, in which most ranks say the same: a barrier or a flag.
+
+        Written out, since the calls that `with` and `agree` make are a third of its time.
+        """
+        if self.obstacle or self._alarm.make_error or not self._turn.acquire(False):
+            with self:
+                return self.agree(call, body)
+        try:
+            self.calls += 1
+            self.call = call
+            head = call.head if self._checked else UNCHECKED
+            messages = self.transport.exchange(mine := body + head)
+            if messages.count(mine) != self.size:
+                for message in messages:
+                    if not message.endswith(head):
+                        raise self._mismatch(self._accounts(call.text, refused=False))
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        self.call = None
+        self._turn.release()
+        return messages
+
     def tell(self, call: Call, note: Any) -> list[Any]:
         """Agree, and return every rank's note: plain numbers, strings, bytes and containers."""
         if self.size == 1:

@@ -23,6 +23,7 @@ from runtime_manager.transport.buffers import buckets, dense
 Op = Literal["sum", "mean", "max", "min", "product"]
 _T = TypeVar("_T")
 
+_BARRIER = signature("barrier")
 _YES, _NO = b"\1", b"\0"
 
 
@@ -50,6 +51,9 @@ class Collectives:
     ) -> None:
         """Wait for this rank's device, then for all ranks."""
         channel = self._channel or self._open_channel()
+        if timeout is None and key is None and not channel.has_accelerator:
+            channel.meet(_BARRIER)
+            return
         try:
             call = signature("barrier", key)
             limit = None if timeout is None else to_duration(timeout).total_seconds()
@@ -219,9 +223,8 @@ def find_flag(
         mine = _YES if flag else _NO
     except Exception as error:
         channel.refuse(method, error)
-    with channel:
-        messages = channel.agree(call, mine)
-    return sought + messages[0][1:] in messages
+    messages = channel.meet(call, mine)
+    return mine is sought or sought + messages[0][1:] in messages
 
 
 def compare(group: Group, label: str, summary: str) -> list[str] | None:

@@ -9,10 +9,11 @@ from __future__ import annotations
 import marshal
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from runtime_manager.collectives import graph
 from runtime_manager.collectives.arithmetic import reduce_numbers, require_weight
@@ -26,7 +27,8 @@ from runtime_manager.transport.buffers import is_dense, to_bytes
 
 # A message is the inline buckets, one of these, and then numbers, weight and what records a graph.
 _PLAIN, _INPLACE, _RECORDS = b"p", b"i", b"r"
-_EMPTY_NOTE = marshal.dumps(([], None, []))
+_PLAIN_ENDING = _PLAIN + marshal.dumps(([], None, []))
+_INPLACE_ENDING = _INPLACE + _PLAIN_ENDING[1:]
 
 
 def reduce_value(
@@ -39,8 +41,11 @@ def reduce_value(
     inplace: bool = False,
     dst: Any = EVERY_RANK,
 ) -> Any:
-    kind, weighted = type(value), weight is not None
-    order = quick = None
+    kind, weighted, order = type(value), weight is not None, None
+    if kind is Tensor and not weighted and dst is EVERY_RANK:
+        lone = _plan_if_simple(channel, method, key, op, value, inplace)
+        if lone is not None:
+            return _reduce_tensor(channel, method, key, lone, value, inplace)
     try:
         dst = None if dst is EVERY_RANK else channel.require_rank("dst", dst)
         if kind in NUMBER_TYPES:
@@ -48,29 +53,25 @@ def reduce_value(
         elif kind is dict and NUMBER_TYPES.issuperset(map(type, value.values())):
             plan, order = plan_dict(method, key, op, tuple(value), weighted, dst)
             leaves = list(map(value.__getitem__, order))
-        elif kind is Tensor and not weighted and dst is None and _is_simple(value):
-            plan = plan_tensor(method, key, op, value.dtype, value.shape, channel.inline_bytes)
-            leaves, quick = [value], plan.buckets[0].working is value.dtype
         else:
             leaves = []
             structure = flatten(value, leaves, channel.describe)
             plan = plan_reduction(method, key, op, structure, weighted, dst, channel.inline_bytes)
         if weighted:
             weight = require_weight(weight, plan.op)
-        if inplace and (not quick or value.is_inference()):
+        if inplace:
             require_writable(leaves, plan)
         if plan.numbers and plan.op in ("max", "min") and complex in map(type, leaves):
             raise TypeError(f"{plan.op} is not defined for complex numbers")
-        message = (
-            b"" if quick or not plan.buckets else _message(channel, plan, leaves, weight, inplace)
-        )
+        message = _message(channel, plan, leaves, weight, inplace) if plan.buckets else b""
     except Exception as error:
         channel.refuse(method, error)
 
-    if quick:
-        return _reduce_tensor(channel, method, key, plan, value, inplace)
     if plan.buckets:
-        results = _reduce_leaves(channel, method, key, plan, leaves, message, inplace, dst)
+        with channel:
+            messages = channel.agree(plan.call, message)
+            heard = _hear_and_reduce(channel, plan, leaves, messages, inplace)
+        results = _finish(channel, method, key, plan, leaves, heard, inplace, dst)
     else:
         with channel:
             rows = channel.tell(plan.call, [*leaves, weight] if weighted else leaves)
@@ -87,13 +88,21 @@ def reduce_value(
     return value if inplace else rebuild(value, iter(results))
 
 
-def _is_simple(tensor: Tensor) -> bool:
-    return (
+def _plan_if_simple(
+    channel: Channel, method: str, key: object, op: str, tensor: Tensor, inplace: bool
+) -> Plan | None:
+    """The plan for a tensor whose memory can be reduced as it is."""
+    if (
         tensor.is_cpu
         and tensor.layout is torch.strided
-        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+        and not (tensor.requires_grad or tensor.is_nested or (inplace and tensor.is_inference()))
         and is_dense(tensor)
-    )
+    ):
+        try:
+            return plan_tensor(method, key, op, tensor.dtype, tensor.shape, channel.inline_bytes)
+        except (TypeError, ValueError):
+            pass  # The general path refuses it, together with the peers.
+    return None
 
 
 def _require_total(weights: list[float]) -> list[float]:
@@ -112,68 +121,74 @@ def _message(
     return b"".join([*inline, mode, marshal.dumps(note)])
 
 
-def _inplace_conflict() -> ValueError:
-    return ValueError("inplace on one rank cannot record the graph that another rank's input does")
-
-
 def _reduce_tensor(
     channel: Channel, method: str, key: object, plan: Plan, tensor: Tensor, inplace: bool
 ) -> Tensor:
     (bucket,), at = plan.buckets, plan.inline_bytes
-    ending = (_INPLACE if inplace else _PLAIN) + _EMPTY_NOTE
+    ending = _INPLACE_ENDING if inplace else _PLAIN_ENDING
     with channel:
         messages = channel.agree(plan.call, to_bytes(tensor) + ending if at else ending)
-        modes = bytes([message[at] for message in messages])
-        recorded = _RECORDS in modes
-        if recorded and _INPLACE in modes:
-            result = None
-        elif bucket.inline:
-            result = reduce_inline(channel, bucket, plan.op, messages, None)
+        for message in messages:
+            if message[at] == _RECORDS[0]:
+                break
         else:
+            if at:
+                out = tensor if inplace else None
+                return reduce_inline(channel, bucket, plan.op, messages, None, out)
             result = reduce_bulk(channel, bucket, plan.op, tensor, inplace, None)
-    if result is None:
-        channel.refuse(method, _inplace_conflict(), as_mismatch=True)
-    if recorded:
-        label = graph.backward_of(channel, method, 0)
-        return _link(channel, label, key, plan.op, 1 / channel.size, tensor, result, True)
-    if not inplace:
-        return result
-    if result is not tensor:
-        return tensor.copy_(result)
-    write_back([tensor], [tensor])
-    return tensor
+            if inplace:
+                increment_version(tensor)  # Written behind autograd's back.
+            return result
+        heard = _hear_and_reduce(channel, plan, [tensor], messages, inplace)
+    linked = _finish(channel, method, key, plan, [tensor], heard, inplace, None)
+    return cast(list[Tensor], linked)[0]
 
 
-def _reduce_leaves(
+class _Heard(NamedTuple):
+    notes: list[Any]
+    weights: list[float] | None
+    shares: list[float] | None
+    conflict: bool
+    reduced: list[Tensor]
+
+
+def _hear_and_reduce(
+    channel: Channel, plan: Plan, leaves: list[Any], messages: list[bytes], inplace: bool
+) -> _Heard:
+    """The part that belongs in the channel's turn. It raises nothing that the user can cause."""
+    at = plan.inline_bytes
+    modes = bytes([message[at] for message in messages])
+    conflict = _RECORDS in modes and _INPLACE in modes
+    notes = [marshal.loads(message[at + 1 :]) for message in messages]
+    weights = None if notes[0][1] is None else [weight for _, weight, _ in notes]
+    total = 1.0 if weights is None else math.fsum(weights)
+    shares = weights and [weight / (total or 1.0) for weight in weights]
+    reduced = []
+    for bucket in plan.buckets if total and not conflict else ():
+        if bucket.inline:
+            reduced.append(reduce_inline(channel, bucket, plan.op, messages, shares))
+        else:
+            source, is_copy = stage(channel, bucket, leaves)
+            # Several leaves may overlap, so they are written only once all are reduced.
+            reuse = is_copy or (inplace and len(leaves) == 1)
+            reduced.append(reduce_bulk(channel, bucket, plan.op, source, reuse, shares))
+    return _Heard(notes, weights, shares, conflict, reduced)
+
+
+def _finish(
     channel: Channel,
     method: str,
     key: object,
     plan: Plan,
     leaves: list[Any],
-    message: bytes,
+    heard: _Heard,
     inplace: bool,
     dst: int | None,
 ) -> Sequence[Any] | None:
-    at = plan.inline_bytes
-    reduced = []
-    with channel:
-        messages = channel.agree(plan.call, message)
-        modes = bytes([message[at] for message in messages])
-        conflict = _RECORDS in modes and _INPLACE in modes
-        notes = [marshal.loads(message[at + 1 :]) for message in messages]
-        weights = None if notes[0][1] is None else [weight for _, weight, _ in notes]
-        total = 1.0 if weights is None else math.fsum(weights)
-        shares = weights and [weight / (total or 1.0) for weight in weights]
-        for bucket in plan.buckets if total and not conflict else ():
-            if bucket.inline:
-                reduced.append(reduce_inline(channel, bucket, plan.op, messages, shares))
-            else:
-                source, is_copy = stage(channel, bucket, leaves)
-                # Several leaves may overlap, so they are written only once all are reduced.
-                reuse = is_copy or (inplace and len(leaves) == 1)
-                reduced.append(reduce_bulk(channel, bucket, plan.op, source, reuse, shares))
+    notes, weights, shares, conflict, reduced = heard
     if conflict:
-        channel.refuse(method, _inplace_conflict(), as_mismatch=True)
+        problem = "inplace on one rank cannot record the graph that another rank's input does"
+        channel.refuse(method, ValueError(problem), as_mismatch=True)
     if weights is not None:
         _require_total(weights)
 

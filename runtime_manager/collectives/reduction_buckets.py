@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,7 @@ def reduce_inline(
     op: str,
     messages: Sequence[bytes],
     shares: Sequence[float] | None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Reduce what rode with the agreement, in rank order, so that all get the same bits."""
     assert bucket.inline is not None
@@ -45,11 +47,24 @@ def reduce_inline(
         rows = [row * share for row, share in zip(rows, shares, strict=True) if share]
     elif op == "mean" and (scale := mean_scale(bucket.result, len(rows))) != 1:
         rows = [row * scale for row in rows]
-    combine = COMBINE["sum" if op == "mean" else op]
-    result = combine(rows[0], rows[1]) if len(rows) > 1 else rows[0].clone()
-    for row in rows[2:]:
-        combine(result, row, out=result)
-    return result.div_(len(rows) * scale) if op == "mean" and shares is None else result
+    combine, count = COMBINE["sum" if op == "mean" else op], len(rows)
+    if count == 1:
+        result = rows[0].clone() if out is None else out.copy_(rows[0])
+    else:
+        result = combine(rows[0], rows[1]) if out is None else combine(rows[0], rows[1], out=out)
+    if count > 2:
+        for row in rows[2:]:
+            combine(result, row, out=result)
+    if op == "mean" and shares is None:
+        result.div_(_divisor(count * scale, bucket.working))
+    return result
+
+
+@functools.lru_cache(maxsize=64)
+def _divisor(number: float, dtype: torch.dtype) -> Tensor:
+    """torch takes longer to wrap a Python number than to divide by it."""
+    with torch.inference_mode(False):
+        return torch.tensor(number, dtype=dtype, device=CPU)
 
 
 def reduce_bulk(

@@ -96,6 +96,8 @@ def plan_dict(
 @functools.lru_cache(maxsize=1024, typed=True)
 def plan_tensor(
     method: str, key: object, op: object, dtype: torch.dtype, shape: torch.Size, inline_bytes: int
-) -> Plan:
+) -> Plan | None:
+    """For one tensor on the CPU. None if it is reduced in another dtype."""
     structure = Array(dtype, tuple(shape), accelerated=False, numpy=False)
-    return plan_reduction(method, key, op, structure, False, None, inline_bytes)
+    plan = plan_reduction(method, key, op, structure, False, None, inline_bytes)
+    return plan if plan.buckets[0].working is dtype else None

@@ -82,20 +82,19 @@ class Groups:
 
     def add_local_group(self) -> None:
         nodes = [sorted(node) for node in self.topology.nodes or ()]
-        getter = self.process_group
-        if len(nodes) > 1:
-            with self._making("local_group"):
-                timeout = torch_timeout(self.config.timeout)
-                if self.topology.backend == "nccl" and self.process_group().bound_device_id:
-                    made = dist.split_group(None, nodes, timeout)  # One call, not one a host.
-                else:
-                    made = dist.new_subgroups_by_enumeration(nodes, timeout)[0]
-                assert made is not None
-            getter = self._getter(made)
-        here = next(node for node in nodes if self.topology.rank in node)
-        self.local = self._add("local", tuple(here), " of local_group", getter)
-        if len(nodes) > 1:
-            self._wrapped[made] = self.local
+        here = tuple(next(node for node in nodes if self.topology.rank in node))
+        if len(nodes) == 1:
+            self.local = self._add("local", here, " of local_group", self.process_group)
+            return
+        with self._making("local_group"):
+            timeout = torch_timeout(self.config.timeout)
+            if self.topology.backend == "nccl" and self.process_group().bound_device_id:
+                made = dist.split_group(None, nodes, timeout)  # One call, not one a host.
+            else:
+                made = dist.new_subgroups_by_enumeration(nodes, timeout)[0]
+        assert made is not None
+        self.local = self._add("local", here, " of local_group", self._getter(made))
+        self._wrapped[made] = self.local
 
     def new_group(self, ranks: Iterable[int], name: str | None) -> Group | None:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -12,6 +13,8 @@ CPU = torch.device("cpu")
 BUCKET_BYTES = 16 << 20
 _SCRATCH_VIEWS = 64
 _ALIGNMENT = 16  # The widest element, complex128.
+# All addresses from 1. Slicing it is three times as fast as `string_at`, which also stops at 2 GiB.
+_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
 
 
 def padded(nbytes: int) -> int:
@@ -52,7 +55,8 @@ def byte_view(tensor: Tensor) -> Tensor:
 
 def to_bytes(tensor: Tensor) -> bytes:
     """Copy a dense CPU tensor. Not through `numpy()`, which makes its storage unresizable."""
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    start = tensor.data_ptr() - 1
+    return _MEMORY[start : start + tensor.nbytes].tobytes()
 
 
 def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
@@ -84,8 +88,8 @@ class Scratch:
         start, stop = span
         found = self._views.get((dtype, shape))
         views, rows = found or self._carve(len(messages), stop - start, dtype, shape)
-        for view, message in zip(views, messages, strict=True):
-            view[:] = message[start:stop]
+        for rank, view in enumerate(views):
+            view[:] = messages[rank][start:stop]
         return rows
 
     def _carve(

@@ -18,6 +18,7 @@ from runtime_manager.transport.buffers import CPU, buckets, byte_view, pack, par
 _FOREVER = timedelta(days=365)  # The watcher ends waits; a gloo timeout could name no rank.
 _FIRST_PART = 320 << 10
 _LENGTH = 8
+_ALONE = 256 << 10  # From here, packing a tensor with others costs more than a message.
 
 _NATIVE_OPS = {"sum": "SUM", "product": "PRODUCT", "max": "MAX", "min": "MIN"}
 _NATIVE_INTEGERS = (torch.int64, torch.int32, torch.int8, torch.uint8)
@@ -33,7 +34,8 @@ class Courier:
     def __init__(self, gloo: Any, peers: Sequence[int], tag: int) -> None:
         self._gloo = gloo
         self._peers = peers
-        self._index = peers.index(gloo.rank())
+        self._rank = gloo.rank()
+        self._index = peers.index(self._rank)
         self._tag = tag
 
     @cached_property
@@ -58,8 +60,13 @@ class Courier:
         # gloo accepts a message shorter than the buffer, so one that fits needs no announcement.
         receiving = gloo.recv([inbox], source, tag)
         pieces = [outbox] if len(framed) <= _FIRST_PART else outbox.tensor_split([_FIRST_PART])
+        # Two ranks take turns: gloo stalls for a time slice when messages cross on a busy host.
+        answers = to == source and to < self._rank
+        if answers:
+            receiving.wait(_FOREVER)
         sending = [gloo.send([piece], to, tag) for piece in pieces]
-        receiving.wait(_FOREVER)
+        if not answers:
+            receiving.wait(_FOREVER)
         end = _LENGTH + int.from_bytes(memory[:_LENGTH], "little")
         if end > _FIRST_PART:
             whole = bytearray(end)
@@ -125,11 +132,14 @@ class TorchTransport:
     def broadcast(self, tensors: Sequence[Tensor], src: int) -> None:
         options = dist.BroadcastOptions()
         options.rootRank = src
-        for run in buckets([tensor.nbytes for tensor in tensors]):
-            bucket = tensors[run.start : run.stop]
+        large = [byte_view(tensor) for tensor in tensors if tensor.nbytes >= _ALONE]
+        small = [tensor for tensor in tensors if 0 < tensor.nbytes < _ALONE]
+        for work in [self._group.broadcast([data], options) for data in large]:
+            work.wait()
+        for run in buckets([tensor.nbytes for tensor in small]):
+            bucket = small[run.start : run.stop]
             buffer = byte_view(bucket[0]) if len(bucket) == 1 else pack(bucket, self._device)
-            if buffer.numel():
-                self._group.broadcast([buffer], options).wait()
+            self._group.broadcast([buffer], options).wait()
             if len(bucket) > 1 and self._group.rank() != src:
                 received = parts(buffer, [tensor.nbytes for tensor in bucket])
                 for tensor, part in zip(bucket, received, strict=True):
