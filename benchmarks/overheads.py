@@ -28,27 +28,33 @@ Row = tuple[str, str, str]
 IMPORT = """
 import time, torch
 began = time.perf_counter()
-from runtime_manager import DistributedRuntime
+{}
 print(time.perf_counter() - began)
 """
 
 
 def one_rank() -> Iterator[Row]:
     manager = DistributedRuntime(device="cpu")
-    for state in ("not started", "running"):
-        for method in ("all_reduce", "all_gather", "broadcast"):
-            call = getattr(manager, method)
-            assert call(1.5) in (1.5, [1.5])
-            times = timeit.repeat("call(1.5)", globals={"call": call}, number=5000, repeat=15)
-            name = f"`{method}` of a number, one rank, {state}"
-            yield name, summary([seconds / 5000 for seconds in times]), "5 µs"
+    methods = ("all_reduce", "all_gather", "broadcast", "gather_object")
+    calls = [*(f"{method}(1.5)" for method in methods), "scatter([1.5])"]
+    cells: dict[str, list[str]] = {call: [] for call in calls}
+    for state in ("before start", "running"):
+        for call, times in cells.items():
+            assert eval(f"manager.{call}") in (1.5, [1.5])
+            runs = timeit.repeat(f"manager.{call}", globals=locals(), number=3000, repeat=15)
+            times.append(f"{summary([seconds / 3000 for seconds in runs])} {state}")
         manager.start()
     manager.reset()
+    for call, times in cells.items():
+        yield f"`{call}` on one rank", ", ".join(times), "5 µs"
 
 
-def import_time() -> Row:
-    times = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(8)]
-    return "Importing `DistributedRuntime`, after torch", summary(times[1:]), "150 ms"
+def import_time() -> Iterator[Row]:
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # An installed package has its bytecode.
+    for statement in ("import runtime_manager", "from runtime_manager import DistributedRuntime"):
+        command = [sys.executable, "-c", IMPORT.format(statement)]
+        times = [float(subprocess.check_output(command, env=env)) for _ in range(10)]
+        yield f"`{statement}`, after torch", summary(times[1:]), "150 ms"
 
 
 def time_start(ours: bool) -> float:
@@ -112,7 +118,7 @@ def in_ranks(manager: DistributedRuntime) -> list[Row]:
 
 
 def main() -> None:
-    rows = [*one_rank(), import_time(), *start_time()]
+    rows = [*one_rank(), *import_time(), *start_time()]
     rows += launch(in_ranks, nproc=2, config={"device": "cpu"})[0]
     table("Overheads", ["What", "Measured", "Target, at most"], rows)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from runtime_manager.collectives.values import NUMBER_TYPES, Array, flatten, reb
 from runtime_manager.transport.buffers import to_bytes
 
 _ANY_ARRAY = Array(torch.uint8, (), False, False)
+_SHORT_PICKLE = 256
 
 
 def _value_leaves(obj: Any) -> list[Any] | None:
@@ -32,7 +32,7 @@ def _value_leaves(obj: Any) -> list[Any] | None:
 
 
 def _pickle_value(obj: Any) -> tuple[bytes, list[Tensor], list[Any] | None]:
-    leaves = _value_leaves(obj)
+    leaves = [obj] if type(obj) in NUMBER_TYPES else _value_leaves(obj)
     for leaf in leaves or ():
         if isinstance(leaf, Tensor):
             require_plain(leaf)
@@ -43,13 +43,17 @@ def _recording(leaves: Sequence[Any]) -> list[int]:
     return [index for index, leaf in enumerate(leaves) if graph.records(leaf)]
 
 
-def _as_tensor(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+def _seal(data: bytes, tensors: list[Tensor]) -> tuple[bytes | None, list[Tensor]]:
+    """A pickle for one rank: a note, which all hear, if short; else the first of its tensors."""
+    if len(data) <= _SHORT_PICKLE:
+        return data, tensors
+    return None, [torch.frombuffer(bytearray(data), dtype=torch.uint8), *tensors]
 
 
-def _unseal(tensors: Sequence[Tensor]) -> Any:
-    """Load an object whose pickle travelled as the first of its tensors."""
-    return pickling.loads(to_bytes(tensors[0]), tensors[1:])
+def _unseal(note: bytes | None, tensors: Sequence[Tensor]) -> Any:
+    if note is None:
+        return pickling.loads(to_bytes(tensors[0]), tensors[1:])
+    return pickling.loads(note, tensors)
 
 
 def all_gather_object(channel: Channel, key: object, obj: Any) -> list[Any]:
@@ -59,9 +63,7 @@ def all_gather_object(channel: Channel, key: object, obj: Any) -> list[Any]:
     except Exception as error:
         channel.refuse("all_gather_object", error, as_mismatch=True)
     pickles, received = spread(channel, call, data, tensors, accelerated=False)
-    if any(received):
-        received = owned(channel, received)
-    return list(map(pickling.loads, pickles, received))
+    return list(map(pickling.loads, pickles, owned(channel, received)))
 
 
 def gather_object(channel: Channel, key: object, obj: Any, dst: int) -> list[Any] | None:
@@ -74,9 +76,10 @@ def gather_object(channel: Channel, key: object, obj: Any, dst: int) -> list[Any
         data, tensors = pickling.dumps(obj)
     except Exception as error:
         channel.refuse("gather_object", error, as_mismatch=True)
-    outgoing = [[_as_tensor(data), *tensors] if rank == dst else [] for rank in range(channel.size)]
-    _, received = deliver(channel, call, None, outgoing, accelerated=False)
-    return list(map(_unseal, owned(channel, received))) if channel.rank == dst else None
+    outgoing: list[list[Tensor]] = [[]] * channel.size
+    note, outgoing[dst] = _seal(data, tensors)
+    notes, received = deliver(channel, call, note, outgoing, accelerated=False)
+    return list(map(_unseal, notes, owned(channel, received))) if channel.rank == dst else None
 
 
 def broadcast(channel: Channel, key: object, obj: Any, src: int) -> Any:
@@ -85,11 +88,12 @@ def broadcast(channel: Channel, key: object, obj: Any, src: int) -> Any:
         call = signature("broadcast", key, f"src={src}")
     except Exception as error:
         channel.refuse("broadcast", error)
-    data, leaves = b"", None
+    data: Any = None  # A pickle, or a number or None as itself.
+    leaves = None
     tensors: list[Tensor] = []
     try:
         if type(obj) in NUMBER_TYPES or obj is None:
-            data = pickle.dumps(obj) if channel.rank == src else b""
+            data = obj
         elif channel.rank == src:
             data, tensors, leaves = _pickle_value(obj)
         else:
@@ -99,7 +103,9 @@ def broadcast(channel: Channel, key: object, obj: Any, src: int) -> Any:
     note = data, len(leaves or ()), leaves and _recording(leaves)
     notes, received = spread(channel, call, note, tensors, accelerated=leaves is not None)
     data, count, _ = notes[src]
-    result = pickling.loads(data, received[src] and owned(channel, received)[src])
+    if type(data) is not bytes:
+        return data
+    result = pickling.loads(data, owned(channel, received)[src])
     if not count or not any(recording for _, _, recording in notes):
         return result
 
@@ -140,14 +146,16 @@ def scatter(channel: Channel, key: object, items: Any, src: int) -> Any:
         call = signature("scatter", key, f"src={src}")
     except Exception as error:
         channel.refuse("scatter", error)
-    outgoing: list[list[Tensor]] = [[] for _ in range(channel.size)]
+    outgoing: list[list[Tensor]] = [[]] * channel.size
     own: list[Any] = []
+    short: list[bytes | None] = []
     values: list[bool] = []
     try:
         if channel.rank == src:
             for rank, item in enumerate(_one_for_each(items, channel.size)):
                 data, tensors, leaves = _pickle_value(item)
-                outgoing[rank] = [_as_tensor(data), *tensors]
+                sealed, outgoing[rank] = _seal(data, tensors)
+                short.append(sealed)
                 own += leaves or ()
                 values.append(leaves is not None)
         elif items is not None:
@@ -155,10 +163,10 @@ def scatter(channel: Channel, key: object, items: Any, src: int) -> Any:
     except Exception as error:
         channel.refuse("scatter", error, as_mismatch=True)
     inputs = [leaf for leaf in own if graph.is_differentiable(leaf)]
-    note = any(map(graph.records, inputs)), values
+    note = any(map(graph.records, inputs)), values, short
     notes, received = deliver(channel, call, note, outgoing, accelerated=all(values))
-    result = _unseal(owned(channel, received)[src])
-    if not any(recording for recording, _ in notes) or not notes[src][1][channel.rank]:
+    result = _unseal(notes[src][2][channel.rank], owned(channel, received)[src])
+    if not any(recording for recording, _, _ in notes) or not notes[src][1][channel.rank]:
         return result
 
     results = _value_leaves(result) or []

@@ -27,7 +27,7 @@ _STAMP_BYTES = 8
 
 _SPINS = 200  # About 10 µs.
 _YIELD_SECONDS = 0.002
-_LONGEST_SLEEP = 0.005
+_LONGEST_SLEEP = 0.02  # A sleep is a sixteenth of the wait so far, and so adds at most 6%.
 _SMALL_REDUCE = 32 << 10
 _CACHED_VIEWS = 256
 

@@ -18,7 +18,13 @@ SCRIPTS = {
 }
 REPORT = Path(__file__).with_name("report.py")
 DEMO = ["demo", "--steps", "20"]
-SUBMIT = "sbatch --quiet --wait --output log job.sh || { cat log; exit 1; }; cat log"
+# Not `sbatch --wait`, which looks only after 2, 10 and 42 seconds.
+SUBMIT = """
+job=$(sbatch --parsable --output log job.sh)
+while squeue --noheader --jobs "$job" | grep -q .; do sleep 0.3; done
+cat log
+scontrol show job "$job" | grep -q JobState=COMPLETED
+"""
 
 
 def prepare(directory, title, *arguments):
