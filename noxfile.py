@@ -7,6 +7,7 @@ nox.options.reuse_venv = "yes"
 nox.options.default_venv_backend = "virtualenv"
 
 TORCH = "torch==2.13.0"
+SUITE = ["pytest", "-m", "not gpu and not workloads", "--numprocesses=2", "--dist=loadfile"]
 PEERS = ["accelerate", "lightning-fabric"]
 
 
@@ -26,7 +27,7 @@ def demo(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The test suite. Tests that lack their launcher skip, unless CI is set."""
     install(session, extra="test")
-    session.run("pytest", "-m", "not gpu and not workloads", *session.posargs)
+    session.run(*SUITE, *session.posargs)
 
 
 @nox.session
@@ -69,7 +70,7 @@ def compat(session: nox.Session, torch: str) -> None:
     """The test suite on the oldest and the newest Python and torch."""
     install(session, torch=torch, extra="test")
     session.run("python", "-c", "import sys, torch; print(sys.version, torch.__version__)")
-    session.run("pytest", "-m", "not gpu and not workloads", *session.posargs)
+    session.run(*SUITE, *session.posargs)
 
 
 @nox.session

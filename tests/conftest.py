@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from runtime_manager.local_ranks import RankServer
@@ -8,6 +11,12 @@ def ranks():
     """Forks real processes that have the variables of ranks, and starts no runtime in them."""
     with RankServer() as server:
         yield server
+
+
+@pytest.fixture
+def quick_start(monkeypatch):
+    """Makes the interpreters that a test starts import torch, and exit, sooner."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("quick_start")), os.pathsep)
 
 
 def pytest_runtest_setup(item):

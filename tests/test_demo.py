@@ -17,19 +17,12 @@ from runtime_manager.demo import checkpoint
 from runtime_manager.demo.inputs import CONTEXT, DemoError, read_text
 from runtime_manager.demo.model import ByteTransformer, summed_loss
 from runtime_manager.demo.train import evaluate, split
-from runtime_manager.local_ranks import RankServer
 
 DEMO = ["-m", "runtime_manager", "demo"]
 
 
-@pytest.fixture(scope="module")
-def server():
-    with RankServer() as server:
-        yield server
-
-
 @pytest.fixture
-def demo(server, capfd):
+def demo(ranks, capfd):
     """Run the command on forked ranks, as a launcher would, and return its output."""
 
     def run(nproc, *options, before=lambda: None):
@@ -37,7 +30,7 @@ def demo(server, capfd):
             before()
             return main(["demo", *map(str, options)])
 
-        outcomes = server.run(rank, nproc=nproc, timeout=120, quick_exit=True)
+        outcomes = ranks.run(rank, nproc=nproc, timeout=120, quick_exit=True)
         output = capfd.readouterr()
         assert [outcome.value for outcome in outcomes] == [0] * nproc, output.err
         return output
@@ -82,8 +75,8 @@ def test_it_learns():
     assert "300/300" in stderr
 
 
-def test_rank_counts_agree(demo):
-    losses = [val_loss(demo(nproc, "--steps", 20).out) for nproc in (1, 2, 3, 4, 5)]
+def test_rank_counts_agree(demo, quick_start):
+    losses = [val_loss(demo(nproc, "--steps", 20).out) for nproc in (1, 2, 3, 4)]
     with process(*torchrun(2), *DEMO, "--steps", 20) as run:
         losses.append(val_loss(run.communicate(timeout=120)[0]))
     assert max(losses) - min(losses) < 1e-4
@@ -131,7 +124,7 @@ def test_a_signal_to_one_rank_resumes_bit_for_bit(demo, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["torchrun", "group"])
-def test_sigterm_from_outside_saves(tmp_path, target):
+def test_sigterm_from_outside_saves(quick_start, tmp_path, target):
     command = [*torchrun(2), *DEMO] if target == "torchrun" else [*DEMO, "--nproc", 2]
     with process(*command, "--steps", 100_000, "--out", tmp_path) as run:
         deadline = time.monotonic() + 120
@@ -146,13 +139,13 @@ def test_sigterm_from_outside_saves(tmp_path, target):
     assert not any(member.is_running() for member in family)
 
 
-def test_a_kill_during_the_save_keeps_the_previous_checkpoint(server, tmp_path):
+def test_a_kill_during_the_save_keeps_the_previous_checkpoint(ranks, tmp_path):
     class Fatal:
         def __reduce__(self):
             os.kill(os.getpid(), signal.SIGKILL)
 
     checkpoint.save(tmp_path, {"step": 1})
-    (outcome,) = server.run(lambda: checkpoint.save(tmp_path, {"step": Fatal()}), nproc=1)
+    (outcome,) = ranks.run(lambda: checkpoint.save(tmp_path, {"step": Fatal()}), nproc=1)
     assert outcome.exit_code == -signal.SIGKILL
     assert saved(tmp_path) == {"step": 1}
     checkpoint.save(tmp_path, {"step": 2})

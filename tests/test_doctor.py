@@ -42,7 +42,7 @@ def doctor(server, capfd):
 
 
 @pytest.mark.parametrize("launcher", ["launch", "torchrun"])
-def test_a_healthy_job_prints_only_json(launcher):
+def test_a_healthy_job_prints_only_json(quick_start, launcher):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]

@@ -44,6 +44,8 @@ def _serve(control: socket.socket, caller: int, preload: list[str]) -> Rank:
     gc.disable()
     for name in preload:
         import_module(name)
+    if config := sys.modules.get("runtime_manager.config"):
+        config.RuntimeConfig()  # pydantic builds its validator at first use: 50 ms in each rank.
     gc.freeze()  # Else each rank's collections copy every page that holds an object of torch's.
     gc.enable()
     control.sendall(b"+")

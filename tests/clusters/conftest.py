@@ -17,14 +17,14 @@ def needs():
 
 
 @pytest.fixture
-def hosts():
+def hosts(quick_start):
     require()
     with two_hosts() as pair:
         yield pair
 
 
 @pytest.fixture
-def host():
+def host(quick_start):
     """One host with a network interface, whose name resolves to loopback."""
     require()
     with two_hosts() as (first, _):

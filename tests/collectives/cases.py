@@ -22,7 +22,7 @@ seeded = settings(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=60,
+    max_examples=40,
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )

@@ -19,10 +19,8 @@ LIMIT = 2.0  # Of the timeout that a case is about.
 
 def concurrently(function, cases, at_once=5):
     """Map each case to the future of its result. Jobs that wait for a timeout mostly sleep."""
-    pool = ThreadPoolExecutor(at_once)
-    futures = {case: pool.submit(function, case) for case in cases}
-    pool.shutdown(wait=False)
-    return futures
+    with ThreadPoolExecutor(at_once) as pool:
+        return {case: pool.submit(function, case) for case in cases}
 
 
 def selected(request, name="case"):
