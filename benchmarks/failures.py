@@ -184,7 +184,13 @@ def scaling(server):
     table(header, rows)
 
 
-if __name__ == "__main__":
+def main():
     with RankServer() as server:
         for measure in (detection_times, idle_cost, scaling):
             measure(server)
+
+
+if __name__ == "__main__":
+    from benchmarks import failures  # Ranks must import CountingStore: it cannot be copied.
+
+    failures.main()

@@ -23,10 +23,11 @@ from runtime_manager.collectives.moving import EVERY_RANK, gather_value
 from runtime_manager.collectives.reduction_buckets import reduce_bulk, reduce_inline, stage, unstage
 from runtime_manager.collectives.reduction_plan import Plan, plan_dict, plan_reduction, plan_tensor
 from runtime_manager.collectives.values import NUMBER, NUMBER_TYPES, flatten, rebuild
-from runtime_manager.transport.buffers import is_dense, to_bytes
+from runtime_manager.transport.buffers import MEMORY, to_bytes
 
 # A message is the inline buckets, one of these, and then numbers, weight and what records a graph.
 _PLAIN, _INPLACE, _RECORDS = b"p", b"i", b"r"
+_RECORDS_CODE = _RECORDS[0]
 _PLAIN_ENDING = _PLAIN + marshal.dumps(([], None, []))
 _INPLACE_ENDING = _INPLACE + _PLAIN_ENDING[1:]
 
@@ -43,9 +44,9 @@ def reduce_value(
 ) -> Any:
     kind, weighted, order = type(value), weight is not None, None
     if kind is Tensor and not weighted and dst is EVERY_RANK:
-        lone = _plan_if_simple(channel, method, key, op, value, inplace)
-        if lone is not None:
-            return _reduce_tensor(channel, method, key, lone, value, inplace)
+        reduced = _reduce_tensor(channel, method, key, value, op, inplace)
+        if reduced is not None:
+            return reduced
     try:
         dst = None if dst is EVERY_RANK else channel.require_rank("dst", dst)
         if kind in NUMBER_TYPES:
@@ -88,23 +89,6 @@ def reduce_value(
     return value if inplace else rebuild(value, iter(results))
 
 
-def _plan_if_simple(
-    channel: Channel, method: str, key: object, op: str, tensor: Tensor, inplace: bool
-) -> Plan | None:
-    """The plan for a tensor whose memory can be reduced as it is."""
-    if (
-        tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.requires_grad or tensor.is_nested or (inplace and tensor.is_inference()))
-        and is_dense(tensor)
-    ):
-        try:
-            return plan_tensor(method, key, op, tensor.dtype, tensor.shape, channel.inline_bytes)
-        except (TypeError, ValueError):
-            pass  # The general path refuses it, together with the peers.
-    return None
-
-
 def _require_total(weights: list[float]) -> list[float]:
     if not any(weights):
         raise ValueError("the weights of all ranks are 0, so the mean is undefined")
@@ -122,23 +106,42 @@ def _message(
 
 
 def _reduce_tensor(
-    channel: Channel, method: str, key: object, plan: Plan, tensor: Tensor, inplace: bool
-) -> Tensor:
+    channel: Channel, method: str, key: object, tensor: Tensor, op: str, inplace: bool
+) -> Tensor | None:
+    """Return None, having sent nothing, unless the tensor's memory can be reduced as it is.
+
+    Each call of a helper would add a twentieth to a small reduction, so there are few.
+    """
+    if (
+        not (tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous())
+        or (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+        or (inplace and tensor.is_inference())
+    ):
+        return None
+    try:
+        plan = plan_tensor(method, key, op, tensor.dtype, tensor.shape, channel.inline_bytes)
+        start = tensor.data_ptr() - 1
+    except Exception:
+        return None  # The general path refuses it, together with the peers.
+    if plan is None or start < 0:
+        return None
     (bucket,), at = plan.buckets, plan.inline_bytes
     ending = _INPLACE_ENDING if inplace else _PLAIN_ENDING
     with channel:
-        messages = channel.agree(plan.call, to_bytes(tensor) + ending if at else ending)
+        messages = channel.agree(plan.call, MEMORY[start : start + at].tobytes() + ending)
         for message in messages:
-            if message[at] == _RECORDS[0]:
+            if message[at] == _RECORDS_CODE:
                 break
         else:
-            if at:
-                out = tensor if inplace else None
-                return reduce_inline(channel, bucket, plan.op, messages, None, out)
-            result = reduce_bulk(channel, bucket, plan.op, tensor, inplace, None)
-            if inplace:
-                increment_version(tensor)  # Written behind autograd's back.
-            return result
+            if not at:
+                result = reduce_bulk(channel, bucket, plan.op, tensor, inplace, None)
+                if inplace:
+                    increment_version(tensor)  # Written behind autograd's back.
+                return result
+            if op == "sum" and channel.size == 2 and not inplace:
+                return torch.add(*channel.scratch.rows(messages, 0, at, bucket.form))
+            out = tensor if inplace else None
+            return reduce_inline(channel, bucket, plan.op, messages, None, out)
         heard = _hear_and_reduce(channel, plan, [tensor], messages, inplace)
     linked = _finish(channel, method, key, plan, [tensor], heard, inplace, None)
     return cast(list[Tensor], linked)[0]

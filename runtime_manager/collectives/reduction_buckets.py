@@ -41,7 +41,7 @@ def reduce_inline(
 ) -> Tensor:
     """Reduce what rode with the agreement, in rank order, so that all get the same bits."""
     assert bucket.inline is not None
-    rows = channel.scratch.rows(messages, bucket.inline, bucket.working, bucket.shape)
+    rows = channel.scratch.rows(messages, *bucket.inline, bucket.form)
     scale = 1.0
     if shares is not None:
         rows = [row * share for row, share in zip(rows, shares, strict=True) if share]

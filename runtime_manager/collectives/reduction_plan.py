@@ -19,7 +19,7 @@ from runtime_manager.collectives.values import (
     leaves_of,
     ordered_keys,
 )
-from runtime_manager.transport.buffers import buckets
+from runtime_manager.transport.buffers import Form, buckets
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Bucket:
     result: torch.dtype
     accelerated: bool
     inline: tuple[int, int] | None  # Where its bytes lie in the agreement, if they ride there.
+
+    @functools.cached_property
+    def form(self) -> Form:
+        return self.working, self.shape
 
 
 @dataclass(frozen=True)

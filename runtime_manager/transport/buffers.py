@@ -14,7 +14,10 @@ BUCKET_BYTES = 16 << 20
 _SCRATCH_VIEWS = 64
 _ALIGNMENT = 16  # The widest element, complex128.
 # All addresses from 1. Slicing it is three times as fast as `string_at`, which also stops at 2 GiB.
-_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
+MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
+
+Form = tuple[torch.dtype, tuple[int, ...]]  # With the shape.
+_Rows = tuple[list[tuple[int, memoryview]], list[Tensor]]
 
 
 def padded(nbytes: int) -> int:
@@ -56,7 +59,7 @@ def byte_view(tensor: Tensor) -> Tensor:
 def to_bytes(tensor: Tensor) -> bytes:
     """Copy a dense CPU tensor. Not through `numpy()`, which makes its storage unresizable."""
     start = tensor.data_ptr() - 1
-    return _MEMORY[start : start + tensor.nbytes].tobytes()
+    return MEMORY[start : start + tensor.nbytes].tobytes()
 
 
 def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
@@ -75,26 +78,16 @@ class Scratch:
 
     def __init__(self) -> None:
         self._memory = bytearray()
-        self._views: dict[object, tuple[list[memoryview], list[Tensor]]] = {}
+        self._views: dict[object, _Rows] = {}
 
-    def rows(
-        self,
-        messages: Sequence[bytes],
-        span: tuple[int, int],
-        dtype: torch.dtype,
-        shape: tuple[int, ...],
-    ) -> list[Tensor]:
-        """The bytes `span` of each message as a tensor, valid until the next call."""
-        start, stop = span
-        found = self._views.get((dtype, shape))
-        views, rows = found or self._carve(len(messages), stop - start, dtype, shape)
-        for rank, view in enumerate(views):
+    def rows(self, messages: Sequence[bytes], start: int, stop: int, form: Form) -> list[Tensor]:
+        """Those bytes of each message as a tensor, valid until the next call."""
+        views, rows = self._views.get(form) or self._carve(len(messages), stop - start, *form)
+        for rank, view in views:
             view[:] = messages[rank][start:stop]
         return rows
 
-    def _carve(
-        self, count: int, nbytes: int, dtype: torch.dtype, shape: tuple[int, ...]
-    ) -> tuple[list[memoryview], list[Tensor]]:
+    def _carve(self, count: int, nbytes: int, dtype: torch.dtype, shape: tuple[int, ...]) -> _Rows:
         stride = padded(nbytes)
         if len(self._memory) < count * stride or len(self._views) == _SCRATCH_VIEWS:
             self._memory = bytearray(max(count * stride, len(self._memory)))
@@ -103,8 +96,8 @@ class Scratch:
         views = [memory[row * stride : row * stride + nbytes] for row in range(count)]
         with torch.inference_mode(False):  # The tensors outlive the caller's mode.
             rows = [torch.frombuffer(view, dtype=dtype).view(shape) for view in views]
-        self._views[dtype, shape] = views, rows
-        return views, rows
+        self._views[dtype, shape] = found = list(enumerate(views)), rows
+        return found
 
 
 def pack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

@@ -65,7 +65,7 @@ def test_the_accelerator_lane_with_gloo_standing_in(manager):
     channel = manager._channel
     channel.accelerator_type = "cpu"
     channel.accelerator = TorchTransport(lambda: dist.group.WORLD, channel.transport.exchange)
-    reducing._plan_if_simple = lambda *_: None
+    reducing._reduce_tensor = lambda *_: None
     before = dist.group.WORLD._get_sequence_number_for_group()
     test_properties.test_reductions(manager)
     test_properties.test_gathers(manager)
