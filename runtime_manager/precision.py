@@ -145,8 +145,18 @@ class Pin:
 
         # The bodies of these two run after the call has returned.
         def generator(*args: Any, **kwargs: Any) -> Any:
-            with Pin():
-                return (yield from fn(*args, **kwargs))
+            inner = fn(*args, **kwargs)
+            resume, argument = inner.send, None
+            while True:  # Not `yield from`, which would leave the pin on for the caller.
+                try:
+                    with Pin():
+                        value = resume(argument)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, argument = inner.send, (yield value)
+                except BaseException as error:
+                    resume, argument = inner.throw, error
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
             with Pin():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
 import struct
 import sys
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d as c10d
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -47,6 +49,17 @@ def eager_only(function: _F) -> _F:
 
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether the tensor has a forward-mode tangent, or is inside a transform of `torch.func`."""
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return True
+    return in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def ddp_averages_active_ranks(ddp: nn.Module) -> bool:
@@ -190,6 +203,16 @@ def _recordings(entries: bool) -> list[bytes]:
         getattr(native, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
     )
     return [dump(entries, False) for dump in dumps if dump is not None]
+
+
+def start_recorder() -> None:
+    """In torch 2.9 it is off by default. It reads its size once, when first used."""
+    if os.environ.keys().isdisjoint(("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
+        os.environ["TORCH_FR_BUFFER_SIZE"] = "2000"
+        try:
+            recorder_status()
+        finally:
+            del os.environ["TORCH_FR_BUFFER_SIZE"]
 
 
 def recorder_status() -> list[bytes]:

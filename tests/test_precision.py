@@ -205,6 +205,9 @@ def test_pinned_decorates_functions_generators_and_coroutines():
 
     before = observe()
     assert [function(2), *generator(), asyncio.run(coroutine())] == [PINNED] * 3
+    suspended = generator()
+    assert (next(suspended), observe()) == (PINNED, before)
+    suspended.close()
     assert function.__name__ == "function"
     assert observe() == before
 

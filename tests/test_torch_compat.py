@@ -114,6 +114,8 @@ def test_a_blocked_collective_is_seen_and_can_be_freed(manager):
     assert group in torch_compat.registered_groups()
     assert not torch_compat.can_abort(group)
     dist.barrier(group)
+    time.sleep(0.2)
+    assert torch_compat.unfinished_collectives(began) == []
     if manager.is_main:
         work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
         assert torch_compat.collectives_issued(group) == {"gloo": 2}
@@ -125,8 +127,6 @@ def test_a_blocked_collective_is_seen_and_can_be_freed(manager):
         with pytest.raises(RuntimeError) as caught:
             work.wait(timedelta(seconds=20))
         assert torch_compat.is_communication_error(caught.value)
-        time.sleep(0.2)
-        assert torch_compat.unfinished_collectives(began) == []
     manager.barrier()
 
 

@@ -12,7 +12,7 @@ from types import FrameType
 
 import torch
 
-from runtime_manager.collectives.values import Structure, render
+from runtime_manager.collectives.values import Structure, label_of, render
 from runtime_manager.errors import MismatchError, name_ranks
 
 HEAD_BYTES = 16
@@ -43,7 +43,7 @@ class Call:
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def signature(method: str, key: object = None, options: str = "", value: Structure = "") -> Call:
-    label = "" if key is None else f" key={key!r}"
+    label = "" if key is None else f" key={label_of(key)}"
     return Call(f"{method}({options}){label} {render(value)}".rstrip())
 
 

@@ -63,7 +63,8 @@ class Channel:
         self.call: Call | None = None
         self.timeout: float | None = None
         self._alarm = alarm or Alarm()
-        self._checked = checked
+        self._checked = self._plain_heads = checked
+        self._closing = False
         self._turn = threading.Lock()
 
     def __enter__(self) -> None:
@@ -88,6 +89,13 @@ class Channel:
         if error is not None and self.on_failure and not isinstance(error, MismatchError):
             self.on_failure(error)
 
+    def begin_closing(self) -> None:
+        """From here calls match only those of ranks that are shutting down too.
+
+        Else the barrier in the hook of a rank that left early would let the others pass theirs.
+        """
+        self._closing, self._plain_heads = True, False
+
     def lane(self, accelerated: bool) -> tuple[Transport, torch.device]:
         """The transport for tensors, and the device on which it needs them."""
         if not accelerated:
@@ -101,7 +109,7 @@ class Channel:
     def agree(self, call: Call, body: bytes = b"") -> list[bytes]:
         """Return every rank's `body`, each followed by the head, if all made the same call."""
         self.call = call
-        head = call.head if self._checked else UNCHECKED
+        head = call.head if self._plain_heads else self._other_head(call)
         messages = self.transport.exchange(body + head)
         for message in messages:
             if not message.endswith(head):
@@ -119,7 +127,7 @@ class Channel:
         try:
             self.calls += 1
             self.call = call
-            head = call.head if self._checked else UNCHECKED
+            head = call.head if self._plain_heads else self._other_head(call)
             messages = self.transport.exchange(mine := body + head)
             if messages.count(mine) != self.size:
                 for message in messages:
@@ -161,7 +169,11 @@ class Channel:
             raise ValueError(f"{name}={rank} is not a rank of this group: use 0 to {self.size - 1}")
         return int(rank)
 
+    def _other_head(self, call: Call) -> bytes:
+        return call.head[::-1] if self._checked else UNCHECKED
+
     def _accounts(self, text: str, refused: bool) -> list[Account]:
+        text = "has left the run; its shutdown hook calls " * self._closing + text
         mine = json.dumps([text, call_site(), refused]).encode()
         return [json.loads(account) for account in self.transport.exchange(mine)]
 

@@ -12,14 +12,11 @@ from torch import Tensor
 from runtime_manager.collectives import graph
 from runtime_manager.collectives.reduction_plan import Plan
 from runtime_manager.collectives.values import as_tensor
-from runtime_manager.transport.buffers import is_dense
+from runtime_manager.transport.buffers import is_dense, is_expanded
 
 
 def require_overwritable(tensor: Tensor) -> None:
-    if not tensor.is_contiguous() and any(
-        stride == 0 and length > 1
-        for stride, length in zip(tensor.stride(), tensor.shape, strict=True)
-    ):
+    if is_expanded(tensor):
         raise ValueError("an expanded tensor cannot be overwritten: its elements share memory")
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError("an inference tensor can only be overwritten in inference mode")

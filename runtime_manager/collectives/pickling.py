@@ -27,6 +27,15 @@ def _parameter(data: Tensor, requires_grad: bool) -> nn.Parameter:
     return nn.Parameter(data, requires_grad)
 
 
+def _attributes(tensor: Tensor) -> tuple[Any, ...]:
+    """The rest of a reduce value. `Tensor.__setstate__` reads an old format, so it is bypassed."""
+    return vars(tensor) or None, None, None, _set_attributes
+
+
+def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
 def _named_tuple(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
     return collections.namedtuple(name, fields, rename=True)(*items)
 
@@ -39,9 +48,9 @@ class _Pickler(pickle.Pickler):
         if isinstance(obj, Tensor):
             if kind is Tensor and is_plain(obj):
                 self.tensors.append(obj)
-                return _lifted, (len(self.tensors) - 1,), vars(obj) or None
+                return _lifted, (len(self.tensors) - 1,), *_attributes(obj)
             if kind is nn.Parameter and is_plain(obj):
-                return _parameter, (obj.detach(), obj.requires_grad), vars(obj) or None
+                return _parameter, (obj.detach(), obj.requires_grad), *_attributes(obj)
             if not (obj.is_cpu or obj.is_meta):
                 raise pickle.PicklingError(
                     f"this {kind.__name__} would land on {obj.device} in every rank; "

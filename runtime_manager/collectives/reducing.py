@@ -23,6 +23,7 @@ from runtime_manager.collectives.moving import EVERY_RANK, gather_value
 from runtime_manager.collectives.reduction_buckets import reduce_bulk, reduce_inline, stage, unstage
 from runtime_manager.collectives.reduction_plan import Plan, plan_dict, plan_reduction, plan_tensor
 from runtime_manager.collectives.values import NUMBER, NUMBER_TYPES, flatten, rebuild
+from runtime_manager.torch_compat import in_forward_mode
 from runtime_manager.transport.buffers import MEMORY, to_bytes
 
 # A message is the inline buckets, one of these, and then numbers, weight and what records a graph.
@@ -116,6 +117,7 @@ def _reduce_tensor(
         not (tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous())
         or (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
         or (inplace and tensor.is_inference())
+        or in_forward_mode()
     ):
         return None
     try:

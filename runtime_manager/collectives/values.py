@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runtime_manager.torch_compat import is_transformed
+
 NUMBER = "number"
 NUMBER_TYPES = frozenset((float, int, bool, complex))
 
@@ -51,9 +53,11 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def require_plain(tensor: Tensor) -> None:
-    if is_plain(tensor):
+    if is_transformed(tensor):
+        problem = "a tensor under torch.func or forward-mode AD; use backward or autograd.grad"
+    elif is_plain(tensor):
         return
-    if tensor.is_meta:
+    elif tensor.is_meta:
         problem = "a meta tensor, which has no values; use place_module to materialise a model"
     elif tensor.layout is not torch.strided and not tensor.is_nested:
         problem = f"a sparse tensor ({tensor.layout}); call .to_dense() first"
@@ -92,19 +96,23 @@ def flatten(value: Any, leaves: list[Any], describe: Callable[[Any], Array]) -> 
     )
 
 
-def _label(key: object) -> str:
+def label_of(key: object) -> str:
     """A key as text that is the same on all ranks wherever the keys are equal."""
     if isinstance(key, str):
         return str.__repr__(key)
     if isinstance(key, tuple):
-        return f"({', '.join(map(_label, key))},)"
-    if isinstance(key, numbers.Real) and float(key).is_integer():
-        return str(int(key))  # type: ignore[call-overload]
+        return f"({', '.join(map(label_of, key))},)"
+    if isinstance(key, frozenset):
+        return f"{{{', '.join(sorted(map(label_of, key)))}}}"
+    if isinstance(key, numbers.Integral):
+        return str(int(key))
+    if isinstance(key, numbers.Real) and (number := float(key)) == key:
+        return str(int(number) if number.is_integer() else number)
     return repr(key)
 
 
 def ordered_keys(keys: Collection[Any]) -> tuple[list[Any], tuple[str, ...]]:
-    by_label = {_label(key): key for key in keys}
+    by_label = {label_of(key): key for key in keys}
     if len(by_label) != len(keys):
         raise TypeError("a dict has different keys that print alike, so they cannot be matched")
     labels = sorted(by_label)

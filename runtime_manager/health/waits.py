@@ -49,6 +49,10 @@ class Wait:
     ours: bool
     next_report: float = 0.0
 
+    @property
+    def on_gloo(self) -> bool:
+        return self.group.endswith(":gloo")
+
 
 class Waits:
     def __init__(self, timeout: float) -> None:

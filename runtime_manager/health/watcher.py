@@ -287,8 +287,10 @@ class Watcher:
         place: object
         if ours:
             place = ours if frames.any_in_collective() else None
+        elif all(wait.on_gloo for wait in self._current):
+            place = frames.in_c10d()  # They have been cut, though a newer torch still lists them.
         else:
-            place = frames.in_torch() if self._current else frames.in_c10d()
+            place = frames.in_torch()
         if place is None or place != self._stuck[0]:
             self._stuck = place, self._now
         elif self._now - self._stuck[1] > _STUCK:

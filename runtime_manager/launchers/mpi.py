@@ -97,6 +97,12 @@ def read_hydra(env: Environment) -> Launch | None:
     )
 
 
+def read_bare_size(env: Environment) -> Launch | None:
+    """Half an identity, which must not pass for one process."""
+    size = env.count("PMI_SIZE")
+    return Launch("hydra", world_size=size) if size else None
+
+
 def launcher_process(markers: Iterable[str], proc: Path = Path("/proc")) -> str:
     """Name the process that started this host's ranks, for launchers that give no job id.
 

@@ -24,6 +24,8 @@ _CLUSTER: tuple[Reader, ...] = (
 )
 # Beside a cluster launcher these may be inside it, or left over from the script around it.
 _LOOSE: tuple[Reader, ...] = (plain.read_kubeflow, sagemaker.read_sagemaker, plain.read_variables)
+# These count only where nothing else speaks.
+_REMNANTS: tuple[Reader, ...] = (slurm.read_bare_task, mpi.read_bare_size)
 
 _VARIABLES = (
     allocation.VARIABLES | mpi.VARIABLES | plain.VARIABLES | sagemaker.VARIABLES | slurm.VARIABLES
@@ -48,7 +50,7 @@ def detect(environ: Mapping[str, str], world_size: int | None = None) -> Launch:
         return _choose(cluster, loose, world_size)
     launch = cluster or loose or Launch("none")
     if launch.name == "none" and world_size is None:
-        return replace(launch, hints=slurm.unused_allocation(env))
+        return _first(_REMNANTS, env) or replace(launch, hints=slurm.unused_allocation(env))
     return launch
 
 

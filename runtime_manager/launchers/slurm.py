@@ -40,8 +40,18 @@ def in_step(env: Environment) -> bool:
 
 
 def read_step(env: Environment) -> Launch | None:
-    if not in_step(env):
-        return None
+    return _read_task(env) if in_step(env) else None
+
+
+def read_bare_task(env: Environment) -> Launch | None:
+    """A task whose step's variables were dropped, as by a container. A batch script is task 0."""
+    rank = env.index("SLURM_PROCID")
+    if rank and rank.peek() and not env.text("SLURM_STEP_ID", "SLURM_STEPID"):
+        return _read_task(env)
+    return None
+
+
+def _read_task(env: Environment) -> Launch:
     tasks = env.count("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     local_rank, node_rank = env.index("SLURM_LOCALID"), env.index("SLURM_NODEID")
     doubt = None

@@ -27,11 +27,19 @@ def _move(item: Any, device: torch.device) -> Any:
         return item
     if isinstance(item, PackedSequence):  # a named tuple whose batch_sizes must stay on the CPU
         return cast(Any, item).to(device)
+    if type(item) is dict:  # without `copy`, which torch.compile cannot trace
+        return {key: _move(value, device) for key, value in item.items()}
+    if type(item) is list:
+        return [_move(value, device) for value in item]
     if isinstance(item, (dict, UserDict, ChainMap)):
-        # A copy keeps what a constructor would lose: a default factory, a tokenizer's offsets.
-        mapping = copy.copy(item)
-        for key, value in item.items():
-            mapping[key] = _move(value, device)
+        values = {key: _move(value, device) for key, value in item.items()}
+        try:
+            # A copy keeps what a constructor would lose: a default factory, a tokenizer's offsets.
+            mapping = copy.copy(item)
+            for key, value in values.items():
+                mapping[key] = value
+        except (TypeError, NotImplementedError):  # immutable
+            return type(item)(values)
         return mapping
     if dataclasses.is_dataclass(item) or isinstance(item, SimpleNamespace):
         return _move_attributes(item, device)
@@ -41,10 +49,10 @@ def _move(item: Any, device: torch.device) -> Any:
         moved.extend(_move(value, device) for value in item)
         return moved
     if isinstance(item, (tuple, set, frozenset)):
-        values = [_move(value, device) for value in item]
-        if all(new is old for new, old in zip(values, item, strict=True)):
+        members = [_move(value, device) for value in item]
+        if all(new is old for new, old in zip(members, item, strict=True)):
             return item
-        return getattr(type(item), "_make", type(item))(values)
+        return getattr(type(item), "_make", type(item))(members)
     if callable(getattr(type(item), "to", None)):  # graph batches and the like: often in place
         return copy.copy(item).to(device)
     return _move_mapping(item, device) if isinstance(item, Mapping) else item

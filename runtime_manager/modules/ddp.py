@@ -50,9 +50,13 @@ def wrap_ddp(module: nn.Module, group: Group, **kwargs: Any) -> DistributedDataP
     ddp = DistributedDataParallel(module, **kwargs)
     channel = channel_of(group)
     plain = kwargs.keys().isdisjoint(("device_mesh", "mixed_precision"))
+    # With unused parameters, ranks reach a bucket at different points of backward. A hook that
+    # waits there could deadlock with the model's own collectives, and gloo's does not wait.
+    in_step = not (ddp.find_unused_parameters or ddp.static_graph)
     if (
         on_cpu
         and plain
+        and in_step
         and channel.in_shared_memory
         and not torch_compat.ddp_reduces_in_python(ddp)
     ):

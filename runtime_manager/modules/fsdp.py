@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -28,6 +28,7 @@ from runtime_manager.modules.memory import lend, relocate
 from runtime_manager.modules.source import Source, report_on
 from runtime_manager.modules.together import Call
 from runtime_manager.torch_compat import convert_tensors, is_dtensor
+from runtime_manager.transport.buffers import buckets, padded
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
 _Module = TypeVar("_Module", bound=nn.Module)
 
 _BUCKET_BYTES = 8 * 2**20
-_ALIGNMENT = 16  # the widest dtype
 
 
 def wrap_fsdp(
@@ -81,12 +81,13 @@ def wrap_fsdp(
         with call.step():
             relocate(whole, lambda e: (source.device_for(e, device), e.tensor.dtype), undo)
             _shard_empty(module, _units(module, classes, sharded), sharded, mesh, device, kwargs)
-            sizes = [_aligned(entry.tensor) for entry in sharded]
+            sizes = [padded(entry.tensor.nbytes) for entry in sharded]
             capacity = max([min(sum(sizes), _BUCKET_BYTES), *sizes])
             buffer = torch.empty(capacity, dtype=torch.uint8, device=device)
 
         overwrite(group, [entry.tensor for entry in whole], src=source.rank, key=call.title)
-        for bucket in _buckets(sharded, capacity):
+        for run in buckets(sizes, capacity):
+            bucket = sharded[run.start : run.stop]
             values = _carve(buffer, bucket)
             if group.rank == source.rank:
                 for entry, value in zip(bucket, values, strict=True):
@@ -229,30 +230,13 @@ def _shard_empty(
     )
 
 
-def _aligned(tensor: Tensor) -> int:
-    return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-
-
-def _buckets(entries: list[Entry], capacity: int) -> Iterator[list[Entry]]:
-    bucket: list[Entry] = []
-    used = 0
-    for entry in entries:
-        if used + _aligned(entry.tensor) > capacity:
-            yield bucket
-            bucket, used = [], 0
-        bucket.append(entry)
-        used += _aligned(entry.tensor)
-    if bucket:
-        yield bucket
-
-
 def _carve(buffer: Tensor, bucket: list[Entry]) -> list[Tensor]:
     """Return views of `buffer` with the dtypes and shapes of the bucket's tensors."""
     views, start = [], 0
     for entry in bucket:
         tensor = entry.tensor
         views.append(buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape))
-        start += _aligned(tensor)
+        start += padded(tensor.nbytes)
     return views
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from runtime_manager.modules.inventory import Entry, extent, overlapping
 from runtime_manager.torch_compat import swap_contents
+from runtime_manager.transport.buffers import is_expanded
 
 Target = tuple[torch.device, torch.dtype]
 
@@ -48,10 +49,7 @@ def _new_data(tensors: list[Tensor], device: torch.device, dtype: torch.dtype) -
     def convert(tensor: Tensor) -> Tensor:
         if tensor.is_meta:
             return torch.empty_like(tensor, device=device, dtype=dtype)
-        expanded = any(
-            n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        return tensor.to(device, dtype, copy=expanded)  # an expanded tensor cannot be written
+        return tensor.to(device, dtype, copy=is_expanded(tensor))
 
     first = tensors[0].detach()
     if len(tensors) == 1:

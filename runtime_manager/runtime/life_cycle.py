@@ -228,6 +228,7 @@ class LifeCycle(Identity, Collectives):
             else:
                 raised = session.unheard_failure()
                 self._error = raised or session.failure()
+        session.groups.begin_closing()
         for hook in self._shutdown_hooks[::-1]:
             try:
                 hook(self)

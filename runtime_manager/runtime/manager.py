@@ -268,7 +268,11 @@ class DistributedRuntime(LifeCycle):
 
     def warn_if_reduced_precision(self, device: _DeviceLike = None) -> bool:
         """Probe once a device, and warn at most once a process. A failed probe raises nothing."""
-        return precision.warn_if_reduced_precision(self._device_or_own(device))
+        try:
+            probed = self._device_or_own(device)
+        except RuntimeError:  # There is no such device, or none yet.
+            return False
+        return precision.warn_if_reduced_precision(probed)
 
     def _device_or_own(self, device: _DeviceLike) -> torch.device:
         return self.device if device is None else torch.device(device)
@@ -288,7 +292,9 @@ class DistributedRuntime(LifeCycle):
     def worker_init_fn(self, worker_id: int) -> None:
         """For a DataLoader: shield its workers from `stop_signals`.
 
-        Workers that start during a run are shielded already, so passing this is optional.
+        Workers that start during a run are shielded already, so only earlier ones need this.
         """
         if legacy := children.inherited():
             legacy.shield()
+        else:
+            children.shield_before_run(self.config.stop_signals)

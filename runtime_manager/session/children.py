@@ -7,6 +7,7 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -53,6 +54,24 @@ class Legacy:
         # At exit, multiprocessing ends workers with SIGTERM and waits for them.
         if self.lifeline.poll():
             os._exit(0)
+
+
+def shield_before_run(stop_signals: Iterable[str]) -> None:
+    """For a worker that is older than its rank's run, and so has no lifeline."""
+
+    def exit_when_the_rank_says(rank: int) -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != rank:
+            pass
+        os._exit(0)
+
+    for name in stop_signals:
+        if name != "SIGTERM":
+            signal.signal(signal.Signals[name], lambda *_: None)
+        elif hasattr(signal, "sigwaitinfo"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            threading.Thread(
+                None, exit_when_the_rank_says, None, [os.getppid()], daemon=True
+            ).start()
 
 
 def note_lingering(groups: Iterable[object]) -> None:

@@ -6,6 +6,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 import torch
 
@@ -71,6 +72,13 @@ def cores_digest() -> str:
     return hashlib.blake2b(repr(sorted(usable_cores())).encode(), digest_size=4).hexdigest()
 
 
+def _may_have_second_threads() -> bool:
+    try:
+        return Path("/sys/devices/system/cpu/smt/active").read_text().strip() != "0"
+    except OSError:
+        return True
+
+
 @contextmanager
 def share_cores(sharers: int) -> Iterator[None]:
     """Give torch this rank's share of the cores, unless the user chose a thread count."""
@@ -79,7 +87,8 @@ def share_cores(sharers: int) -> Iterator[None]:
         os.environ.get(name, "").strip() for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
     )
     # Torch's default is the number of cores, with or without their second threads.
-    chosen = chosen or before not in (cores, cores // 2, machine, machine // 2)
+    halves = (cores // 2, machine // 2) if _may_have_second_threads() else ()
+    chosen = chosen or before not in (cores, machine, *halves)
     share = max(1, min(before, cores) // sharers)
     if chosen or share == before:
         yield

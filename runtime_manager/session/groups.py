@@ -59,6 +59,7 @@ class Groups:
         self._meshes: dict[tuple[tuple[str, int], ...], DeviceMesh] = {}
         self._made: list[dist.ProcessGroup] = []
         self._refusal: Callable[[], Exception] | None = None
+        self._closing = False
         everyone = tuple(range(topology.world_size))
         self.world = self._add("world", everyone, "", self.process_group)
         self.channel = self._channels["world"]
@@ -120,11 +121,13 @@ class Groups:
             self._named[name] = group
         return group
 
-    def find(self, which: str | dist.ProcessGroup | Group) -> Group | None:
+    def find(self, which: object) -> Group | None:
         if isinstance(which, Group):
             return which
         if isinstance(which, dist.ProcessGroup):
             return self._wrap(which)
+        if isinstance(which, int) and which == dist.GroupMember.NON_GROUP_MEMBER:
+            return None
         if not isinstance(which, str):
             raise TypeError(f"expected a name or a ProcessGroup that has this rank, not {which!r}")
         if which not in self._named:
@@ -183,6 +186,11 @@ class Groups:
         finally:
             self.absent = None
             self._place_obstacles()
+
+    def begin_closing(self) -> None:
+        self._closing = True
+        for channel in self._channels.values():
+            channel.begin_closing()
 
     def refuse_all(self, refusal: Callable[[], Exception]) -> None:
         self._refusal = refusal
@@ -262,6 +270,8 @@ class Groups:
             checked=self.config.check_collectives,
         )
         channel.on_failure = self._on_failure
+        if self._closing:
+            channel.begin_closing()
         kind = self._device.type
         if kind != "cpu" and getter is not None:
             backend = self.topology.backend

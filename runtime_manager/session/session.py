@@ -120,6 +120,7 @@ class Session:
         config = self.config
         if self.topology.world_size > 1:
             self._default.destroy()  # A one-rank group, made before this config was given.
+            torch_compat.start_recorder()
         assembly = self._assemble()
         self._watch(stack, assembly)
         try:

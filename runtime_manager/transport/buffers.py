@@ -35,6 +35,14 @@ def is_dense(tensor: Tensor) -> bool:
     )
 
 
+def is_expanded(tensor: Tensor) -> bool:
+    """Whether elements share memory, so that the tensor cannot be written."""
+    return not tensor.is_contiguous() and any(
+        stride == 0 and length > 1
+        for stride, length in zip(tensor.stride(), tensor.shape, strict=True)
+    )
+
+
 def dense(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """The values as a dense tensor without a graph: the same memory if it qualifies."""
     if tensor.requires_grad:
@@ -118,11 +126,11 @@ def parts(buffer: Tensor, sizes: Sequence[int]) -> Iterator[Tensor]:
         offset += padded(size)
 
 
-def buckets(sizes: Sequence[int]) -> Iterator[range]:
-    """Runs of indices whose sizes fit `BUCKET_BYTES` together. A larger item is alone."""
+def buckets(sizes: Sequence[int], capacity: int = BUCKET_BYTES) -> Iterator[range]:
+    """Runs of indices whose sizes fit `capacity` together. A larger item is alone."""
     start = total = 0
     for index, size in enumerate(sizes):
-        if index > start and total + size > BUCKET_BYTES:
+        if index > start and total + size > capacity:
             yield range(start, index)
             start, total = index, 0
         total += size

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from tests.collectives.cases import Pair, assert_same
 
@@ -159,3 +160,29 @@ def test_a_sub_group_has_its_own_ranks(manager):
         assert group.all_reduce(big, "max").unique().tolist() == members[-1:]
         assert [t[0].item() for t in group.all_to_all([big] * len(members))] == members
     manager.barrier()
+
+
+def test_tensors_keep_their_attributes(manager):
+    layer = torch.nn.Linear(2, 2)
+    layer.scale = torch.nn.Buffer(torch.ones(2))
+    layer.weight.tag = layer.scale.tag = "no decay"
+    for twin in (manager.broadcast(layer), *manager.all_gather_object(layer)):
+        assert twin.weight.tag == twin.scale.tag == "no decay"
+        assert twin.weight.requires_grad and twin.scale.tolist() == [1, 1]
+    assert manager.scatter([layer.scale] * manager.world_size).tag == "no decay"
+
+
+def test_equal_keys_of_different_types_agree(manager):
+    keys = [3, "a", 0.5] if manager.rank else [np.int64(3), np.str_("a"), np.float64(0.5)]
+    for key in (*keys, frozenset("abc" if manager.rank else "cba")):
+        assert manager.all_reduce({key: 1}, key=key) == {key: manager.world_size}
+
+
+def test_forward_mode_and_function_transforms_are_refused(manager):
+    x = torch.ones(2, device=manager.device)
+    for call in (manager.all_reduce, manager.all_gather, manager.reduce_scatter):
+        with forward_ad.dual_level(), pytest.raises(TypeError, match="forward-mode"):
+            call(forward_ad.make_dual(x, x))
+        with pytest.raises(TypeError, match=r"torch\.func"):
+            torch.func.vmap(call)(x[None])
+    assert manager.all_reduce(1) == manager.world_size

@@ -118,3 +118,10 @@ def test_launcher_process_is_found_past_wrappers(tmp_path):
     process(9_000_001, 9_000_002, None)
     process(9_000_002, 0, "HOME=/\0NOT_PMI_RANK=1\0")
     assert launcher_process(["PMI_RANK"], tmp_path) == "pid9000002@777"
+
+
+def test_what_is_left_of_a_launchers_variables_is_not_one_process():
+    task = {"SLURM_PROCID": "3", "SLURM_NTASKS": "4"}
+    assert (detect(task).rank.get(), detect(task).world_size.get()) == (3, 4)
+    assert detect(task | {"RANK": "0", "WORLD_SIZE": "1"}).name == "env"
+    assert detect({"PMI_SIZE": "2"}).world_size.get() == 2

@@ -6,6 +6,7 @@ from types import MappingProxyType, SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.fx.immutable_collections import immutable_dict
 from torch.nn.utils.rnn import pack_sequence
 
 from runtime_manager.modules.batches import to_device
@@ -108,3 +109,8 @@ def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu():
 )
 def test_other_things_pass_through(item):
     assert to_device([item], META)[0] is item
+
+
+def test_an_immutable_dict():
+    moved = to_device(immutable_dict(x=torch.ones(1)), torch.device("meta"))
+    assert type(moved) is immutable_dict and moved["x"].is_meta

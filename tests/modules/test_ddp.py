@@ -83,20 +83,21 @@ def test_join_matches_plain_ddp(manager, divide):
 
 
 @pytest.mark.distributed(world_size=2, config=cpu)
-def test_sparse_and_unused_gradients_match_plain_ddp(manager):
+@pytest.mark.parametrize("heads", [1, 3])
+def test_sparse_and_unused_gradients_match_plain_ddp(manager, heads):
     class Partly(nn.Module):
         def __init__(self):
             super().__init__()
             self.table = nn.Embedding(5, 4, sparse=True)
-            self.heads = nn.ParameterList([torch.ones(4) for _ in range(3)])
+            self.heads = nn.ParameterList([torch.ones(4) for _ in range(heads)])
 
         def forward(self, index):
-            return self.table(index) * self.heads[manager.rank]
+            return self.table(index) * self.heads[manager.rank % heads]
 
     results = []
     for wrap in (manager.wrap_ddp, DistributedDataParallel):
         torch.manual_seed(0)
-        ddp = wrap(Partly(), find_unused_parameters=True)
+        ddp = wrap(Partly(), find_unused_parameters=heads > 1)
         results.append(train(ddp, [torch.tensor([manager.rank, 3])] * 2))
     torch.testing.assert_close(*results)
 
@@ -134,3 +135,22 @@ def test_unwrap(manager):
     )
     assert manager.unwrap(wrapped) is inner
     assert manager.unwrap(inner) is inner
+
+
+@pytest.mark.distributed(world_size=2, config={**cpu, "timeout": 20})
+def test_unused_parameters_beside_a_collective_in_the_model(manager):
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.scale = nn.Linear(4, 4), nn.Parameter(torch.ones(()))
+            self.auxiliary = nn.Linear(4, 90_000)
+
+        def forward(self, x):
+            extra = self.auxiliary(x).mean() if manager.is_main else 0
+            return manager.local_group.all_gather(self.encoder(x)) * self.scale + extra
+
+    results = []
+    for wrap in (manager.wrap_ddp, DistributedDataParallel):
+        torch.manual_seed(0)
+        results.append(train(wrap(Branching(), find_unused_parameters=True), [torch.ones(2, 4)]))
+    torch.testing.assert_close(*results)

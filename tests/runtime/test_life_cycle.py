@@ -14,7 +14,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from runtime_manager import DistributedRuntime, NotStartedError, PeerError, StartupError
+from runtime_manager import (
+    DistributedRuntime,
+    MismatchError,
+    NotStartedError,
+    PeerError,
+    StartupError,
+)
 from tests.health.faults import assert_blamed, concurrently, values
 
 
@@ -323,3 +329,18 @@ def without_garbage_collection(shared_memory):
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_neither_tensors_nor_groups_wait_for_the_garbage_collector(ranks, shared_memory):
     assert values(run(ranks, without_garbage_collection, shared_memory)) == [0, 0]
+
+
+def leave_with_a_barrier_in_a_hook():
+    manager = DistributedRuntime().start()
+    manager.on_shutdown(lambda manager: manager.barrier())
+    if manager.rank == 1:
+        sys.exit(3)
+    with pytest.raises(MismatchError, match="rank 1  has left the run"):
+        manager.barrier()
+    return "did not pass"
+
+
+def test_the_hook_of_a_rank_that_leaves_lets_no_one_pass(ranks):
+    stayed, left = ranks.run(leave_with_a_barrier_in_a_hook, nproc=2, quick_exit=True)
+    assert (stayed.value, left.exit_code) == ("did not pass", 3)

@@ -56,3 +56,8 @@ def keeps_a_group():
 
 def test_a_group_ends_with_its_run(ranks):
     assert values(ranks.run(keeps_a_group, nproc=2, quick_exit=True)) == [2, 2]
+
+
+@pytest.mark.distributed(world_size=2)
+def test_torchs_group_of_other_ranks_is_none(manager):
+    assert (manager.group(dist.new_group([0])) is None) == (manager.rank == 1)

@@ -1,7 +1,9 @@
 """Ctrl-C, and signals that ask the job to stop."""
 
+import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -138,3 +140,21 @@ def test_stop_signals_need_the_main_thread():
         assert "main thread" in errors[0] and not manager.is_running
     finally:
         DistributedRuntime.reset()
+
+
+def signal_an_older_worker():
+    manager = DistributedRuntime(stop_signals=["SIGTERM", "SIGUSR1"])
+    options = {"num_workers": 1, "worker_init_fn": manager.worker_init_fn}
+    batches = iter(torch.utils.data.DataLoader(range(9), **options))
+    next(batches)
+    (worker,) = multiprocessing.active_children()
+    with manager:
+        subprocess.run(f"kill -TERM {worker.pid}; kill -USR1 {worker.pid}", shell=True, check=True)
+        time.sleep(0.3)
+        survived = [int(next(batches)) for _ in range(5)]
+    signal_an_older_worker.batches = batches  # So that exit has to end the worker.
+    return survived
+
+
+def test_worker_init_fn_shields_a_worker_that_is_older_than_the_run(ranks):
+    assert values(ranks.run(signal_an_older_worker, nproc=1)) == [[1, 2, 3, 4, 5]]
