@@ -220,6 +220,11 @@ def recorder_status() -> list[bytes]:
     return _recordings(entries=False)
 
 
+def recorded_nothing(status: list[bytes]) -> bool:
+    """Either there has been no collective, or the recorder is off."""
+    return not any(b"last_enqueued_collective" in dump for dump in status)
+
+
 def all_completed(status: list[bytes]) -> bool:
     """By the counters, which leave out a call that is still blocked inside NCCL."""
     counters = [c for dump in status for c in json.loads(dump).get("pg_status", {}).values()]

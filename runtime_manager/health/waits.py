@@ -10,7 +10,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, Protocol
 
@@ -25,6 +25,7 @@ _URGENT_STALL = 0.2
 _TRANSFER_STALL = 0.6  # For the last data of a partner that has finished to land.
 _ABORT = 1.0
 _MILLISECONDS = re.compile(r"(\d+) ?ms")
+_ORIGIN = "(from DDP, FSDP or torch.distributed)"
 _TRANSFER = "send or recv"  # In place of a group: no rank reports progress in it.
 
 
@@ -104,18 +105,36 @@ class Waits:
         return [wait] if now - wait.began >= _TRANSFER_STALL else []
 
     def _sample_torch(self, now: float, urgent: bool) -> list[Wait]:
-        # A call that blocks inside NCCL, as the first may, moves only its group's own count.
-        accelerated = filter(torch_compat.can_abort, torch_compat.registered_groups())
-        issued = list(map(torch_compat.collectives_issued, accelerated))
         status = torch_compat.recorder_status()
-        if (status, issued) != self._recorder:
-            self._recorder, self._recorder_changed, self._torch_waits = (status, issued), now, None
+        blind = torch_compat.recorded_nothing(status)
+        groups = torch_compat.registered_groups()
+        place = self.frames.in_torch() if blind and not self.frames.transfer() else None
+        # A call that blocks inside NCCL, as the first may, moves only its group's own count.
+        counted = groups if place else filter(torch_compat.can_abort, groups)
+        issued = list(map(torch_compat.collectives_issued, counted))
+        if (state := (status, issued, place)) != self._recorder:
+            self._recorder, self._recorder_changed, self._torch_waits = state, now, None
         stall = _URGENT_STALL if urgent else min(_STALL, self._timeout / 2)
         if self._torch_waits is None and now - self._recorder_changed >= stall:
-            hidden = issued and self.frames.in_torch()
-            idle = not hidden and torch_compat.all_completed(status)
-            self._torch_waits = [] if idle else list(self._read_recorder())
+            if place:
+                self._torch_waits = self._presume(f"a collective of torch's own {_ORIGIN}")
+            elif torch_compat.all_completed(status) and not (issued and self.frames.in_torch()):
+                self._torch_waits = []
+            else:
+                self._torch_waits = list(self._read_recorder())
         return self._torch_waits or []
+
+    def _limit(self, group_name: str) -> float:
+        return self._timeout if group_name in self.timed_groups else float("inf")
+
+    def _presume(self, call: str) -> list[Wait]:
+        """Each group's latest collective. Only a rank that has not entered it can be blamed."""
+        waits = []
+        for group, key, number in _torch_progress():
+            with contextlib.suppress(KeyError, ValueError):  # Destroyed since.
+                ranks, limit = dist.get_process_group_ranks(group), self._limit(group.group_name)
+                waits.append(Wait(key, number, ranks, call, limit, self._recorder_changed, False))
+        return [wait for wait in waits if wait.number]
 
     def _read_recorder(self) -> Iterator[Wait]:
         common = torch_compat.common_names()
@@ -126,8 +145,8 @@ class Waits:
                     _key(common[groups[name]], backend),
                     number,
                     dist.get_process_group_ranks(groups[name]),
-                    f"torch's own {operation} (from DDP, FSDP or torch.distributed)",
-                    self._timeout if name in self.timed_groups else float("inf"),
+                    f"torch's own {operation} {_ORIGIN}",
+                    self._limit(name),
                     self._recorder_changed,
                     ours=False,
                 )
@@ -136,10 +155,7 @@ class Waits:
         """The waits of which one has met torch's own limit: each group's latest collective."""
         limit = int(found[1]) / 1000 if (found := _MILLISECONDS.search(str(error))) else 0.0
         call = "a collective of torch's own, at the timeout of its process group"
-        return [
-            Wait(key, number, dist.get_process_group_ranks(group), call, limit, now - limit, False)
-            for group, key, number in _torch_progress()
-        ]
+        return [replace(wait, limit=limit, began=now - limit) for wait in self._presume(call)]
 
     def progress(self) -> dict[str, int]:
         """How many collectives this rank has entered, in each group."""

@@ -65,10 +65,11 @@ class Case:
     transport: str = "shared"
     adopted: bool = False
     nproc: int = 3
+    recorder: bool = True
 
     def __str__(self):
         words = [self.fault, self.place, f"rank{self.victim}of{self.nproc}", self.transport]
-        return "-".join(words + ["adopted"] * self.adopted)
+        return "-".join(words + ["adopted"] * self.adopted + ["blind"] * (not self.recorder))
 
 
 def prepare(manager, place, victim):
@@ -113,6 +114,8 @@ def strike(fault, release):
 
 
 def faulty_rank(case, release):
+    if not case.recorder:
+        os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     if case.adopted:
         dist.init_process_group("gloo", timeout=timedelta(minutes=5))
     limits = {"absent": {"timeout": LIMIT}, "freeze": {"heartbeat_timeout": LIMIT}}

@@ -40,6 +40,10 @@ CASES += [
     Case("absent", "ddp", 1, "torch", adopted=True),
     Case("kill", "collective", 0, adopted=True),
     # Torch's recorder sees none of these waits.
+    *(
+        Case(fault, "ddp", 1, "torch", True, recorder=False)
+        for fault in ("leave", "freeze", "absent")
+    ),
     Case("leave", "recv", 1),
     Case("freeze", "recv", 1, adopted=True),
     Case("kill", "new_group", 1),

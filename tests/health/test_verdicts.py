@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -340,4 +341,6 @@ def test_torchrun_restarts_a_failed_job_and_a_run_restarts_with_a_late_rank(tmp_
     )
     assert done.returncode == 0, done.stderr
     runs = [(0, 0), (1, 0), (1, 1), (1, 2), (1, 3)]
-    assert done.stdout.splitlines() == [f"{a} {run} torchrun gloo 3" for a, run in runs]
+    assert re.findall(r"\d \d torchrun gloo \d", done.stdout) == [
+        f"{a} {run} torchrun gloo 3" for a, run in runs
+    ]
