@@ -7,7 +7,9 @@ nox.options.reuse_venv = "yes"
 nox.options.default_venv_backend = "virtualenv"
 
 TORCH = "torch==2.13.0"
-SUITE = ["pytest", "-m", "not gpu and not workloads", "--numprocesses=2", "--dist=loadfile"]
+# In the order of the folders, so that the longest file, of real launchers, does not come last.
+WORKERS = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
+SUITE = ["pytest", "-m", "not gpu and not workloads", *WORKERS]
 PEERS = ["accelerate", "lightning-fabric"]
 
 
@@ -42,6 +44,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Strict mypy, on the source."""
+    session.install("--no-compile", TORCH)  # Only read, never imported.
     install(session, "mypy~=2.5.0", "types-tqdm", "pytest", "hypothesis")
     session.run("mypy")
 

@@ -67,7 +67,7 @@ def saved(out):
     return torch.load(out / checkpoint.NAME)
 
 
-def test_it_learns():
+def test_it_learns(quick_start):
     with process(*DEMO, "--nproc", 2) as run:
         stdout, stderr = run.communicate(timeout=170)
     assert run.returncode == 0, stderr
@@ -75,10 +75,9 @@ def test_it_learns():
     assert "300/300" in stderr
 
 
-def test_rank_counts_agree(demo, quick_start):
+def test_rank_counts_agree(demo):
+    """`clusters/` compares the real launchers with one rank."""
     losses = [val_loss(demo(nproc, "--steps", 20).out) for nproc in (1, 2, 3, 4)]
-    with process(*torchrun(2), *DEMO, "--steps", 20) as run:
-        losses.append(val_loss(run.communicate(timeout=120)[0]))
     assert max(losses) - min(losses) < 1e-4
 
 

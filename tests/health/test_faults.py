@@ -46,7 +46,7 @@ CASES += [
     ),
     Case("leave", "recv", 1),
     Case("freeze", "recv", 1, adopted=True),
-    Case("kill", "new_group", 1),
+    Case("kill", "new_group", 1, nproc=2),  # A third could be left dialling, and have to exit.
     # Ranks 9 and 10 hear of the others through rank 1.
     Case("raise", "collective", 10, "torch", nproc=11),
     Case("kill", "collective", 1, nproc=11),

@@ -313,7 +313,7 @@ def test_a_collective_in_another_thread_is_woken(ranks):
     assert run(ranks, fails_in_a_thread, nproc=2)[0].value == [(1,)]
 
 
-def test_torchrun_restarts_a_failed_job_and_a_run_restarts_with_a_late_rank(tmp_path):
+def test_torchrun_restarts_a_failed_job_and_a_run_restarts_with_a_late_rank(quick_start, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(
         textwrap.dedent("""
