@@ -302,6 +302,11 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> N
     module._apply(convert)
 
 
+def is_scripted(module: nn.Module) -> bool:
+    """TorchScript is being removed."""
+    return isinstance(module, getattr(sys.modules.get("torch.jit"), "ScriptModule", ()))
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     """Recognise a DTensor without the cost of importing its package."""
     package = sys.modules.get("torch.distributed.tensor")

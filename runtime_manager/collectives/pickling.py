@@ -82,7 +82,10 @@ def dumps(obj: Any) -> tuple[bytes, list[Tensor]]:
     file = io.BytesIO()
     pickler = _Pickler(file, 5)
     pickler.tensors = []
-    pickler.dump(obj)
+    try:
+        pickler.dump(obj)
+    except AttributeError as error:  # For a lambda, and Python 3.13's text does not say "pickle".
+        raise pickle.PicklingError(f"cannot pickle it: {error}") from error
     return file.getvalue(), pickler.tensors
 
 

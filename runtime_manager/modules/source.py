@@ -15,6 +15,7 @@ from runtime_manager.errors import PlacementError
 from runtime_manager.modules.initialise import Init, initialise
 from runtime_manager.modules.inventory import Entry, refuse_unfillable, refuse_unplaceable, survey
 from runtime_manager.modules.together import Call, list_names
+from runtime_manager.torch_compat import is_scripted
 
 
 def check_src(src: object, group: Group) -> int:
@@ -73,7 +74,7 @@ class Source:
         entries = survey(module, self.attributes)
         refuse_unfillable(entries)
         for submodule in module.modules():
-            scripted = isinstance(submodule, torch.jit.ScriptModule)
+            scripted = is_scripted(submodule)
             if scripted and any(entry.tensor.is_meta for entry in survey(submodule)):
                 raise PlacementError(
                     "A TorchScript module cannot leave meta in place. Script it after this call."

@@ -61,6 +61,7 @@ class LifeCycle(Identity, Collectives):
         self._forked = False
         self._watches_process = False
         self._has_finalizer = False
+        self._failed_exit: Callable[[], SystemExit | None] = lambda: None
         self._excepthook: ExitStack = ExitStack()
         # The groups of one rank that has not started, and the state that they were made for.
         self._alone: tuple[Groups, dict[Any, Any], object] | None = None
@@ -285,13 +286,14 @@ class LifeCycle(Identity, Collectives):
         if multiprocessing.parent_process() is not None and not self._has_finalizer:
             # Such a process skips sys.excepthook, and atexit too if it was forked.
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=_BEFORE_OTHERS)
+            self._failed_exit = children.watch_own_exit()
             self._has_finalizer = True
         atexit.unregister(self._at_exit)  # Registered anew, to run before libraries loaded since.
         atexit.register(self._at_exit)
 
     def _at_exit(self) -> None:
         try:
-            self._shut_down(self._error or sys.exc_info()[1])
+            self._shut_down(self._error or sys.exc_info()[1] or self._failed_exit())
         except DistributedRuntimeError as error:
             logger.error("%s: %s", type(error).__name__, error)
 

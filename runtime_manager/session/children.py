@@ -7,6 +7,7 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -72,6 +73,19 @@ def shield_before_run(stop_signals: Iterable[str]) -> None:
             threading.Thread(
                 None, exit_when_the_rank_says, None, [os.getppid()], daemon=True
             ).start()
+
+
+def watch_own_exit() -> Callable[[], SystemExit | None]:
+    """In a process of multiprocessing, newer Pythons drop the exception before exit hooks run."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_bootstrap":
+        frame = frame.f_back
+
+    def failure() -> SystemExit | None:
+        status = frame.f_locals.get("exitcode") if frame else None
+        return SystemExit(status) if status else None
+
+    return failure
 
 
 def note_lingering(groups: Iterable[object]) -> None:

@@ -207,6 +207,8 @@ REFUSED = {
 @two_ranks
 @pytest.mark.parametrize("cause", REFUSED)
 def test_one_ranks_refusal_reaches_all(manager, cause):
+    if cause == "TorchScript" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     model = build(meta=not manager.is_main)
     if manager.rank == 1:
         REFUSED[cause](model)

@@ -114,4 +114,6 @@ def test_a_rank_that_multiprocessing_started_shuts_down_at_exit(ranks, tmp_path,
     outcomes = ranks.run(ranks_of_multiprocessing, fails, tmp_path, nproc=2, quick_exit=True)
     assert values(outcomes) == [int(fails)] * 2
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["1" if fails else "None"] * 2
-    assert not fails or "ZeroDivisionError" in (tmp_path / "error1").read_text()
+    if fails:
+        cause = "ZeroDivisionError" if sys.version_info < (3, 12, 4) else "exited with status 1"
+        assert cause in (tmp_path / "error1").read_text()
