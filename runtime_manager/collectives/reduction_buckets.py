@@ -48,13 +48,12 @@ def reduce_inline(
     elif op == "mean" and (scale := mean_scale(bucket.result, len(rows))) != 1:
         rows = [row * scale for row in rows]
     combine, count = COMBINE["sum" if op == "mean" else op], len(rows)
-    if count == 1:
-        result = rows[0].clone() if out is None else out.copy_(rows[0])
+    if out is not None:  # Only without weights, so there is a row from each of several ranks.
+        result = combine(rows[0], rows[1], out=out)
     else:
-        result = combine(rows[0], rows[1]) if out is None else combine(rows[0], rows[1], out=out)
-    if count > 2:
-        for row in rows[2:]:
-            combine(result, row, out=result)
+        result = combine(rows[0], rows[1]) if count > 1 else rows[0].clone()
+    for row in rows[2:]:
+        combine(result, row, out=result)
     if op == "mean" and shares is None:
         result.div_(_divisor(count * scale, bucket.working))
     return result
