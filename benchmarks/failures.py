@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import DistributedRuntime
-from runtime_manager.health import Entry, Waits, Watcher, call_roll
-from runtime_manager.health.link import Link
-from runtime_manager.local_ranks import RankServer
+from runtime_manager.rendezvous import Entry, call_roll
+from runtime_manager.rendezvous.link import Link
+from runtime_manager.spawn import RankServer
+from runtime_manager.watchdog import Waits, Watcher
 
 RANKS, VICTIM, REPEATS = 3, 1, 3
 TIMEOUT, HEARTBEAT_TIMEOUT = 5.0, 2.0

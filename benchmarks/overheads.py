@@ -21,7 +21,7 @@ import torch.distributed as dist
 from benchmarks.timing import duration, race, summary, table
 from benchmarks.workloads import many_parameters
 from runtime_manager import DistributedRuntime, launch
-from runtime_manager.local_ranks import RankServer
+from runtime_manager.spawn import RankServer
 
 Row = tuple[str, str, str]
 

@@ -33,17 +33,17 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from runtime_manager.collectives import Group
+    from runtime_manager.comm import Group
     from runtime_manager.config import RuntimeConfig
-    from runtime_manager.local_ranks import launch
     from runtime_manager.runtime import DistributedRuntime
+    from runtime_manager.spawn import launch
 else:
     # Loaded on first use: pytest imports this package for the plugin, and must not pay for torch.
     _HOMES = {
         "DistributedRuntime": "runtime",
-        "Group": "collectives",
+        "Group": "comm",
         "RuntimeConfig": "config",
-        "launch": "local_ranks",
+        "launch": "spawn",
     }
 
     def __getattr__(name: str) -> object:

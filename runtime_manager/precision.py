@@ -18,13 +18,13 @@ from typing import Any, Literal, TypeVar, cast
 
 import torch
 
-from runtime_manager.errors import ConfigError, ReducedPrecisionWarning
-from runtime_manager.torch_compat import (
+from runtime_manager.compat.torch_api import (
     get_fp32_precision,
     keep_compiler_determinism,
     old_precision_api,
     set_fp32_precision,
 )
+from runtime_manager.errors import ConfigError, ReducedPrecisionWarning
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

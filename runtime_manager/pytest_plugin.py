@@ -29,7 +29,7 @@ import pytest
 from runtime_manager.errors import PeerError
 
 if TYPE_CHECKING:
-    from runtime_manager.local_ranks import Outcome, RankServer
+    from runtime_manager.spawn import Outcome, RankServer
 
 _USAGE = "distributed(world_size=2, timeout=120, config=None)"
 _SIZE_ARGUMENT = "_distributed_world_size"
@@ -102,7 +102,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
             pytest.fail(_NO_MANAGER, pytrace=False)
         return None
 
-    from runtime_manager.local_ranks import managed
+    from runtime_manager.spawn import managed
 
     options = _read(marker)
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
@@ -129,7 +129,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
 
 
 def _server(config: pytest.Config) -> RankServer:
-    from runtime_manager.local_ranks.client import RUNTIME_MODULES, TRAINING_MODULES, RankServer
+    from runtime_manager.spawn.client import RUNTIME_MODULES, TRAINING_MODULES, RankServer
 
     server = config.stash.get(_SERVER, None)
     if server is None or not server.alive:
@@ -141,7 +141,7 @@ def _server(config: pytest.Config) -> RankServer:
 
 
 def _conclude(item: pytest.Function, outcomes: list[Outcome], seconds: float | None) -> None:
-    from runtime_manager.local_ranks.outcome import failure_error, first_cause, timeout_error
+    from runtime_manager.spawn.outcome import failure_error, first_cause, timeout_error
 
     __tracebackhide__ = True
     error: BaseException
@@ -166,7 +166,7 @@ def _conclude(item: pytest.Function, outcomes: list[Outcome], seconds: float | N
 def _describe(item: pytest.Function) -> _Test:
     import cloudpickle
 
-    from runtime_manager.local_ranks.shipping import loaded_specs
+    from runtime_manager.spawn.serialization import loaded_specs
 
     __tracebackhide__ = True
 

@@ -23,8 +23,8 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import CollectiveTimeoutError, DistributedRuntime, PeerError, StartupError
-from runtime_manager.local_ranks import RankServer
-from runtime_manager.session import Session
+from runtime_manager.lifecycle import Session
+from runtime_manager.spawn import RankServer
 
 FAULTS = ("none", "raise", "exit", "leave", "kill", "stop", "absent")
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from runtime_manager.local_ranks import RankServer
+from runtime_manager.spawn import RankServer
 
 
 @pytest.fixture(scope="session")

@@ -16,9 +16,9 @@ from runtime_manager.errors import (
     ReducedPrecisionWarning,
     StartupError,
 )
-from tests.health.faults import assert_blamed, values
 from tests.modules.models import Block, assert_same, build, copy_reference, in_double, tensors
 from tests.modules.test_fsdp import BATCHES, CLOSE, adam, train, trained_alone
+from tests.watchdog.faults import assert_blamed, values
 
 pytestmark = pytest.mark.gpu
 

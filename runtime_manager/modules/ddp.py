@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runtime_manager import torch_compat
-from runtime_manager.collectives import Channel, Group, channel_of, reduce_value
+from runtime_manager.comm import Channel, Group, channel_of, reduce_value
+from runtime_manager.compat import torch_api
 from runtime_manager.errors import CollectiveTimeoutError, PeerError, PlacementError
 from runtime_manager.modules.inventory import registered
 from runtime_manager.modules.together import Call
@@ -33,7 +33,7 @@ def wrap_ddp(module: nn.Module, group: Group, **kwargs: Any) -> DistributedDataP
             if entry.tensor.is_meta:
                 raise PlacementError(f"{entry.name!r} is on meta. Call place_module first.")
         # DDP pairs tensors by position, and checks neither buffers nor order.
-        ignored = torch_compat.ignored_by_ddp(module)
+        ignored = torch_api.ignored_by_ddp(module)
         layout = {
             entry.name: f"{entry.tensor.dtype} {list(entry.tensor.shape)} at position {position}, "
             f"requires_grad={entry.tensor.requires_grad}"
@@ -58,7 +58,7 @@ def wrap_ddp(module: nn.Module, group: Group, **kwargs: Any) -> DistributedDataP
         and plain
         and in_step
         and channel.in_shared_memory
-        and not torch_compat.ddp_reduces_in_python(ddp)
+        and not torch_api.ddp_reduces_in_python(ddp)
     ):
         _GradientRouter(ddp, channel)
     return ddp
@@ -69,7 +69,7 @@ def unwrap(module: nn.Module) -> nn.Module:
     while True:
         if isinstance(module, DistributedDataParallel):
             module = module.module
-        elif (original := torch_compat.uncompiled(module)) is not None:
+        elif (original := torch_api.uncompiled(module)) is not None:
             module = original
         else:
             return module
@@ -105,8 +105,8 @@ class _GradientRouter:
             work = ddp.process_group.allreduce([gradients / ddp.process_group.size()])
             return work.get_future().then(lambda done: done.value()[0])
         weight = None
-        if torch_compat.ddp_averages_active_ranks(ddp):
-            weight = float(torch_compat.in_backward())  # A rank that has joined only shadows it.
+        if torch_api.ddp_averages_active_ranks(ddp):
+            weight = float(torch_api.in_backward())  # A rank that has joined only shadows it.
         try:
             method = "DDP's gradient all-reduce"
             reduce_value(self._channel, method, None, gradients.detach(), "mean", weight, True)

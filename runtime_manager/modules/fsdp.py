@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from runtime_manager.collectives import Group, overwrite
+from runtime_manager.comm import Group, overwrite
+from runtime_manager.comm.backends.buffers import buckets, padded
+from runtime_manager.compat.torch_api import convert_tensors, is_dtensor
 from runtime_manager.errors import PlacementError
 from runtime_manager.modules.inventory import (
     Entry,
@@ -27,8 +29,6 @@ from runtime_manager.modules.inventory import (
 from runtime_manager.modules.memory import lend, relocate
 from runtime_manager.modules.source import Source, report_on
 from runtime_manager.modules.together import Call
-from runtime_manager.torch_compat import convert_tensors, is_dtensor
-from runtime_manager.transport.buffers import buckets, padded
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

@@ -10,8 +10,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from runtime_manager.compat.torch_api import is_dtensor
 from runtime_manager.errors import PlacementError
-from runtime_manager.torch_compat import is_dtensor
 
 # An "attribute" is a tensor that a module holds without registering it. A "derived" one is
 # recomputed before each forward, by torch's weight_norm, spectral_norm or pruning hooks.

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
+from runtime_manager.comm.backends.buffers import is_expanded
+from runtime_manager.compat.torch_api import swap_contents
 from runtime_manager.modules.inventory import Entry, extent, overlapping
-from runtime_manager.torch_compat import swap_contents
-from runtime_manager.transport.buffers import is_expanded
 
 Target = tuple[torch.device, torch.dtype]
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from runtime_manager.collectives import Group, overwrite
+from runtime_manager.comm import Group, overwrite
 from runtime_manager.errors import MismatchError, PlacementError
 from runtime_manager.modules.inventory import (
     Entry,

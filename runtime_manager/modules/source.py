@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from runtime_manager.collectives import Group
+from runtime_manager.comm import Group
+from runtime_manager.compat.torch_api import is_scripted
 from runtime_manager.errors import PlacementError
 from runtime_manager.modules.initialise import Init, initialise
 from runtime_manager.modules.inventory import Entry, refuse_unfillable, refuse_unplaceable, survey
 from runtime_manager.modules.together import Call, list_names
-from runtime_manager.torch_compat import is_scripted
 
 
 def check_src(src: object, group: Group) -> int:

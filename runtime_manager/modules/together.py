@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from runtime_manager.collectives import Group, compare
+from runtime_manager.comm import Group, compare
 from runtime_manager.errors import (
     CollectiveTimeoutError,
     MismatchError,

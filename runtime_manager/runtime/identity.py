@@ -8,11 +8,11 @@ from typing import TypeVar
 import torch
 from torch.utils.data import get_worker_info
 
+from runtime_manager.cluster import Topology, collective_device, resolve
 from runtime_manager.config import RuntimeConfig, effective_config
 from runtime_manager.errors import NotStartedError
-from runtime_manager.session import DefaultGroup, Session, children
-from runtime_manager.session.environment import visible_accelerators
-from runtime_manager.topology import Topology, collective_device, resolve
+from runtime_manager.lifecycle import DefaultGroup, Session, children
+from runtime_manager.lifecycle.environment import visible_accelerators
 
 _T = TypeVar("_T")
 

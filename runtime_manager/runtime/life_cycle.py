@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 from torch.utils.data import get_worker_info
 from typing_extensions import Self
 
-from runtime_manager.collectives import Channel, Collectives
+from runtime_manager.comm import Channel, Collectives
 from runtime_manager.errors import DistributedRuntimeError, NotStartedError
+from runtime_manager.lifecycle import Groups, Session, StopRequest, children
 from runtime_manager.runtime.identity import Identity
-from runtime_manager.session import Groups, Session, StopRequest, children
 
 logger = logging.getLogger("runtime_manager")
 

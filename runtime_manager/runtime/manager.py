@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from runtime_manager import precision, seeding
-from runtime_manager.collectives import Group, find_flag
+from runtime_manager.comm import Group, find_flag
+from runtime_manager.compat.torch_api import eager_only
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import ConfigError
+from runtime_manager.lifecycle import children, main_rank
 from runtime_manager.modules import batches, ddp, fsdp, placement
 from runtime_manager.runtime import logs, settings
 from runtime_manager.runtime.life_cycle import LifeCycle
-from runtime_manager.session import children, main_rank
-from runtime_manager.torch_compat import eager_only
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

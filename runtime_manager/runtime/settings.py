@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from runtime_manager.cluster import Topology
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import ConfigError
-from runtime_manager.topology import Topology
 
 
 def merge(config: object, fields: Mapping[str, Any]) -> RuntimeConfig:

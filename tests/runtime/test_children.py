@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from runtime_manager import DistributedRuntime, NotStartedError, PeerError
-from tests.health.faults import concurrently, values
 from tests.runtime.probe import Probe
+from tests.watchdog.faults import concurrently, values
 
 NO_LAUNCHER = dict.fromkeys(
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "_RUNTIME_MANAGER_LAUNCH")

@@ -21,7 +21,7 @@ from runtime_manager import (
     PeerError,
     StartupError,
 )
-from tests.health.faults import assert_blamed, concurrently, values
+from tests.watchdog.faults import assert_blamed, concurrently, values
 
 
 def run(ranks, function, *args, nproc=2, **options):

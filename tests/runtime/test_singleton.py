@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import ConfigError, DistributedRuntime, NotStartedError, RuntimeConfig
-from tests.health.faults import values
+from tests.watchdog.faults import values
 
 CONSTANTS = (
     *("rank", "local_rank", "world_size", "local_world_size", "node_rank", "num_nodes"),

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
+from runtime_manager.cluster.launchers import is_launcher_variable
 from runtime_manager.config import PREFIX, effective_config
-from runtime_manager.launchers import is_launcher_variable
 from runtime_manager.runtime import DistributedRuntime
 
 _PREFIXES = (PREFIX, "NCCL_", "GLOO_")

@@ -1,0 +1,21 @@
+"""Pure decisions: config, process group and environment in; who and where this rank is out."""
+
+from runtime_manager.cluster.devices import backend_for, collective_device
+from runtime_manager.cluster.meeting import MeetingPoint, meeting_point
+from runtime_manager.cluster.model import Accelerators, GroupSnapshot, Member, Topology
+from runtime_manager.cluster.nodes import locate
+from runtime_manager.cluster.resolution import check_against_group, resolve
+
+__all__ = [
+    "Accelerators",
+    "GroupSnapshot",
+    "MeetingPoint",
+    "Member",
+    "Topology",
+    "backend_for",
+    "check_against_group",
+    "collective_device",
+    "locate",
+    "meeting_point",
+    "resolve",
+]

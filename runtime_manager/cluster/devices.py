@@ -1,0 +1,86 @@
+"""Which backend serves which device, and which device is this rank's."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from runtime_manager.cluster.model import Accelerators, Topology
+
+
+def _by_device_type(backend: str) -> dict[str, str]:
+    backend = backend.lower()
+    if ":" in backend:
+        pairs = (pair.partition(":") for pair in backend.split(","))
+        return {device_type.strip(): name.strip() for device_type, _, name in pairs}
+    return dict.fromkeys(dist.Backend.backend_capability.get(backend, ["cpu", "cuda"]), backend)
+
+
+def backend_for(backend: str, device_type: str) -> str | None:
+    """The part of `backend` that carries tensors of `device_type`, if any does."""
+    return _by_device_type(backend).get(device_type)
+
+
+def collective_device(backend: str, device: torch.device) -> torch.device:
+    """Where a tensor must be for `backend`: the CPU, unless it cannot take CPU tensors."""
+    return torch.device("cpu") if backend_for(backend, "cpu") else device
+
+
+def default_backend(device_type: str) -> str:
+    # A device that has no backend of its own goes through the CPU.
+    return dist.Backend.default_device_backend_map.get(device_type, "gloo")
+
+
+def default_device_type(backend: str | None, accelerators: Accelerators) -> str:
+    """The accelerator, unless there is none or `backend` is not for it."""
+    visible = accelerators.type if accelerators.count else None
+    if backend is None:
+        return visible or "cpu"
+    if visible and (backend_for(backend, visible) or backend == default_backend(visible)):
+        return visible
+    return "cpu" if backend_for(backend, "cpu") else next(iter(_by_device_type(backend)), "cpu")
+
+
+def place(topology: Topology, index: int | None, accelerators: Accelerators) -> Topology:
+    """Choose the device, or record why there is none. `index` is the one asked for, if any."""
+    kind, backend, origins = topology.device_type, topology.backend, topology.origins
+    count = accelerators.count if accelerators.type == kind else 0
+    carrier = backend_for(backend, kind)
+    local_rank = topology.local_rank
+
+    def refuse(problem: str) -> Topology:
+        return replace(topology, chosen_device=None, device_problem=problem)
+
+    if not carrier and not backend_for(backend, "cpu"):
+        return refuse(
+            f"The backend {backend} ({origins['backend']}) cannot work with a {kind} device "
+            f"({origins['device']}). Use {default_backend(kind)}, or leave the backend unset."
+        )
+    if kind == "cpu":
+        return replace(topology, chosen_device=torch.device("cpu"))
+    if count == 0:
+        asker = "backend" if topology.sources["device"] == "default" else "device"
+        return refuse(
+            f"Rank {topology.rank} sees no {kind.upper()} device, and {origins[asker]} needs one. "
+            f"Check the driver, the build of torch and the visible devices, or leave the {asker} "
+            "unset to run on the CPU with gloo."
+        )
+    seen = f"rank {topology.rank} sees only {count} {kind.upper()} device{'s' * (count > 1)}"
+    if index is not None and index >= count:
+        return refuse(
+            f"{origins['device']} asks for {kind}:{index}, but {seen}. Indices count the visible "
+            f'devices from 0; "{kind}" alone picks this rank\'s.'
+        )
+    if index is None and count == 1:
+        index = 0  # the launcher gave each task a device of its own
+    elif index is None and local_rank is not None:
+        if local_rank >= count and carrier not in (None, "gloo"):
+            return refuse(
+                f"Local rank {local_rank} ({origins['local_rank']}) needs a device of its own "
+                f"under {carrier}, but {seen}. Start at most {count} ranks a host, or share "
+                'devices with backend="gloo".'
+            )
+        index = local_rank % count
+    return replace(topology, chosen_device=None if index is None else torch.device(kind, index))

@@ -1,0 +1,79 @@
+"""Which launcher started this process. They nest, and the innermost one decides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from runtime_manager.cluster.launchers import allocation, mpi, plain, sagemaker, slurm
+from runtime_manager.cluster.launchers.base import Environment, Launch
+from runtime_manager.errors import ConfigError
+
+Reader = Callable[[Environment], Launch | None]
+
+# These start processes on their own host only, so nothing else runs inside them.
+_INNERMOST: tuple[Reader, ...] = (plain.read_torchrun, plain.read_launch, plain.read_deepspeed)
+# Each comes before those whose variables it also sets.
+_CLUSTER: tuple[Reader, ...] = (
+    mpi.read_jsrun,
+    mpi.read_openmpi,
+    mpi.read_mvapich,
+    mpi.read_pals,
+    mpi.read_hydra,
+    slurm.read_step,
+)
+# Beside a cluster launcher these may be inside it, or left over from the script around it.
+_LOOSE: tuple[Reader, ...] = (plain.read_kubeflow, sagemaker.read_sagemaker, plain.read_variables)
+# These count only where nothing else speaks.
+_REMNANTS: tuple[Reader, ...] = (slurm.read_bare_task, mpi.read_bare_size)
+
+_VARIABLES = (
+    allocation.VARIABLES | mpi.VARIABLES | plain.VARIABLES | sagemaker.VARIABLES | slurm.VARIABLES
+)
+
+
+def is_launcher_variable(name: str) -> bool:
+    """Whether identity or the meeting point can depend on this launcher's variable."""
+    return name in _VARIABLES
+
+
+def detect(environ: Mapping[str, str], world_size: int | None = None) -> Launch:
+    """Return what the innermost launcher tells; its name is "none" if there is no launcher.
+
+    `world_size`, if a higher source gave one, settles a conflict between two launchers.
+    """
+    env = Environment(environ)
+    if launch := _first(_INNERMOST, env):
+        return launch
+    cluster, loose = _first(_CLUSTER, env), _first(_LOOSE, env)
+    if cluster and loose and loose.plain:
+        return _choose(cluster, loose, world_size)
+    launch = cluster or loose or Launch("none")
+    if launch.name == "none" and world_size is None:
+        return _first(_REMNANTS, env) or replace(launch, hints=slurm.unused_allocation(env))
+    return launch
+
+
+def _first(readers: Iterable[Reader], env: Environment) -> Launch | None:
+    return next(filter(None, (read(env) for read in readers)), None)
+
+
+def _choose(cluster: Launch, loose: Launch, world_size: int | None) -> Launch:
+    outer, inner = cluster.world_size, loose.world_size
+    if world_size is not None:
+        fits = inner.peek() == world_size if inner else loose.local_rank is not None
+        return loose if fits and outer and outer.peek() != world_size else cluster
+    if inner is None or loose.rank is None:
+        if inner and outer and inner.peek() != outer.peek():
+            hint = f"{inner.origin} has no RANK beside it, so {outer.origin} decides."
+            return replace(cluster, hints=(hint,))
+        return cluster
+    if outer is None or cluster.doubt or inner.get() > outer.get():
+        return loose  # something started more processes inside each task
+    if inner.get() == outer.get():
+        return cluster  # a copy, and stale if the batch script made it
+    raise ConfigError(
+        f"Two launchers disagree: {cluster.name} gives {outer.origin}, but {loose.rank.origin} and "
+        f"{inner.origin} describe a smaller job. If those are left over, unset RANK and "
+        "WORLD_SIZE; if they are meant, set RUNTIME_MANAGER_RANK and RUNTIME_MANAGER_WORLD_SIZE."
+    )

@@ -1,0 +1,1 @@
+"""All that is private to torch or to CPython, or differs between their versions."""

@@ -1,0 +1,99 @@
+"""torch's default process group: seeing the user's, and making and destroying ours."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from runtime_manager.cluster import GroupSnapshot, Topology, backend_for
+from runtime_manager.compat import torch_api
+from runtime_manager.errors import ConfigError
+
+# Ours must fire first: it names the rank, and torch's watchdog for NCCL ends the process.
+_TIMEOUT_MARGIN = timedelta(seconds=30)
+
+
+def torch_timeout(timeout: timedelta) -> timedelta:
+    return timeout + _TIMEOUT_MARGIN
+
+
+def usable_backend(topology: Topology) -> str:
+    """Drop the parts of "cpu:gloo,cuda:nccl" that are for a device this rank does not use."""
+    parts = [
+        part
+        for part in topology.backend.split(",")
+        if ":" not in part or part.partition(":")[0] in ("cpu", topology.device_type)
+    ]
+    for name in (part.rpartition(":")[2] for part in parts):
+        if not dist.is_backend_available(name):
+            raise ConfigError(
+                f"rank {topology.rank}: this build of torch ({torch.__version__}) has no {name} "
+                "backend. Install one that has, or leave backend unset.",
+                [topology.rank],
+            )
+    return ",".join(parts)
+
+
+class DefaultGroup:
+    """Belongs to the runtime, not to a session: one rank may need a group before `start`."""
+
+    def __init__(self) -> None:
+        self._made: dist.ProcessGroup | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        return self._made is not None and self._made is dist.group.WORLD
+
+    def has_no_peers(self) -> bool:
+        group = dist.group.WORLD
+        return group is None or group.size() == 1
+
+    def snapshot(self) -> GroupSnapshot | None:
+        """The group that the user has made, if any."""
+        group = dist.group.WORLD
+        if group is None or group is self._made:
+            return None
+        backend = str(dist.get_backend())
+        return GroupSnapshot(group.rank(), group.size(), backend, group.bound_device_id)
+
+    def make(
+        self,
+        topology: Topology,
+        store: dist.Store,
+        timeout: timedelta,
+        connect: Callable[[Callable[[], None]], None] = lambda init: init(),
+    ) -> dist.ProcessGroup:
+        """`connect` runs the call that waits for the peers, if the group is only gloo's."""
+        backend, excepthook = usable_backend(topology), sys.excepthook
+        bound = backend_for(backend, topology.device_type) not in (None, "gloo")
+        init = functools.partial(
+            dist.init_process_group,
+            backend,
+            store=store,
+            rank=topology.rank,
+            world_size=topology.world_size,
+            timeout=torch_timeout(timeout),
+            device_id=topology.device if bound and topology.device_type != "cpu" else None,
+        )
+        try:
+            init() if bound else connect(init)  # An accelerator's current device is the thread's.
+        except BaseException:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            torch_api.forget_failed_init()
+            raise
+        finally:
+            sys.excepthook = excepthook  # Each init wraps it once more.
+        self._made = dist.group.WORLD
+        assert self._made is not None
+        return self._made
+
+    def destroy(self) -> None:
+        ours, self._made = self.is_ours, None
+        if ours:
+            dist.destroy_process_group()

@@ -1,0 +1,129 @@
+"""The process-wide settings of a run: variables, thread count and device."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+import torch
+
+from runtime_manager.cluster import Accelerators, Topology
+from runtime_manager.errors import StartupError
+
+
+@contextmanager
+def variables(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """Set variables for a block; None removes one. What the user changes meanwhile is kept."""
+
+    def assign(name: str, value: str | None) -> None:
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in changes}
+    for name, value in changes.items():
+        assign(name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if os.environ.get(name) == changes[name]:
+                assign(name, value)
+
+
+def gloo_settings(interface: str | None) -> AbstractContextManager[None]:
+    """For while a gloo group is made: a variable is torch's only way to say where it listens."""
+    unset = interface is not None and not os.environ.get("GLOO_SOCKET_IFNAME")
+    return variables({"GLOO_SOCKET_IFNAME": interface} if unset else {})
+
+
+def default_variables(topology: Topology, environ: Mapping[str, str]) -> dict[str, str | None]:
+    deprecated = environ.get("NCCL_ASYNC_ERROR_HANDLING", "").strip()
+    defaults = {
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": deprecated or "1",
+        "TOKENIZERS_PARALLELISM": "false",
+    }
+    if topology.one_host:
+        defaults["NCCL_IB_DISABLE"] = "1"
+    changes: dict[str, str | None] = {
+        name: value for name, value in defaults.items() if not environ.get(name, "").strip()
+    }
+    if "NCCL_ASYNC_ERROR_HANDLING" in environ:
+        changes["NCCL_ASYNC_ERROR_HANDLING"] = None
+    if topology.world_size > 1:
+        # Also over a stale value, which would give other libraries the wrong rank.
+        for name in ("rank", "local_rank", "world_size", "local_world_size"):
+            changes[name.upper()] = str(getattr(topology, name))
+    return changes
+
+
+def usable_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def cores_digest() -> str:
+    """Equal for the ranks of a host that compete for the same cores."""
+    return hashlib.blake2b(repr(sorted(usable_cores())).encode(), digest_size=4).hexdigest()
+
+
+def _may_have_second_threads() -> bool:
+    try:
+        return Path("/sys/devices/system/cpu/smt/active").read_text().strip() != "0"
+    except OSError:
+        return True
+
+
+@contextmanager
+def share_cores(sharers: int) -> Iterator[None]:
+    """Give torch this rank's share of the cores, unless the user chose a thread count."""
+    before, cores, machine = torch.get_num_threads(), len(usable_cores()), os.cpu_count() or 1
+    chosen = any(
+        os.environ.get(name, "").strip() for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+    )
+    # Torch's default is the number of cores, with or without their second threads.
+    halves = (cores // 2, machine // 2) if _may_have_second_threads() else ()
+    chosen = chosen or before not in (cores, machine, *halves)
+    share = max(1, min(before, cores) // sharers)
+    if chosen or share == before:
+        yield
+        return
+    torch.set_num_threads(share)
+    try:
+        yield
+    finally:
+        if torch.get_num_threads() == share:
+            torch.set_num_threads(before)
+
+
+def visible_accelerators() -> Accelerators:
+    """Counts without making a context, so that a later fork and device choice stay possible."""
+    if count := torch.cuda.device_count():
+        return Accelerators("cuda", count)
+    other = torch.accelerator.current_accelerator()
+    if other is not None and other.type != "cuda" and torch.accelerator.is_available():
+        return Accelerators(other.type, torch.accelerator.device_count())
+    return Accelerators(None, 0)
+
+
+def bind_device(device: torch.device, rank: int) -> str:
+    """Make `device` the current one and try it. Return what identifies the hardware, if known."""
+    if device.type == "cpu":
+        return ""
+    try:
+        module = torch.get_device_module(device)
+        if hasattr(module, "set_device"):
+            module.set_device(device)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError) as error:
+        raise StartupError(
+            f"rank {rank} cannot use {device}: {error}\n"
+            'Check the driver and CUDA_VISIBLE_DEVICES, or set device="cpu".',
+            [rank],
+        ) from error
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""

@@ -1,0 +1,286 @@
+"""One run, from `start` to `shutdown`. All that it acquires is on one ExitStack."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+import torch
+import torch.distributed as dist
+
+from runtime_manager import precision, seeding
+from runtime_manager.cluster import (
+    Member,
+    Topology,
+    backend_for,
+    check_against_group,
+    collective_device,
+    locate,
+    meeting_point,
+)
+from runtime_manager.comm import signature
+from runtime_manager.compat import torch_api
+from runtime_manager.config import RuntimeConfig
+from runtime_manager.errors import (
+    CollectiveTimeoutError,
+    ConfigError,
+    DistributedRuntimeError,
+    PeerError,
+    StartupError,
+    name_ranks,
+)
+from runtime_manager.lifecycle import children, connecting, environment, signals
+from runtime_manager.lifecycle.default_group import DefaultGroup, torch_timeout, usable_backend
+from runtime_manager.lifecycle.groups import Groups
+from runtime_manager.lifecycle.wiring import Wiring
+from runtime_manager.rendezvous import Assembly, Entry, call_roll, store
+from runtime_manager.rendezvous.client import leaving_nothing
+from runtime_manager.rendezvous.network import LOOPBACK
+from runtime_manager.rendezvous.tree import Tree
+from runtime_manager.watchdog import Waits, Watcher, verdict
+
+
+class Session:
+    """Constructing it starts the run; if that fails, nothing is left behind."""
+
+    def __init__(
+        self,
+        config: RuntimeConfig,
+        topology: Topology,
+        default: DefaultGroup,
+        stop: signals.StopRequest,
+    ) -> None:
+        self.config = config
+        self.topology = topology
+        self._default = default
+        self._stop = stop
+        self._waits = Waits(config.timeout.total_seconds())
+        self._bell = -1
+        snapshot = default.snapshot()
+        self._adopted = snapshot is not None
+        if snapshot is not None:
+            check_against_group(config, topology, snapshot)
+        self._check_before_meeting()
+        with leaving_nothing(), ExitStack() as stack:
+            self._open(stack)
+            self._stack = stack.pop_all()
+
+    def explain(self, error: BaseException) -> DistributedRuntimeError | None:
+        """The error to raise in place of `error`, if that is only torch's symptom of it."""
+        if (found := self.watcher.explain(error)) is None:
+            return None
+        self.watcher.alarm.delivered = True
+        return found.error()
+
+    def fail(self, error: BaseException) -> None:
+        """Tell the peers. From here on, every collective raises."""
+        self.watcher.report(verdict.raised(self.watcher.me, error))
+
+    def failure(self) -> DistributedRuntimeError | None:
+        return self.watcher.verdict.error() if self.watcher.verdict else None
+
+    def unheard_failure(self) -> DistributedRuntimeError | None:
+        """Another rank's failure that no call has raised yet. It must not pass for success."""
+        found = self.watcher.verdict
+        if found is None or self.watcher.alarm.delivered or self.topology.rank in found.ranks:
+            return None
+        return found.error()
+
+    def await_device(self) -> None:
+        """NCCL only queues its work, so a rank has not succeeded until its device is idle."""
+        device = self.topology.device
+        if device is not None and device.type != "cpu" and self.topology.world_size > 1:
+            torch.accelerator.synchronize(device)
+
+    def close(self) -> None:
+        children.note_lingering([*self._waits.gloos, *torch_api.registered_groups()])
+        self._stack.close()
+
+    def disown(self) -> None:
+        """In a forked child: let go of the run, and touch nothing that the parent uses."""
+        signals.stop_waking(self._bell)
+        self._stop.restore_handlers()
+        self.watcher.drop_sockets()
+        self._lifeline.close()
+        if legacy := children.inherited():
+            legacy.shield_if_worker()
+
+    def _check_before_meeting(self) -> None:
+        _ = self.topology.device  # Raises if there is none to use.
+        if not self._adopted:
+            usable_backend(self.topology)
+        if self.config.stop_signals and not signals.in_main_thread():
+            raise ConfigError(
+                "Python lets only the main thread handle signals: start the runtime there, "
+                "or drop stop_signals and call request_stop()."
+            )
+
+    def _open(self, stack: ExitStack) -> None:
+        config = self.config
+        if self.topology.world_size > 1:
+            self._default.destroy()  # A one-rank group, made before this config was given.
+            torch_api.start_recorder()
+        assembly = self._assemble()
+        self._watch(stack, assembly)
+        try:
+            self._set_up(stack, assembly)
+        except BaseException as error:
+            self.fail(error)
+            self._cut_if_failed()
+            if isinstance(error, PeerError | CollectiveTimeoutError):
+                raise StartupError(f"the start failed: {error}", error.ranks) from error
+            raise
+        self._lifeline = stack.enter_context(children.bequeath(self.topology, config.stop_signals))
+        stack.enter_context(self._stop.listening(config.stop_signals))
+        stack.callback(self._cut_if_failed)
+        if config.seed is not None:
+            seeding.seed_everything(config.seed, self.topology.rank * config.seed_per_rank)
+
+    def _assemble(self) -> Assembly:
+        config, topology = self.config, self.topology
+        terms = {
+            "process group": "made by the user" if self._adopted else "made by the runtime",
+            "backend": topology.backend,
+            "watchdog setting": str(config.watchdog),
+            "check_collectives setting": str(config.check_collectives),
+        }
+        me = Entry(
+            topology.rank,
+            topology.world_size,
+            socket.gethostname(),
+            os.getpid(),
+            terms,
+            topology.node,
+            topology.local_rank,
+            topology.local_world_size,
+            environment.cores_digest(),
+            LOOPBACK,
+        )
+        if topology.world_size == 1:
+            return Assembly([me], Tree(1, 0), {}, dist.HashStore())
+        timeout = config.start_timeout.total_seconds()
+        if self._adopted:
+            return call_roll(me, torch_api.default_store(), timeout, one_host=topology.one_host)
+        return call_roll(me, meeting_point(config, os.environ, topology), timeout)
+
+    def _watch(self, stack: ExitStack, assembly: Assembly) -> None:
+        while assembly.links and not self.config.watchdog:
+            assembly.links.popitem()[1].close()
+        self._waits.store_port = (store.address_of(assembly.store) or (None, None))[1]
+        self.watcher = Watcher(
+            self.topology.rank,
+            assembly.entries,
+            assembly.tree,
+            assembly.links,
+            self._waits,
+            self.config.heartbeat_timeout.total_seconds(),
+        )
+        stack.callback(self._default.destroy)  # Last, when no thread looks at the groups.
+        stack.callback(self.watcher.close)
+        if self.topology.world_size > 1:
+            self.watcher.ends_on_interrupt = self._stop.ends_on_interrupt
+            self._bell = self.watcher.start()
+            stack.enter_context(signals.waking(self._bell))
+
+    def _set_up(self, stack: ExitStack, assembly: Assembly) -> None:
+        config, entries = self.config, assembly.entries
+        members = [Member(e.host, e.node, e.local_rank, e.local_world_size) for e in entries]
+        accelerators = environment.visible_accelerators()
+        topology = self.topology = locate(self.topology, config, os.environ, members, accelerators)
+        assert topology.device is not None
+        self.collective_device = collective_device(topology.backend, topology.device)
+        me = entries[topology.rank]
+        sharers = sum((entry.host, entry.cores) == (me.host, me.cores) for entry in entries)
+        if config.env_defaults:
+            changes = environment.default_variables(topology, os.environ)
+            stack.enter_context(environment.variables(changes))
+            if sharers > 1:
+                stack.enter_context(environment.share_cores(sharers))
+        if config.precision is not None:
+            stack.enter_context(precision.precision_scope(config.precision))
+        if config.deterministic:
+            stack.enter_context(precision.deterministic_scope())
+        hardware = environment.bind_device(topology.device, topology.rank)
+
+        one_address = len({entry.address for entry in entries}) == 1
+        self.groups = Groups(
+            topology,
+            config,
+            self._default,
+            self._waits,
+            self.watcher.alarm,
+            self._on_channel_failure if topology.world_size > 1 else None,
+            LOOPBACK if one_address else me.address,
+        )
+        stack.callback(self.groups.close)
+        if config.env_defaults and not one_address:  # The user's own gloo groups must connect too.
+            stack.enter_context(self.groups.gloo_settings())
+        if topology.world_size > 1:
+            self._connect(assembly, hardware, crowded=sharers > len(environment.usable_cores()))
+        elif topology.launcher != "none":
+            self.groups.process_group()
+
+    def _connect(self, assembly: Assembly, hardware: str, crowded: bool) -> None:
+        config, topology, groups = self.config, self.topology, self.groups
+        assert topology.nodes is not None
+        wiring = groups.wiring = Wiring(
+            topology.rank,
+            topology.nodes,
+            assembly.store,
+            torch_timeout(max(config.timeout, config.start_timeout)),
+            groups.gloo_settings,
+            self._waits,
+            self.watcher.alarm,
+            crowded,
+        )
+        channel = groups.channel
+        with channel:
+            channel.call = signature("start")
+            channel.timeout = config.start_timeout.total_seconds()
+            wiring.connect_world(channel, config.shared_memory)
+            if backend_for(topology.backend, topology.device_type) == "nccl":
+                check_own_gpus(channel.tell(signature("start"), hardware))
+            if not self._adopted:
+                with groups.gloo_settings():
+                    prefixed = dist.PrefixStore("torch", assembly.store)
+                    self._default.make(topology, prefixed, config.timeout, self._connect_default)
+                self._waits.owns_all_groups = True
+            self._waits.timed_groups.add(groups.process_group().group_name)
+            channel.agree(signature("start"))  # No rank goes on while another is connecting.
+        groups.add_local_group()
+
+    def _connect_default(self, init: Callable[[], None]) -> None:
+        connecting.connect(init, self._waits, self.watcher.alarm, dist.destroy_process_group)
+
+    def _on_channel_failure(self, error: BaseException) -> None:
+        if (ours := self.explain(error)) is not None:
+            raise ours from error
+        if torch_api.is_communication_error(error):
+            rank = self.topology.rank
+            text = f"rank {rank} lost its connection to a rank that is not known: {error}"
+            self.watcher.report(verdict.Verdict(text, []))
+            self.watcher.alarm.delivered = True
+            raise PeerError(text) from error
+        self.fail(error)
+
+    def _cut_if_failed(self) -> None:
+        """Destroying a group waits for its unfinished work, which a failed job never finishes."""
+        if self.watcher.verdict is not None and self.topology.world_size > 1:
+            self.watcher.cut()
+
+
+def check_own_gpus(identities: Sequence[str]) -> None:
+    """NCCL hangs, or fails obscurely, when two ranks share a GPU."""
+    users = defaultdict(list)
+    for rank, identity in enumerate(identities):
+        users[identity].append(rank)
+    for identity, ranks in users.items():
+        if identity and len(ranks) > 1:
+            raise StartupError(
+                f"{name_ranks(ranks)} are on one GPU ({identity}), and NCCL needs a GPU for each. "
+                'Start fewer ranks, check CUDA_VISIBLE_DEVICES, or share it with backend="gloo".',
+                ranks,
+            )

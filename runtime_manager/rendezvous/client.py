@@ -1,0 +1,311 @@
+"""The roll call at start.
+
+The leader puts the address of a fresh listener in the store, and the others report there. Only a
+live listener knows its token, so nothing left in the store by an earlier run can mislead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import secrets
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+
+import torch.distributed as dist
+
+from runtime_manager.cluster import MeetingPoint
+from runtime_manager.errors import StartupError
+from runtime_manager.rendezvous import membership, network, store
+from runtime_manager.rendezvous.link import Link, Message
+from runtime_manager.rendezvous.membership import Entry
+from runtime_manager.rendezvous.server import LINKING_TIME, Leader
+from runtime_manager.rendezvous.tree import FAN_OUT, Tree
+
+_GRACE = 2.0  # For an answer from a process that is known to be there.
+_TWIN_TIME = 1.0  # For a process that has just taken the port to open its roll call.
+
+
+@dataclass
+class Assembly:
+    """A job that has formed. `store` has a prefix that no other run has used."""
+
+    entries: list[Entry]
+    tree: Tree
+    links: dict[int, Link]
+    store: dist.Store
+
+
+def call_roll(
+    me: Entry, place: MeetingPoint | dist.Store, timeout: float, *, one_host: bool = False
+) -> Assembly:
+    """Meet at `place`: an address, or the store of an existing group, where rank 0 leads."""
+    with leaving_nothing(), ExitStack() as cleanup:
+        roll_call = _RollCall(me, place, timeout, one_host, cleanup)
+        try:
+            return roll_call.run()
+        except BaseException:
+            roll_call.abandon()
+            raise
+
+
+@contextlib.contextmanager
+def leaving_nothing() -> Iterator[None]:
+    """If the block fails, close the store that it began to serve, and its connections."""
+    was_serving, handled = store.server() is not None, sys.exc_info()[1]
+    try:
+        yield
+    except BaseException as error:
+        if not was_serving:
+            store.stop_serving()
+        # Torch's stores and groups close with their last reference, and tracebacks hold some.
+        link: BaseException | None = error
+        while link is not None and link is not handled:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        raise
+
+
+class _RollCall:
+    def __init__(
+        self,
+        me: Entry,
+        place: MeetingPoint | dist.Store,
+        timeout: float,
+        one_host: bool,
+        cleanup: ExitStack,
+    ) -> None:
+        self._me = me
+        self._meeting = place if isinstance(place, MeetingPoint) else None
+        self._where = f" ({self._meeting.origin})" if self._meeting else ""
+        self._finder = store.Finder(place, me.rank)
+        self._timeout = timeout
+        self._began = time.monotonic()
+        self._deadline = self._began + timeout
+        self._one_host = one_host or bool(self._meeting and self._meeting.loopback)
+        self._cleanup = cleanup
+        self._key = f"runtime_manager/{self._meeting.job if self._meeting else ''}/roll_call"
+        self._leads = self._meeting.leads if self._meeting else me.rank == 0
+        self._serves = bool(self._meeting and self._meeting.serves)
+        self._links: dict[int, Link] = {}
+        self._refusal: str | None = None
+        self._listener: socket.socket | None = None
+
+    def abandon(self) -> None:
+        for link in self._links.values():
+            link.close()
+        self._finder.forget()
+
+    def run(self) -> Assembly:
+        if self._meeting and self._serves:
+            self._serve(self._meeting)
+        cutting = network.cutting_after(self._deadline + _GRACE, lambda: self._finder.port_in_use)
+        self._cleanup.enter_context(cutting)
+        while True:
+            late, left_out = time.monotonic() > self._deadline, None
+            try:
+                for found in self._finder.stores():
+                    if assembly := self._attend(found):
+                        return assembly
+                    if late and not left_out:
+                        left_out = self._left_out(found)
+            except StartupError:
+                raise
+            except (RuntimeError, OSError) as error:
+                self._finder.forget()
+                self._finder.problem = str(error).partition("\n")[0]
+                if time.monotonic() > self._deadline + _GRACE:
+                    self._finder.problem = "the store has stopped answering: frozen, or cut off"
+            now = time.monotonic()
+            if late or now > self._deadline + _GRACE / 2:
+                raise self._no_roll_call(left_out)
+            time.sleep(min(0.002 + (now - self._began) / 10, 0.25))
+
+    def _serve(self, meeting: MeetingPoint) -> None:
+        try:
+            self._finder.look_only_at(store.serve(meeting))
+        except OSError as error:
+            advice = "Check MASTER_ADDR, and set MASTER_PORT to a free port above 1023."
+            if error.errno == errno.EADDRINUSE:
+                advice = (
+                    "The port is taken by another program or job, or another process claims this "
+                    "rank. Set MASTER_PORT to a free port."
+                )
+            self._refusal = (
+                f"rank {self._me.rank} ({self._me.process}) cannot listen on port "
+                f"{meeting.ports[-1]}{self._where}: {os.strerror(error.errno or 0)}. {advice}"
+            )
+            # If a twin of this rank has the port, reporting to it lets every rank name the fault.
+            self._leads = False
+            self._deadline = min(self._deadline, time.monotonic() + _TWIN_TIME)
+
+    def _left_out(self, found: dist.Store) -> StartupError | None:
+        """Asked only at the deadline: until then, that job may end and begin anew with this one."""
+        if not found.check([f"{self._key}/formed"]):
+            return None
+        processes = json.loads(found.get(f"{self._key}/formed"))
+        return membership.left_out_error(self._me, processes, self._where)
+
+    def _no_roll_call(self, left_out: StartupError | None) -> StartupError:
+        rank, waited = self._me.rank, f"within {self._timeout:.3g} s"
+        if self._refusal:
+            return StartupError(self._refusal, [rank])
+        seen = self._finder.problem or (
+            "the store answers, but no roll call is open in it, so it may be another job's"
+        )
+        if self._leads:
+            return StartupError(
+                f"rank {rank} could not open the roll call{self._where} {waited}: {seen}. "
+                "Check MASTER_ADDR and MASTER_PORT, and that the launcher still runs.",
+                [rank],
+            )
+        # Where the launcher picks the leader, rank 0 knows only that it is not itself.
+        leader, blamed = ("rank 0", [0]) if rank else ("the first task of the first host", [])
+        return left_out or StartupError(
+            f"{leader} did not start {waited}, or rank {rank} cannot reach it{self._where}: "
+            f"{seen}. Look in its log, check MASTER_ADDR, MASTER_PORT and the firewall, check "
+            "that no other process has this rank, or raise start_timeout.",
+            blamed,
+        )
+
+    def _attend(self, found: dist.Store) -> Assembly | None:
+        # Never deleted, so it cannot vanish between the two calls, which would block the second.
+        posted = found.get(self._key).decode() if found.check([self._key]) else ""
+        if notice := json.loads(posted or "{}"):
+            with self._finder.resting():
+                if link := self._greet(found, notice):
+                    return self._follow(found, link, notice)
+        return self._lead(found, posted) if self._leads else None
+
+    def _listen(self, found: dist.Store) -> tuple[socket.socket, list[str]]:
+        """This rank's listener, and the addresses under which others may find it."""
+        address = store.address_of(found)
+        bound = None
+        # An adopted store listens everywhere, so "localhost" counts unless the launcher objects.
+        adopted_here = not self._meeting and address and network.is_loopback(address[0])
+        several_hosts = self._me.local_world_size not in (None, self._me.world_size)
+        if self._one_host or (adopted_here and not several_hosts):
+            bound, hosts = network.LOOPBACK, [network.LOOPBACK]
+        elif address:
+            hosts = [network.route_to(address[0]) or self._me.host, self._me.host]
+        else:
+            hosts = [*network.outward_addresses(), network.LOOPBACK]
+        if self._listener is None:
+            self._listener = self._cleanup.enter_context(network.listen(bound))
+        return self._listener, hosts
+
+    def _lead(self, found: dist.Store, stale: str) -> Assembly | None:
+        listener, hosts = self._listen(found)
+        token = secrets.token_hex(16)
+        port = listener.getsockname()[1]
+        notice = json.dumps({"hosts": hosts, "port": port, "token": token, "by": asdict(self._me)})
+        if found.compare_set(self._key, stale, notice).decode() != notice:
+            return None
+        place = "on any port"
+        if hosts == [network.LOOPBACK]:
+            place = "on loopback, which other hosts cannot"
+        try:
+            with self._finder.resting():
+                leader = Leader(self._me, listener, token, place + self._where)
+                entries, self._links = leader.gather(self._began, self._deadline)
+        finally:
+            with contextlib.suppress(RuntimeError):
+                found.compare_set(self._key, notice, "{}")
+        if self._serves:  # Any other store may outlive this job, and the record would mislead.
+            found.set(f"{self._key}/formed", json.dumps([entry.process for entry in entries]))
+        tree = Tree(len(entries), self._me.rank)
+        for rank in self._links.keys() - tree.children(self._me.rank):
+            self._links.pop(rank).close()
+        return Assembly(entries, tree, self._links, dist.PrefixStore(token, found))
+
+    def _greet(self, found: dist.Store, notice: Message) -> Link | None:
+        # The leader is usually on the store's host, and this rank knows that it can reach that.
+        address = store.address_of(found)
+        near = [address[0]] if address and notice["hosts"] != [network.LOOPBACK] else []
+        problems = []
+        for host in dict.fromkeys(near + notice["hosts"]):
+            try:
+                link = Link(network.dial(host, notice["port"]))
+            except OSError as error:
+                problems.append(f"{host}:{notice['port']}: {error}")
+                continue
+            if link.receive(time.monotonic() + _GRACE) == {"token": notice["token"][:16]}:
+                return link
+            problems.append(f"{host}:{notice['port']} does not answer")
+            link.close()
+        self._finder.problem = f"its roll call at {problems[0]}"
+        return None
+
+    def _follow(self, found: dist.Store, link: Link, notice: Message) -> Assembly | None:
+        leader, token = Entry(**notice["by"]), notice["token"]
+        self._links[leader.rank] = link
+        me = replace(self._me, address=network.plain_address(link.socket.getsockname()[0]))
+        if me.world_size > FAN_OUT + 1:
+            me.port = self._listen(found)[0].getsockname()[1]
+        link.send({"token": token, "entry": asdict(me)})
+        # A twin that lost the port has only moments left, but the leader hears others out first.
+        answer = self._await(leader, self._began + self._timeout)
+        if "entries" not in answer:  # That roll call is over, and this is a retry.
+            self._links.pop(leader.rank).close()
+            return None
+        entries = [Entry(**entry) for entry in answer["entries"]]
+        tree = Tree(len(entries), leader.rank)
+        self._join_tree(tree, entries, token)
+        return Assembly(entries, tree, self._links, dist.PrefixStore(token, found))
+
+    def _await(self, leader: Entry, deadline: float, linking: bool = False) -> Message:
+        """The leader's next word. At `deadline`, ask it who is missing."""
+        link = self._links[leader.rank]
+        answer = link.receive(deadline)
+        if answer is None and not link.ended:
+            # Should the job form this instant, the leader's watcher takes it for a heartbeat.
+            link.send({"waited": self._timeout, "linking": linking, "type": "beat"})
+            answer = link.receive(time.monotonic() + _GRACE)
+        if answer is None:
+            raise membership.lost_error(leader) if link.ended else membership.silent_error([leader])
+        if "error" in answer:
+            raise StartupError(answer["error"], answer["ranks"])
+        return answer
+
+    def _join_tree(self, tree: Tree, entries: list[Entry], token: str) -> None:
+        """The leader's children keep their link to it. Deeper ranks connect to their parents."""
+        if tree.size <= FAN_OUT + 1:
+            return
+        rank, parent = self._me.rank, tree.parent(self._me.rank)
+        assert parent is not None and self._listener is not None
+        deadline = max(self._deadline, time.monotonic() + LINKING_TIME)
+        if parent != tree.root:
+            self._links[tree.root].send(self._call_parent(entries[parent], token))
+        self._await(entries[tree.root], deadline, linking=True)
+        if parent != tree.root:
+            self._links.pop(tree.root).close()
+        # Every child has called by now, so nothing that befalls one can hold this up.
+        self._listener.settimeout(LINKING_TIME)
+        while awaited := set(tree.children(rank)) - self._links.keys():
+            try:
+                link = Link(self._listener.accept()[0])
+            except OSError as error:
+                raise membership.lost_error(entries[min(awaited)]) from error
+            hello = link.receive(time.monotonic() + _GRACE) or {}
+            if hello.get("token") == token and hello.get("rank") in awaited:
+                self._links[hello["rank"]] = link
+            else:
+                link.close()
+
+    def _call_parent(self, parent: Entry, token: str) -> Message:
+        """Return the report for the leader."""
+        try:
+            link = Link(network.dial(parent.address, parent.port, LINKING_TIME - 1))
+        except OSError as error:
+            fault = membership.unreachable_error(self._me, parent, str(error))
+            return {"error": str(fault), "ranks": fault.ranks}
+        self._links[parent.rank] = link
+        link.send({"token": token, "rank": self._me.rank})
+        return {"linked": True}

@@ -1,0 +1,189 @@
+"""Serving and finding torch's key-value store, where the ranks first meet."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import socket
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from itertools import islice
+
+import torch.distributed as dist
+
+from runtime_manager.cluster import MeetingPoint
+from runtime_manager.compat import torch_api
+from runtime_manager.errors import StartupError
+from runtime_manager.rendezvous import network
+
+_PATIENCE = 5.0  # Seconds on the likeliest host alone, before the others are tried too.
+_CONNECT_TIMEOUT = timedelta(seconds=5)
+
+# Outlives a run: were it closed at shutdown, a peer that starts again could reach it as it goes.
+_server: tuple[str | None, dist.TCPStore] | None = None
+
+
+def server() -> dist.TCPStore | None:
+    return _server[1] if _server else None
+
+
+def stop_serving() -> None:
+    global _server
+    _server = None
+
+
+def serve(meeting: MeetingPoint) -> tuple[str, int]:
+    """Host the store on the first free port, and return this process's way to it."""
+    global _server
+    host = next(iter(meeting.hosts))
+    bound = None
+    if meeting.loopback:
+        bound = host if network.is_loopback(host) and host != "localhost" else network.LOOPBACK
+    own = bound or network.LOOPBACK
+    if _server and _server[0] == bound and _server[1].port in meeting.ports:
+        return own, _server[1].port
+    _server = None
+    for port in meeting.ports:
+        try:
+            # Given only an address, TCPStore would listen on every interface.
+            descriptor = network.listen(bound, port).detach()
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE and _is_our_store(own, port):
+                descriptor = None  # The user's, from an earlier init_process_group: share it.
+            elif port == meeting.ports[-1]:
+                raise
+            else:
+                continue
+        store = dist.TCPStore(
+            own,
+            port,
+            is_master=True,
+            timeout=_CONNECT_TIMEOUT,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=descriptor,
+        )
+        _server = bound, store
+        break
+    return own, port
+
+
+def _is_our_store(host: str, port: int) -> bool:
+    listening = any(
+        own.getsockname()[1] == port and own.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        for own in network.own_sockets()
+    )
+    try:
+        return listening and bool(_ping(host, port))
+    except OSError:
+        return False
+
+
+def _ping(host: str, port: int) -> str:
+    """Return the numeric address at which a store answered."""
+    with network.dial(host, port) as connection:
+        address = str(connection.getpeername()[0])
+        try:
+            connection.sendall(torch_api.STORE_PING)
+            answer = connection.recv(len(torch_api.STORE_PONG))
+        except TimeoutError:
+            raise OSError("the port is taken by a silent program, or a frozen one") from None
+        except ConnectionError:
+            answer = b""
+    if answer != torch_api.STORE_PONG:
+        raise OSError("the port is taken by a program that does not answer as a torch store")
+    return address
+
+
+def _open_file(path: str, rank: int) -> dist.Store:
+    try:
+        # FileStore itself would wait for minutes for a path that cannot be.
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o644))
+        return dist.FileStore(path, -1)
+    except (OSError, RuntimeError) as error:
+        raise StartupError(
+            f"rank {rank} cannot use init_method=file://{path}: {error}. Name a new file in a "
+            "folder that every rank can write to, on a file system with locks.",
+            [rank],
+        ) from None
+
+
+def address_of(store: dist.Store) -> tuple[str, int] | None:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return (store.host, store.port) if isinstance(store, dist.TCPStore) else None
+
+
+class Finder:
+    """Yields the stores that may be the job's. `problem` says why the likeliest was not reached."""
+
+    def __init__(self, place: MeetingPoint | dist.Store, rank: int) -> None:
+        self._place = place
+        self._rank = rank
+        self._only: tuple[str, int] | None = None
+        self._clients: dict[object, dist.Store] = {}
+        self._began = time.monotonic()
+        self._others: Iterator[str] = iter(())
+        self.problem = ""
+        self.port_in_use: int | None = None  # Of the store that a call may be waiting for.
+
+    def look_only_at(self, address: tuple[str, int]) -> None:
+        self._only = address
+
+    def forget(self) -> None:
+        """Drop the connections: a store whose start failed goes away, and a retry makes another."""
+        self._clients.clear()
+
+    @contextlib.contextmanager
+    def resting(self) -> Iterator[None]:
+        """For a block that makes no call to a store."""
+        port, self.port_in_use = self.port_in_use, None
+        try:
+            yield
+        finally:
+            self.port_in_use = port
+
+    def stores(self) -> Iterator[dist.Store]:
+        place = self._place
+        if isinstance(place, dist.Store):
+            self.port_in_use = (address_of(place) or (None, None))[1]
+            yield place
+        elif place.file is not None:
+            # Kept open: the last FileStore to close deletes the file, even under a newcomer.
+            if place.file not in self._clients:
+                self._clients[place.file] = _open_file(place.file, self._rank)
+            yield self._clients[place.file]
+        else:
+            for index, address in enumerate(self._addresses(place)):
+                self.port_in_use = address[1]
+                try:
+                    client = self._connect(address)
+                except (OSError, RuntimeError, UnicodeError) as error:
+                    if index == 0:
+                        self.problem = f"{address[0]}:{address[1]}: {error}".partition("\n")[0]
+                    continue
+                if index == 0:
+                    self.problem = ""
+                yield client
+
+    def _addresses(self, place: MeetingPoint) -> list[tuple[str, int]]:
+        if self._only:
+            return [self._only]
+        hosts = list(islice(place.hosts, 1))
+        if time.monotonic() - self._began > _PATIENCE:
+            other = next(self._others, None)
+            if other is None:
+                self._others = islice(place.hosts, 1, None)
+            else:
+                hosts.append(other)
+        return [(host, port) for host in hosts for port in place.ports]
+
+    def _connect(self, address: tuple[str, int]) -> dist.Store:
+        if address not in self._clients:
+            self._clients[address] = dist.TCPStore(
+                _ping(*address), address[1], timeout=_CONNECT_TIMEOUT, wait_for_workers=False
+            )
+        return self._clients[address]

@@ -1,0 +1,14 @@
+"""Ranks on this machine, forked from a server that has imported torch once.
+
+    caller -> server -> one supervisor a job -> ranks
+
+`multiprocessing` is not used: it imports `__main__` again, which breaks notebooks and scripts
+without a guard. Importing this package does not import torch.
+"""
+
+from runtime_manager.spawn.client import RankServer
+from runtime_manager.spawn.job import Job
+from runtime_manager.spawn.managed import launch
+from runtime_manager.spawn.outcome import Outcome
+
+__all__ = ["Job", "Outcome", "RankServer", "launch"]

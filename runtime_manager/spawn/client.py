@@ -1,0 +1,203 @@
+"""Start a fork server, and ask it for ranks."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from typing_extensions import Self
+
+from runtime_manager.errors import StartupError
+from runtime_manager.spawn import serialization, wire
+from runtime_manager.spawn.job import Job
+from runtime_manager.spawn.outcome import Outcome
+
+RUNTIME_MODULES = ("torch", "numpy.random", "runtime_manager.runtime")
+# DDP and the optimizers import these on first use, for over a second in each rank.
+TRAINING_MODULES = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor")
+
+# Changes to the ranks' variables: the same for all, or a function of the rank. `None` unsets.
+Variables = Mapping[str, str | None] | Callable[[int], Mapping[str, str | None]]
+
+_IMPORT_SECONDS = 600.0  # A cold network file system can take minutes over torch.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    "__import__('runtime_manager.spawn.server').spawn.server.main("
+    "int(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split())"
+)
+_IDENTITY = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_ADDRESS = ("MASTER_ADDR", "MASTER_PORT", "INIT_METHOD")
+_OUTER_NAMES = {
+    "GROUP_RANK",
+    "GROUP_WORLD_SIZE",
+    "NODE_RANK",
+    *(f"RUNTIME_MANAGER_{name}" for name in _IDENTITY + _ADDRESS),
+}
+_OUTER_PREFIXES = ("TORCHELASTIC_", "_RUNTIME_MANAGER_")
+
+
+class RankServer:
+    """A process that has imported `preload`, and forks ranks for any number of jobs.
+
+    A rank has the caller's variables, directory, `sys.path` and output as they are when its job
+    starts. What libraries read at import, such as `OMP_NUM_THREADS`, dates from the server's start.
+    """
+
+    def __init__(self, preload: Sequence[str] = (*RUNTIME_MODULES, *TRAINING_MODULES)) -> None:
+        self._control, theirs = wire.socket_pair()
+        self._log = wire.nameless_file()
+        self._ready = False
+        self._lock = threading.Lock()
+        self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
+        flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode
+        flags += [f"-W{option}" for option in sys.warnoptions]
+        arguments = [str(theirs.fileno()), str(os.getpid()), " ".join(preload)]
+        home = str(Path(__file__).parents[2])  # In case it was found through a former directory.
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, *flags, "-c", _BOOTSTRAP, *arguments, *_search_path(), home],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                # An import that asks whether CUDA is there must not spoil it for the forks.
+                env={**_inherited_variables(), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+                # Out of reach of a signal to the caller's group, so that it can clean up after it.
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def run(
+        self,
+        fn: Callable[..., object],
+        *args: object,
+        nproc: int,
+        timeout: float | None = 60.0,
+        env: Variables | None = None,
+        quick_exit: bool = False,
+    ) -> list[Outcome]:
+        """`start` a job and wait for it. Ranks alive at `timeout` are ended, as `unfinished`."""
+        with self.start(fn, *args, nproc=nproc, env=env, quick_exit=quick_exit) as job:
+            if not job.wait(timeout):
+                job.collect_stacks()
+            return job.finish()
+
+    def start(
+        self,
+        fn: Callable[..., object],
+        *args: object,
+        nproc: int,
+        env: Variables | None = None,
+        quick_exit: bool = False,
+        print_errors: bool = True,
+        held_signals: Iterable[int] = (),
+    ) -> Job:
+        """Run `fn(*args)` in `nproc` processes that have the variables of ranks.
+
+        No runtime is started, and a rank that fails does not end the others. With `quick_exit`,
+        ranks run their atexit handlers but skip the interpreter's teardown. `held_signals` stay
+        blocked until `fn` unblocks them.
+        """
+        try:
+            call = serialization.dump_call((fn, args))
+        except Exception as error:
+            raise TypeError(
+                f"the function or an argument cannot be sent to the ranks: {error}. Make what "
+                "cannot be pickled (locks, open files, generators) inside the function."
+            ) from error
+        self._wait_until_ready()
+        resources = ExitStack()
+        # While this is bound, no other job is given the port. Rank 0 can still listen on it.
+        reservation = resources.enter_context(socket.socket())
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        spec = wire.JobSpec(
+            environments=_environments(nproc, reservation.getsockname()[1], env),
+            cwd=os.getcwd(),
+            path=_search_path(),
+            argv=list(sys.argv),
+            module_files=serialization.module_files(),
+            call=call,
+            held_signals=tuple(held_signals),
+            print_errors=print_errors,
+            quick_exit=quick_exit,
+        )
+        if sys.platform != "linux":
+            reservation.close()  # Elsewhere, two sockets cannot share an address this way.
+        job = Job(self._control, spec, resources)
+        self._jobs.add(job)
+        return job
+
+    def close(self) -> None:
+        try:
+            for job in list(self._jobs):
+                job.end()
+            if self._ready:
+                with suppress(OSError, subprocess.TimeoutExpired):
+                    self._control.shutdown(socket.SHUT_WR)
+                    self._process.wait(5)
+        finally:
+            self._process.kill()
+            self._process.wait()
+            self._control.close()
+            self._log.close()
+
+    def _wait_until_ready(self) -> None:
+        with self._lock:
+            if not self._ready:
+                self._control.settimeout(_IMPORT_SECONDS)
+                with suppress(OSError):
+                    self._ready = bool(self._control.recv(1))
+                self._control.settimeout(None)
+        if not (self._ready and self.alive):
+            raise StartupError(
+                "the process that forks the ranks has died, or is stuck importing. Check that "
+                f"`{sys.executable} -c 'import torch'` works.\n{wire.read_text(self._log)}".strip()
+            )
+
+
+def _search_path() -> list[str]:
+    return [entry for entry in sys.path if isinstance(entry, str)]
+
+
+def _inherited_variables() -> dict[str, str]:
+    """Return the caller's variables, less those that place it in a job of its own."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.upper() not in _OUTER_NAMES and not name.startswith(_OUTER_PREFIXES)
+    }
+
+
+def _environments(nproc: int, port: int, changes: Variables | None) -> list[dict[str, str]]:
+    shared = {
+        **_inherited_variables(),
+        "WORLD_SIZE": str(nproc),
+        "LOCAL_WORLD_SIZE": str(nproc),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "_RUNTIME_MANAGER_LAUNCH": secrets.token_hex(8),
+    }
+    environments = []
+    for rank in range(nproc):
+        own = changes(rank) if callable(changes) else changes or {}
+        merged = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank), **own}
+        environments.append({name: value for name, value in merged.items() if value is not None})
+    return environments

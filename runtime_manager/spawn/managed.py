@@ -1,0 +1,191 @@
+"""`launch`: ranks that each run inside the runtime, and fail as one."""
+
+from __future__ import annotations
+
+import operator
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from runtime_manager.errors import ConfigError
+from runtime_manager.spawn import rank as this_rank
+from runtime_manager.spawn.client import RUNTIME_MODULES, RankServer
+from runtime_manager.spawn.job import Job
+from runtime_manager.spawn.outcome import Outcome, failure_error, first_cause, timeout_error
+
+if TYPE_CHECKING:
+    from runtime_manager.config import RuntimeConfig
+
+T = TypeVar("T")
+
+# After a failure: the time to leave the user's function, and then to run hooks and exit.
+_NOTICE_SECONDS = 3.0
+_HOOK_SECONDS = 30.0
+
+
+def launch(
+    fn: Callable[..., T],
+    *args: Any,
+    nproc: int,
+    config: RuntimeConfig | Mapping[str, Any] | None = None,
+    timeout: float | timedelta | str | None = None,
+) -> list[T]:
+    """Run `fn(manager, *args)` in `nproc` local processes, and return the results in rank order.
+
+    The function, its arguments and its results are pickled, so closures and functions from a
+    notebook work, and a script needs no `__main__` guard. The config's `stop_signals` are passed on
+    to the ranks. No process outlives the call, or a caller that is killed.
+
+    Raises:
+        PeerError: A rank failed. It carries the first cause, with its traceback.
+        CollectiveTimeoutError: The ranks ran for longer than `timeout`.
+    """
+    if not callable(fn):
+        raise TypeError(f"launch needs a function to call as fn(manager, *args), not {fn!r}")
+    if this_rank.current and this_rank.current.loading:
+        raise RuntimeError(
+            "launch was called while a rank imported the module of its function, which would never "
+            'end. Move the call into a function, or under `if __name__ == "__main__":`.'
+        )
+    nproc = checked_count("nproc", nproc)
+    with RankServer(RUNTIME_MODULES) as server:
+        # These may import torch, which the server is doing meanwhile.
+        checked = checked_config(config, nproc)
+        seconds = checked_seconds(timeout)
+        outcomes = run_managed(server, fn, args, nproc, checked, seconds)
+    if cause := first_cause(outcomes):
+        raise failure_error(cause, outcomes)
+    if seconds is not None and any(outcome.unfinished for outcome in outcomes):
+        raise timeout_error(seconds, outcomes)
+    return [outcome.value for outcome in outcomes]
+
+
+def checked_count(name: str, count: Any) -> int:
+    if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
+        raise ConfigError(f"{name} must be a whole number of ranks, at least 1, not {count!r}")
+    return operator.index(count)
+
+
+def checked_seconds(timeout: float | timedelta | str | None) -> float | None:
+    from runtime_manager.config import RuntimeConfig
+
+    if timeout is None:
+        return None
+    return RuntimeConfig.model_validate({"timeout": timeout}).timeout.total_seconds()
+
+
+def checked_config(config: RuntimeConfig | Mapping[str, Any] | None, nproc: int) -> RuntimeConfig:
+    from runtime_manager.config import RuntimeConfig
+
+    if not isinstance(config, RuntimeConfig):
+        config = RuntimeConfig.model_validate({} if config is None else config)
+    rank = 0 if nproc == 1 else None
+    allowed = {"rank": rank, "local_rank": rank, "world_size": nproc, "local_world_size": nproc}
+    for name, fitting in allowed.items():
+        if (value := getattr(config, name)) not in (None, fitting):
+            raise ConfigError(
+                f"the config has {name}={value}, but it is for all of {nproc} local ranks. "
+                f"Leave {name} unset: each rank is given its own identity."
+            )
+    return config
+
+
+def run_managed(
+    server: RankServer,
+    fn: Callable[..., object],
+    args: Sequence[object],
+    nproc: int,
+    config: RuntimeConfig,
+    timeout: float | None,
+    *,
+    quick_exit: bool = False,
+) -> list[Outcome]:
+    """Run `fn(manager, *args)` on each rank, until all are done, one fails or time is up."""
+    stop_signals = _stop_signals(config)
+    with (
+        _caught(stop_signals) as caught,
+        server.start(
+            _run_rank,
+            *(fn, args, config, stop_signals),
+            nproc=nproc,
+            quick_exit=quick_exit,
+            print_errors=False,
+            held_signals=stop_signals,
+        ) as job,
+    ):
+
+        def over() -> bool:
+            while caught:
+                job.signal(caught.pop(0))
+            return _has_failed(job) or not any(rank.alive for rank in job.ranks)
+
+        try:
+            in_time = job.wait_until(over, timeout)
+        except KeyboardInterrupt:
+            job.signal(signal.SIGINT)  # The terminal's does not reach them.
+            job.wait(_NOTICE_SECONDS)
+            raise
+        if not in_time:
+            job.collect_stacks()
+        elif not job.wait(_NOTICE_SECONDS):
+            leaving = [index for index, rank in enumerate(job.ranks) if rank.report]
+            job.wait(min(_HOOK_SECONDS, timeout or _HOOK_SECONDS), leaving)
+        return job.finish()
+
+
+def _has_failed(job: Job) -> bool:
+    return any(
+        (rank.report and rank.report.raised)
+        or (not rank.alive and (rank.exit_code or not (rank.report and rank.report.final)))
+        for rank in job.ranks
+    )
+
+
+def _stop_signals(config: RuntimeConfig) -> list[int]:
+    from runtime_manager.config import effective_config
+
+    return [signal.Signals[name] for name in effective_config(config, os.environ).stop_signals]
+
+
+@contextmanager
+def _caught(numbers: Sequence[int]) -> Iterator[list[int]]:
+    """Collect these signals in a list, in place of what they would do."""
+    caught: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        numbers = ()
+    before = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in numbers}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _run_rank(
+    fn: Callable[..., object], args: Sequence[object], config: RuntimeConfig, signals: list[int]
+) -> object:
+    from runtime_manager.runtime import DistributedRuntime
+
+    me = this_rank.current
+    assert me is not None
+    # For a stop signal that comes before the runtime has its handlers, or after.
+    early: list[int] = []
+    for number in signals:
+        signal.signal(number, lambda number, _: early.append(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+    result = None
+    with DistributedRuntime(config) as manager:
+        if early:
+            manager.request_stop()
+        try:
+            result = fn(manager, *args)
+        except BaseException as error:
+            if not (isinstance(error, SystemExit) and error.code in (None, 0)):
+                me.report_error(error, final=False)  # Now, since a hook may be slow or crash.
+                raise
+        me.report_return()
+    return result

@@ -1,0 +1,198 @@
+"""The fork server, and the supervisor that it forks for each job.
+
+Neither starts a thread or touches CUDA, so both are safe to fork. Each ends when its parent does.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import gc
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Collection
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+from runtime_manager.spawn import wire
+from runtime_manager.spawn.rank import RELAYED_SIGNALS, Rank, skip_teardown_if_asked
+
+_POLL_SECONDS = 0.2
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def main(control_fd: int, caller: int, preload: list[str]) -> NoReturn:
+    atexit.register(skip_teardown_if_asked)  # Registered first, so it runs last.
+    # Only a rank returns from here. It exits through the interpreter, as a script would.
+    _serve(socket.socket(fileno=control_fd), caller, preload).run()
+
+
+def _serve(control: socket.socket, caller: int, preload: list[str]) -> Rank:
+    supervisors: set[int] = set()
+    _relay_signals(supervisors)
+    _end_with(caller)
+    gc.disable()
+    for name in preload:
+        import_module(name)
+    if config := sys.modules.get("runtime_manager.config"):
+        config.RuntimeConfig()  # pydantic builds its validator at first use: 50 ms in each rank.
+    gc.freeze()  # Else each rank's collections copy every page that holds an object of torch's.
+    gc.enable()
+    control.sendall(b"+")
+    server = os.getpid()
+    while True:
+        supervisors -= _reap().keys()
+        if not _readable([control.fileno()]):
+            continue
+        request, fds, _, _ = socket.recv_fds(control, 1, 4)
+        if not request:
+            break
+        if (pid := _fork()) == 0:
+            control.close()
+            return _supervise(server, *fds)
+        supervisors.add(pid)
+        for fd in fds:
+            os.close(fd)
+    while supervisors := supervisors - _reap().keys():
+        time.sleep(0.002)
+    os._exit(0)
+
+
+def _end_with(caller: int) -> None:
+    """Poll on a timer: it works during imports too, and if a fork of the caller has our socket."""
+
+    def check(*_: object) -> None:
+        if os.getppid() != caller:
+            os._exit(0)
+
+    signal.signal(signal.SIGALRM, check)
+    signal.siginterrupt(signal.SIGALRM, False)
+    signal.setitimer(signal.ITIMER_REAL, _POLL_SECONDS, _POLL_SECONDS)
+
+
+def _supervise(server: int, link_fd: int, spec_fd: int, stdout: int, stderr: int) -> Rank:
+    """Fork the ranks and report their exits. End all that is left once the caller lets go."""
+    supervisor = os.getpid()
+    link = socket.socket(fileno=link_fd)
+    pids: list[int] = []
+    alive: set[int] = set()
+    try:
+        _relay_signals(alive)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans of ranks become our children.
+        with open(spec_fd, "rb") as file:
+            spec: wire.JobSpec = pickle.load(file)
+        # A rank unblocks these once it has handlers of its own.
+        signal.pthread_sigmask(signal.SIG_SETMASK, {*RELAYED_SIGNALS, *spec.held_signals})
+        for rank in range(len(spec.environments)):
+            channel, stacks = socket.recv_fds(link, 1, 2)[1]
+            if (pid := _fork()) == 0:
+                link.close()
+                os.setpgid(0, pids[0] if pids else 0)
+                _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+                return Rank(spec, rank, channel, stacks, stdout, stderr)
+            pids.append(pid)
+            alive.add(pid)
+            with suppress(OSError):  # Both sides set it, so it holds whichever runs first.
+                os.setpgid(pid, pids[0])
+            os.close(channel)
+            os.close(stacks)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        wire.send(link, pids)
+        _report_exits(server, link, pids, alive)
+    except BaseException:
+        traceback.print_exc()
+        if os.getpid() != supervisor:
+            os._exit(1)
+    _end_descendants(pids)
+    os._exit(0)
+
+
+def _report_exits(server: int, link: socket.socket, pids: list[int], alive: set[int]) -> None:
+    wakeup, waker = os.pipe()
+    os.set_blocking(waker, False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    while os.getppid() == server:
+        for pid, code in _reap().items():
+            if pid in alive:
+                alive.remove(pid)
+                wire.send(link, (pids.index(pid), code, time.monotonic()))
+        ready = _readable([link.fileno(), wakeup])
+        if link.fileno() in ready:
+            return
+        if ready:
+            os.read(wakeup, 4096)
+
+
+def _end_descendants(pids: list[int]) -> None:
+    if sys.platform != "linux" and pids:
+        with suppress(OSError):
+            os.killpg(pids[0], signal.SIGKILL)
+    with suppress(ChildProcessError):
+        while True:
+            # Each death hands us the next generation, even one that left the process group.
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                for pid in _children():
+                    with suppress(OSError):
+                        os.kill(pid, signal.SIGKILL)
+                time.sleep(0.002)
+
+
+def _children() -> list[int]:
+    found = []
+    for stat in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, IndexError):
+            if int((stat / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(stat.name))
+    return found
+
+
+def _relay_signals(children: Collection[int]) -> None:
+    """A scheduler signals every process of a job; what that means is for the ranks to decide."""
+
+    def relay(number: int, _: object) -> None:
+        for pid in children:
+            with suppress(OSError):
+                os.kill(pid, number)
+
+    for number in RELAYED_SIGNALS:
+        signal.signal(number, relay)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller forwards it, and twice is fatal.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+def _reap() -> dict[int, int]:
+    codes = {}
+    with suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            codes[child[0]] = os.waitstatus_to_exitcode(child[1])
+    return codes
+
+
+def _readable(fds: list[int]) -> list[int]:
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
+    return [fd for fd, _ in poller.poll(_POLL_SECONDS * 1000)]
+
+
+def _fork() -> int:
+    with warnings.catch_warnings():
+        # Python counts the idle pool of NumPy's BLAS as threads, but that pool handles forks.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *(ctypes.c_ulong(n) for n in (value, 0, 0, 0)))

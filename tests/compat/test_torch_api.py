@@ -1,0 +1,207 @@
+import gc
+import json
+import socket
+import threading
+import time
+import weakref
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from runtime_manager.compat import torch_api
+from runtime_manager.compat.torch_api import (
+    convert_tensors,
+    get_fp32_precision,
+    is_dtensor,
+    keep_compiler_determinism,
+    set_fp32_precision,
+    swap_contents,
+)
+
+
+def test_the_onednn_parent_can_be_set_without_the_root():
+    root, parent = torch.backends.fp32_precision, get_fp32_precision("mkldnn", "all")
+    try:
+        set_fp32_precision("mkldnn", "all", "bf16")
+        assert torch.backends.mkldnn.fp32_precision == "bf16"
+        assert torch.backends.fp32_precision == root
+    finally:
+        set_fp32_precision("mkldnn", "all", parent)
+
+
+def test_the_compilers_determinism_is_kept():
+    import torch._inductor.config as config
+
+    before = getattr(config, "deterministic", None)
+    with keep_compiler_determinism():
+        if before is not None:
+            config.deterministic = not before
+    assert getattr(config, "deterministic", None) == before
+
+
+def test_swap_keeps_the_object_despite_views_and_weak_references():
+    class Tagged(nn.Parameter):
+        pass
+
+    parameter = Tagged(torch.empty(2, device="meta"))
+    parameter.tag = "no decay"
+    calls = []
+    parameter.register_hook(lambda grad: calls.append("grad"))
+    parameter.register_post_accumulate_grad_hook(lambda tensor: calls.append(tensor is parameter))
+    view, reference = parameter[:1], weakref.ref(parameter)
+
+    swap_contents(parameter, torch.ones(2, requires_grad=True))
+    gc.collect()
+    (parameter * 3).sum().backward()
+
+    assert reference() is parameter and type(parameter) is Tagged and parameter.tag == "no decay"
+    assert parameter.tolist() == [1, 1] and parameter.grad.tolist() == [3, 3]
+    assert calls == ["grad", True]
+    assert view.is_meta and view._base is not parameter
+
+
+def test_convert_may_leave_tensors_alone():
+    module = nn.BatchNorm1d(2)
+    weight, mean = module.weight, module.running_mean
+    convert_tensors(module, lambda tensor: tensor + 1 if tensor is weight else tensor)
+    assert module.weight is weight and weight.tolist() == [2, 2]
+    assert module.running_mean is mean
+
+
+def test_a_plain_tensor_is_no_dtensor():
+    assert not is_dtensor(torch.ones(1))
+
+
+def test_views_on_meta_share_one_storage_object():
+    tensor = torch.empty(4, device="meta")
+    storages = {t.untyped_storage() for t in (tensor, tensor[1:], tensor.data, tensor.clone())}
+    assert len(storages) == 2
+
+
+def test_eager_only_keeps_the_compiler_out_of_a_function_and_its_callees():
+    def callee(x):
+        return x + torch.compiler.is_compiling()
+
+    @torch_api.eager_only
+    def outside(x):
+        return callee(x) + torch.compiler.is_compiling()
+
+    assert torch.compile(lambda x: outside(x * 2) * 2, backend="eager")(torch.ones(())) == 4
+
+
+def test_in_backward():
+    seen, x = [torch_api.in_backward()], torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.append(torch_api.in_backward()))
+    (x * 2).backward()
+    assert seen == [False, True]
+
+
+def test_a_store_answers_the_ping():
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    with socket.create_connection(("127.0.0.1", store.port), 10) as connection:
+        connection.sendall(torch_api.STORE_PING)
+        assert connection.recv(16) == torch_api.STORE_PONG
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu", "watchdog": False})
+def test_a_blocked_collective_is_seen_and_can_be_freed(manager):
+    began, group = time.time_ns(), dist.new_group([0, 1])
+    assert group in torch_api.registered_groups()
+    assert not torch_api.can_abort(group)
+    dist.barrier(group)
+    time.sleep(0.2)
+    assert torch_api.unfinished_collectives(began) == []
+    if manager.is_main:
+        work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        assert torch_api.collectives_issued(group) == {"gloo": 2}
+        time.sleep(0.2)
+        assert not torch_api.all_completed(torch_api.recorder_status())
+        unfinished = torch_api.unfinished_collectives(began)
+        assert unfinished == [(group.group_name, "gloo", 2, "gloo:all_reduce")]
+        threading.Timer(0.1, torch_api.sever, [torch_api.gloo_of(group)]).start()
+        with pytest.raises(RuntimeError) as caught:
+            work.wait(timedelta(seconds=20))
+        assert torch_api.is_communication_error(caught.value)
+    manager.barrier()
+
+
+def test_the_parts_of_a_finished_nccl_batch_are_no_wait(monkeypatch):
+    def entry(operation, number, state, retired=False):
+        fields = {"process_group": ["0", ""], "is_p2p": False, "time_created_ns": 1}
+        fields |= {"profiling_name": operation, "collective_seq_id": number}
+        return fields | {"state": state, "retired": retired}
+
+    entries = [
+        entry("nccl:all_gather", 1, "scheduled"),
+        entry("nccl:coalesced", 1, "completed", retired=True),
+        entry("nccl:broadcast", 2, "completed"),
+        entry("nccl:all_reduce", 3, "started"),
+        entry("nccl:all_reduce", 4, "scheduled"),
+        entry("gloo:barrier", 1, "scheduled"),
+        entry("gloo:all_reduce", 2, "scheduled", retired=True),
+    ]
+    monkeypatch.setattr(torch_api, "_recordings", lambda **_: [json.dumps({"entries": entries})])
+    assert torch_api.unfinished_collectives(0) == [
+        ("0", "nccl", 3, "nccl:all_reduce"),
+        ("0", "gloo", 1, "gloo:barrier"),
+    ]
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+def test_groups_whose_members_name_them_differently_work(manager):
+    groups = [dist.new_group([0, 1]) for _ in range(2)]
+    originals = [group.group_name for group in groups]
+    for index, group in enumerate(groups):  # As a split of NCCL does.
+        group._set_group_name(f"hash{index}{manager.rank}")
+    names = [torch_api.common_names()[group] for group in groups]
+    assert manager.all_gather_object(names) == [names] * 2 and names[0] != names[1]
+    assert [manager.group(group).all_reduce(1) for group in groups] == [2, 2]
+    for group, name in zip(groups, originals, strict=True):
+        group._set_group_name(name)
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+def test_a_groups_timeout_can_be_changed(manager):
+    group = dist.new_group([0, 1])
+    torch_api.set_timeout(group, timedelta(seconds=0.2))
+    if manager.is_main:
+        with pytest.raises(RuntimeError) as caught:
+            dist.all_reduce(torch.ones(1), group=group)
+        assert torch_api.is_timeout(caught.value)
+    manager.barrier()
+
+
+@pytest.mark.distributed(world_size=1, config={"device": "cpu"})
+def test_what_ddp_keeps_to_itself(manager):
+    module = nn.Linear(2, 2)
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        module, ["bias"]
+    )
+    assert torch_api.ignored_by_ddp(module) == {"bias"}
+    ddp = manager.wrap_ddp(module)
+    assert ddp._use_python_reducer is torch_api.ddp_reduces_in_python(ddp) is False
+    assert not torch_api.ddp_averages_active_ranks(ddp)
+    with ddp.join(divide_by_initial_world_size=False):
+        assert torch_api.ddp_averages_active_ranks(ddp)
+
+
+def name_after_a_failed_init():
+    store = dist.HashStore()
+    with pytest.raises(RuntimeError), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "absent")
+        dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    torch_api.forget_failed_init()
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    before = store.num_keys()
+    torch_api.default_store().set("key", "value")
+    return dist.group.WORLD.group_name, store.num_keys() - before
+
+
+def test_a_retried_init_starts_from_the_first_group_name(ranks):
+    (outcome,) = ranks.run(name_after_a_failed_init, nproc=1, quick_exit=True)
+    assert outcome.value == ("0", 1)

@@ -1,0 +1,102 @@
+"""The roll call's judgements, and a large roll call among threads."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+from runtime_manager import StartupError
+from runtime_manager.rendezvous import Entry, call_roll, membership, network
+
+
+def entries(*claims):
+    return [
+        Entry(rank, size, "host", 100 + index, {"backend": backend})
+        for index, (rank, size, backend) in enumerate(claims)
+    ]
+
+
+def test_ranks_that_agree_have_no_conflict():
+    assert membership.find_conflict(entries((0, 3, "gloo"), (2, 3, "gloo"))) is None
+
+
+@pytest.mark.parametrize(
+    ("claims", "blamed", "words"),
+    [
+        ([(0, 3, "a"), (1, 3, "a"), (1, 4, "a")], (1,), "pid 101 and host host, pid 102"),
+        ([(0, 2, "a"), (1, 3, "a")], (1,), "rank 0: 2\n  rank 1: 3"),
+        ([(0, 3, "a"), (1, 3, "b"), (2, 3, "b")], (0,), "rank 0: a\n  ranks 1-2: b"),
+    ],
+)
+def test_a_conflict_blames_the_smaller_side(claims, blamed, words):
+    error = membership.find_conflict(entries(*claims))
+    assert error.ranks == blamed and words in str(error)
+
+
+def test_missing_ranks_are_listed_in_runs():
+    error = membership.missing_error(entries((0, 1000, "a"), (7, 1000, "a")), 5, "here")
+    assert error.ranks == (*range(1, 7), *range(8, 1000))
+    assert str(error).startswith("ranks 1-6, 8-999 of 1000 did not start within 5 s")
+
+
+def test_a_process_is_left_out_unless_it_was_in_that_job():
+    member, other, stranger = entries((0, 2, "a"), (1, 2, "a"), (2, 3, "a"))
+    job = [member.process, "host host, pid 1"]
+    assert membership.left_out_error(member, job, "") is None
+    assert "pid 1 has it" in str(membership.left_out_error(other, job, ""))
+    assert "world size 3, and that job 2" in str(membership.left_out_error(stranger, job, ""))
+
+
+def test_own_addresses_are_those_of_the_system():
+    families = (socket.AF_INET, socket.AF_INET6)
+    known = {
+        address.address.partition("%")[0]: name
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in addresses
+        if address.family in families
+    }
+    found = network.own_addresses()
+    assert network.LOOPBACK in found and found.keys() <= known.keys()
+    assert network.gloo_interface("::1") == known[network.LOOPBACK]
+
+
+def roll_call(size):
+    store = dist.HashStore()
+
+    def attend(rank):
+        try:
+            return call_roll(Entry(rank, size, "host", rank), store, 60, one_host=True)
+        except StartupError as error:
+            return error
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(attend, range(size)))
+
+
+def test_a_large_job_keeps_only_the_links_of_its_tree():
+    assemblies = roll_call(80)
+    for rank, assembly in enumerate(assemblies):
+        tree = assembly.tree
+        assert [entry.rank for entry in assembly.entries] == list(range(80))
+        assert assembly.links.keys() == {tree.parent(rank), *tree.children(rank)} - {None}
+        for peer, link in assembly.links.items():
+            assert link.socket.getpeername() == assemblies[peer].links[rank].socket.getsockname()
+    for assembly in assemblies:
+        for link in assembly.links.values():
+            link.close()
+
+
+def test_ranks_that_cannot_reach_each_other_are_named_to_all(monkeypatch):
+    dial = network.dial
+
+    def firewalled(host, port, *timeout):
+        if timeout:  # Only the call to a parent gives one.
+            raise TimeoutError("timed out")
+        return dial(host, port)
+
+    monkeypatch.setattr(network, "dial", firewalled)
+    for error in roll_call(10):
+        assert error.ranks == (1,)
+        assert "rank 9 (host host, pid 9) cannot reach rank 1" in str(error)

@@ -1,0 +1,93 @@
+"""Watchers in a tree of three levels, each a thread with real links, share one verdict."""
+
+import logging
+import socket
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from runtime_manager.rendezvous import Entry
+from runtime_manager.rendezvous.link import Link
+from runtime_manager.rendezvous.tree import FAN_OUT, Tree
+from runtime_manager.watchdog import Waits, Watcher, verdict
+from tests.watchdog.faults import DEADLINE, LIMIT, concurrently, selected, values
+
+SIZE = 80  # Ranks 1-8 are the root's children, 9-72 theirs, and 73-79 those of rank 9.
+
+
+@pytest.mark.parametrize(("size", "root"), [(1, 0), (9, 0), (80, 0), (80, 17)])
+def test_the_tree_reaches_every_rank_once(size, root):
+    tree = Tree(size, root)
+    edges = [(rank, child) for rank in range(size) for child in tree.children(rank)]
+    assert sorted([root, *(child for _, child in edges)]) == list(range(size))
+    assert all(tree.parent(child) == rank for rank, child in edges)
+    assert max(len(tree.children(rank)) for rank in range(size)) <= FAN_OUT
+
+
+def make_watchers(timeout, heartbeat_timeout):
+    tree, links = Tree(SIZE, 0), [{} for _ in range(SIZE)]
+    entries = [Entry(rank, SIZE, "here", rank, address="127.0.0.1") for rank in range(SIZE)]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for rank in range(1, SIZE):
+            links[rank][tree.parent(rank)] = Link(socket.create_connection(listener.getsockname()))
+            links[tree.parent(rank)][rank] = Link(listener.accept()[0])
+    waits = [Waits(timeout) for _ in entries]
+    return waits, [
+        Watcher(rank, entries, tree, links[rank], waits[rank], heartbeat_timeout)
+        for rank in range(SIZE)
+    ]
+
+
+def simulate(fault, victim):
+    logging.disable()
+    waits, watchers = make_watchers(
+        timeout=LIMIT if fault in ("absent", "frozen past timeout") else 600,
+        heartbeat_timeout=2 * LIMIT if fault == "frozen" else 300,
+    )
+    culprit = watchers.pop(victim)
+    del waits[victim]
+    call = {"label": "", "ranks": tuple(range(SIZE)), "calls": 1, "timeout": None}
+    for rank_waits in waits:
+        rank_waits.channels["world"] = SimpleNamespace(call="barrier()", **call)
+    for watcher in watchers if fault.startswith("frozen") else [*watchers, culprit]:
+        watcher.start()
+    if fault == "raises":
+        culprit.report(verdict.raised(culprit.me, ValueError()))
+    if fault in ("raises", "dies"):
+        culprit.close()
+    if fault == "leaves":
+        threading.Thread(target=culprit.finish, daemon=True).start()
+    deadline = time.monotonic() + DEADLINE / 2
+    while not all(watcher.verdict for watcher in watchers) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return {
+        watcher.verdict and (tuple(watcher.verdict.ranks), watcher.verdict.timed_out)
+        for watcher in watchers
+    }
+
+
+@pytest.fixture(scope="module")
+def jobs(request, ranks):
+    def run(case):
+        return ranks.run(simulate, *case, nproc=1, quick_exit=True)
+
+    return concurrently(run, selected(request), at_once=4)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *((fault, victim) for fault in ("frozen past timeout", "dies") for victim in (0, 9)),
+        ("frozen", 1),
+        ("absent", 79),
+        ("raises", 79),
+        ("leaves", 40),
+    ],
+    ids=str,
+)
+def test_every_rank_blames_the_victim(jobs, case):
+    fault, victim = case
+    timed_out = fault in ("absent", "frozen past timeout")
+    assert values(jobs[case].result()) == [{((victim,), timed_out)}]
