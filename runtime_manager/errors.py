@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from typing import TypeVar
+
+_Said = TypeVar("_Said", bound=Hashable)
 
 
 class DistributedRuntimeError(RuntimeError):
@@ -60,3 +63,16 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs.append([rank, rank])
     listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
     return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
+
+
+def group_ranks(said: Iterable[tuple[int, _Said]]) -> dict[_Said, list[int]]:
+    """Map each distinct value of (rank, value) pairs to its ranks, in order of first appearance."""
+    groups: dict[_Said, list[int]] = {}
+    for rank, value in said:
+        groups.setdefault(value, []).append(rank)
+    return groups
+
+
+def outliers(groups: Iterable[list[int]]) -> list[int]:
+    """The ranks outside the largest of `groups`. In a tie, the first group counts as right."""
+    return [rank for group in sorted(groups, key=len, reverse=True)[1:] for rank in group]

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from runtime_manager.comm.backends import Alarm, LocalTransport, Transport
+from runtime_manager.comm.abort import AbortToken
+from runtime_manager.comm.backends import LocalTransport, Transport
 from runtime_manager.comm.backends.buffers import CPU, Scratch
 from runtime_manager.comm.calls import (
     REFUSED,
@@ -41,7 +42,7 @@ class Channel:
         device: torch.device,
         *,
         label: str = "",
-        alarm: Alarm | None = None,
+        abort_token: AbortToken | None = None,
         checked: bool = True,
     ) -> None:
         self.ranks = ranks
@@ -62,7 +63,7 @@ class Channel:
         self.calls = 0
         self.call: Call | None = None
         self.timeout: float | None = None
-        self._alarm = alarm or Alarm()
+        self._abort_token = abort_token or AbortToken()
         self._checked = self._plain_heads = checked
         self._closing = False
         self._turn = threading.Lock()
@@ -70,8 +71,8 @@ class Channel:
     def __enter__(self) -> None:
         if self.obstacle is not None:
             raise self.obstacle()
-        if self._alarm.make_error is not None:
-            self._alarm.check()
+        if self._abort_token.make_error is not None:
+            self._abort_token.check()
         if not self._turn.acquire(False):
             rank = self.ranks[self.rank]
             raise DistributedRuntimeError(
@@ -121,7 +122,7 @@ class Channel:
 
         Written out, since the calls that `with` and `agree` make are a third of its time.
         """
-        if self.obstacle or self._alarm.make_error or not self._turn.acquire(False):
+        if self.obstacle or self._abort_token.make_error or not self._turn.acquire(False):
             with self:
                 return self.agree(call, body)
         try:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from runtime_manager.comm.backends import Alarm
+from runtime_manager.comm.abort import AbortToken
 from runtime_manager.watchdog import Waits
 
 _T = TypeVar("_T")
@@ -21,7 +21,7 @@ _GRACE = 0.3
 def connect(
     make: Callable[[], _T],
     waits: Waits,
-    alarm: Alarm,
+    abort_token: AbortToken,
     undo: Callable[[], object] = lambda: None,
 ) -> _T:
     """Return `make()`, or raise the job's failure. `undo` runs if it succeeds too late.
@@ -44,7 +44,7 @@ def connect(
     thread.start()
     try:
         while thread.is_alive():
-            alarm.check()
+            abort_token.check()
             thread.join(_SLICE)
     except BaseException:
         settled.acquire(False)

@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from runtime_manager.cluster import Topology, backend_for
 from runtime_manager.comm import Channel, Group, signature
-from runtime_manager.comm.backends import Alarm, LocalTransport, TorchTransport
+from runtime_manager.comm.abort import AbortToken
+from runtime_manager.comm.backends import LocalTransport, TorchTransport
 from runtime_manager.compat import torch_api
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import ConfigError, MismatchError, NotStartedError, name_ranks
@@ -37,7 +38,7 @@ class Groups:
         config: RuntimeConfig,
         default: DefaultGroup,
         waits: Waits | None = None,
-        alarm: Alarm | None = None,
+        abort_token: AbortToken | None = None,
         on_failure: Callable[[BaseException], None] | None = None,
         address: str = LOOPBACK,
     ) -> None:
@@ -49,7 +50,7 @@ class Groups:
         self._device = topology.device
         self._default = default
         self._waits = waits or Waits(0)
-        self._alarm = alarm
+        self._abort_token = abort_token
         self._on_failure = on_failure
         self._address = address
         self._channels: dict[str, Channel] = {}
@@ -266,7 +267,7 @@ class Groups:
             ranks.index(self.topology.rank),
             self._device,
             label=label,
-            alarm=self._alarm,
+            abort_token=self._abort_token,
             checked=self.config.check_collectives,
         )
         channel.on_failure = self._on_failure

@@ -72,7 +72,7 @@ class Session:
         """The error to raise in place of `error`, if that is only torch's symptom of it."""
         if (found := self.watcher.explain(error)) is None:
             return None
-        self.watcher.alarm.delivered = True
+        self.watcher.abort_token.mark_delivered()
         return found.error()
 
     def fail(self, error: BaseException) -> None:
@@ -85,7 +85,7 @@ class Session:
     def unheard_failure(self) -> DistributedRuntimeError | None:
         """Another rank's failure that no call has raised yet. It must not pass for success."""
         found = self.watcher.verdict
-        if found is None or self.watcher.alarm.delivered or self.topology.rank in found.ranks:
+        if found is None or self.watcher.abort_token.delivered or self.topology.rank in found.ranks:
             return None
         return found.error()
 
@@ -211,7 +211,7 @@ class Session:
             config,
             self._default,
             self._waits,
-            self.watcher.alarm,
+            self.watcher.abort_token,
             self._on_channel_failure if topology.world_size > 1 else None,
             LOOPBACK if one_address else me.address,
         )
@@ -233,7 +233,7 @@ class Session:
             torch_timeout(max(config.timeout, config.start_timeout)),
             groups.gloo_settings,
             self._waits,
-            self.watcher.alarm,
+            self.watcher.abort_token,
             crowded,
         )
         channel = groups.channel
@@ -253,7 +253,7 @@ class Session:
         groups.add_local_group()
 
     def _connect_default(self, init: Callable[[], None]) -> None:
-        connecting.connect(init, self._waits, self.watcher.alarm, dist.destroy_process_group)
+        connecting.connect(init, self._waits, self.watcher.abort_token, dist.destroy_process_group)
 
     def _on_channel_failure(self, error: BaseException) -> None:
         if (ours := self.explain(error)) is not None:
@@ -262,7 +262,7 @@ class Session:
             rank = self.topology.rank
             text = f"rank {rank} lost its connection to a rank that is not known: {error}"
             self.watcher.report(verdict.Verdict(text, []))
-            self.watcher.alarm.delivered = True
+            self.watcher.abort_token.mark_delivered()
             raise PeerError(text) from error
         self.fail(error)
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch.distributed as dist
 
 from runtime_manager.comm import Channel, signature
+from runtime_manager.comm.abort import AbortToken
 from runtime_manager.comm.backends import (
-    Alarm,
     Courier,
     LocalTransport,
     Relay,
@@ -48,7 +48,7 @@ class Wiring:
         timeout: timedelta,
         gloo_settings: Callable[[], contextlib.AbstractContextManager[None]],
         waits: Waits,
-        alarm: Alarm,
+        abort_token: AbortToken,
         crowded: bool,
     ) -> None:
         self.summary = "torch.distributed"
@@ -63,7 +63,7 @@ class Wiring:
         self._timeout = timeout
         self._gloo_settings = gloo_settings
         self._waits = waits
-        self._alarm = alarm
+        self._abort_token = abort_token
         self._crowded = crowded
         self._gloo: Any = None
         self._segment: Segment | None = None
@@ -112,7 +112,7 @@ class Wiring:
         store = dist.PrefixStore(f"gloo/{name}", self._store)
         make = partial(dist.ProcessGroupGloo, store, channel.rank, channel.size, self._timeout)
         with self._gloo_settings():
-            gloo = connecting.connect(make, self._waits, self._alarm)
+            gloo = connecting.connect(make, self._waits, self._abort_token)
         self._waits.gloos.append(gloo)
         return gloo
 
@@ -166,7 +166,9 @@ class Wiring:
         if len(here) > 1:
             seats = [(self._seat[channel.ranks[index]][1], lanes[index]) for index in here]
             place = here.index(channel.rank)
-            local = SharedMemoryTransport(self._segment, seats, place, self._alarm, self._crowded)
+            local = SharedMemoryTransport(
+                self._segment, seats, place, self._abort_token, self._crowded
+            )
         if len(hosts) == 1:
             channel.transport, channel.in_shared_memory = local, True
             return

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 
-from runtime_manager.comm.backends import Alarm
+from runtime_manager.comm.abort import AbortToken
 from runtime_manager.compat import torch_api
 from runtime_manager.rendezvous.link import Link, Message
 from runtime_manager.rendezvous.membership import Entry
@@ -49,7 +49,7 @@ class Watcher:
         waits: Waits,
         heartbeat_timeout: float,
     ) -> None:
-        self.alarm = Alarm()
+        self.abort_token = AbortToken()
         self.verdict: Verdict | None = None
         self.me = entries[rank]
         self.ends_on_interrupt: Callable[[int], bool] = lambda count: False
@@ -275,7 +275,7 @@ class Watcher:
         self._send_to(self._links, {"type": "verdict", "verdict": asdict(verdict)})
         if not quietly:  # At once, because a launcher may end this rank before it can raise.
             logger.error("[rank %d] %s", self.me.rank, verdict.message.partition("\n")[0])
-        self.alarm.make_error = verdict.error
+        self.abort_token.abort(verdict.error)
         self._over.set()
 
     def _free_or_exit(self, verdict: Verdict) -> None:

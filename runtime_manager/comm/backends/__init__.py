@@ -1,6 +1,6 @@
 """Moving bytes between the ranks of a group. Nothing here checks that the ranks agree."""
 
-from runtime_manager.comm.backends.base import COMBINE, Alarm, Transport, fold
+from runtime_manager.comm.backends.base import COMBINE, Transport, fold
 from runtime_manager.comm.backends.distributed import Courier, TorchTransport
 from runtime_manager.comm.backends.local import LocalTransport
 from runtime_manager.comm.backends.relay import Relay
@@ -9,7 +9,6 @@ from runtime_manager.comm.backends.shared_memory import SharedMemoryTransport
 
 __all__ = [
     "COMBINE",
-    "Alarm",
     "Courier",
     "LocalTransport",
     "Relay",

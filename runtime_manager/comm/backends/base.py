@@ -25,19 +25,6 @@ def fold(rows: Sequence[Tensor], op: str, out: Tensor) -> None:
         combine(out, row, out=out)
 
 
-class Alarm:
-    """Raised from any thread to end every wait of a job that has failed."""
-
-    def __init__(self) -> None:
-        self.make_error: Callable[[], Exception] | None = None
-        self.delivered = False
-
-    def check(self) -> None:
-        if self.make_error is not None:
-            self.delivered = True
-            raise self.make_error()
-
-
 class Transport(Protocol):
     """Tensors are contiguous, record no graph, and are on the transport's own device."""
 

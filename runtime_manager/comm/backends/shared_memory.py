@@ -16,7 +16,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from runtime_manager.comm.backends.base import Alarm, fold
+from runtime_manager.comm.abort import AbortToken
+from runtime_manager.comm.backends.base import fold
 from runtime_manager.comm.backends.buffers import padded
 from runtime_manager.comm.backends.segment import HEADER, Segment
 
@@ -40,7 +41,7 @@ class SharedMemoryTransport:
         segment: Segment,
         seats: Sequence[tuple[int, int]],
         rank: int,
-        alarm: Alarm,
+        abort_token: AbortToken,
         crowded: bool,
     ) -> None:
         self._memory = segment.memory
@@ -49,7 +50,7 @@ class SharedMemoryTransport:
         self._capacity = Segment.capacity(seats[0][1])
         self._rank = rank
         self._size = len(seats)
-        self._alarm = alarm
+        self._abort_token = abort_token
         self._spins = range(1 if crowded else _SPINS)
         self._stamp = 0
         self._views: dict[tuple[int, torch.dtype, int, int], list[Tensor]] = {}
@@ -244,7 +245,7 @@ class SharedMemoryTransport:
             waited = time.monotonic() - began
             if waited < _YIELD_SECONDS:
                 os.sched_yield()
-            elif self._alarm.make_error is None:
+            elif self._abort_token.make_error is None:
                 time.sleep(min(waited / 16, _LONGEST_SLEEP))
             elif words[word] < stamp:  # A peer may finish this step and then fail.
-                self._alarm.check()
+                self._abort_token.check()
