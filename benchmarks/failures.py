@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import DistributedRuntime
-from runtime_manager.rendezvous import Entry, call_roll
+from runtime_manager.rendezvous import RankInfo, rendezvous
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.spawn import RankServer
-from runtime_manager.watchdog import Waits, Watcher
+from runtime_manager.watchdog import Waits, Watchdog
 
 RANKS, VICTIM, REPEATS = 3, 1, 3
 TIMEOUT, HEARTBEAT_TIMEOUT = 5.0, 2.0
@@ -134,7 +134,7 @@ def counted(name):
 
 
 def simulate(size, seconds=5.0):
-    """The real roll call and watchers, with a thread for each rank."""
+    """The real rendezvous and watchdogs, with a thread for each rank."""
     for name in ("set", "get", "add", "check", "wait", "compare_set", "delete_key"):
         setattr(CountingStore, name, counted(name))
     shared, sent, send = dist.HashStore(), Counter(), Link.send
@@ -146,29 +146,29 @@ def simulate(size, seconds=5.0):
 
     def join(rank):
         time.sleep(0.2 * bool(rank))  # A rank that comes before rank 0 polls until it is there.
-        entry = Entry(rank, size, "here", rank, address="127.0.0.1")
-        return call_roll(entry, stores[rank], 60, one_host=True)
+        info = RankInfo(rank, size, "here", rank, address="127.0.0.1")
+        return rendezvous(info, stores[rank], 60, one_host=True)
 
     with ThreadPoolExecutor(size) as pool:
-        assemblies = list(pool.map(join, range(size)))
+        memberships = list(pool.map(join, range(size)))
     at_start = [store.requests for store in stores]
     Link.send = counting_send
-    watchers = [
-        Watcher(rank, assembly.entries, assembly.tree, assembly.links, Waits(600), 300)
-        for rank, assembly in enumerate(assemblies)
+    watchdogs = [
+        Watchdog(rank, membership.infos, membership.tree, membership.links, Waits(600), 300)
+        for rank, membership in enumerate(memberships)
     ]
-    for watcher in watchers:
-        watcher.start()
+    for watchdog in watchdogs:
+        watchdog.start()
     time.sleep(0.5)
     sent.clear()
     time.sleep(seconds)
-    rates = [sum(sent[link] for link in each.links.values()) / seconds for each in assemblies]
-    finishing = [threading.Thread(target=watcher.finish) for watcher in watchers]
+    rates = [sum(sent[link] for link in each.links.values()) / seconds for each in memberships]
+    finishing = [threading.Thread(target=watchdog.finish) for watchdog in watchdogs]
     for thread in finishing:
         thread.start()
     for thread in finishing:
         thread.join()
-    assert not any(watcher.verdict for watcher in watchers)
+    assert not any(watchdog.failure for watchdog in watchdogs)
     later = max(store.requests - before for store, before in zip(stores, at_start, strict=True))
     return max(at_start), later, f"{statistics.mean(rates):.1f}", f"{max(rates):.1f}"
 

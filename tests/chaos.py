@@ -139,7 +139,7 @@ class Rank:
         )
         manager.on_init(lambda _: self.reach("init hook"))
         manager.on_shutdown(self.last_words)
-        set_up = Session._set_up  # What follows the roll call.
+        set_up = Session._set_up  # What follows the rendezvous.
         Session._set_up = lambda *args: (self.reach("connecting"), set_up(*args))
         self.reach("before")
         self.reach("start")

@@ -33,7 +33,7 @@ class MeetingPoint:
     serves: bool
     """This process must host the store."""
     leads: bool
-    """This process leads the roll call. Exactly one of a job does."""
+    """This process leads the rendezvous. Exactly one of a job does."""
     loopback: bool
     """Listen on loopback only: on the one address in `hosts`, if this process serves."""
     job: str

@@ -119,7 +119,7 @@ def common_names() -> dict[dist.ProcessGroup, str]:
     torch's is that, unless it is a hash: a split of NCCL hashes how many groups this rank is in.
     """
     names, seen = {}, Counter[int]()
-    ranks = c10d._world.pg_group_ranks.copy()  # The watcher's thread calls this too.
+    ranks = c10d._world.pg_group_ranks.copy()  # The watchdog's thread calls this too.
     for group in registered_groups():
         names[group] = str(group.group_name)
         if not names[group].isdigit():
@@ -159,7 +159,7 @@ def can_abort(group: dist.ProcessGroup) -> bool:
     return not all(isinstance(backend, dist.ProcessGroupGloo) for backend in backends)
 
 
-def sever(gloo: Any) -> None:
+def abort_gloo(gloo: Any) -> None:
     """Close a gloo group's connections, which frees any thread that is blocked in it.
 
     Nothing else does: gloo closes them when a receive times out, and ignores `abort`.

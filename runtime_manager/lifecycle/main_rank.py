@@ -12,8 +12,8 @@ from typing import TypeVar, cast
 from runtime_manager.comm import signature
 from runtime_manager.errors import DistributedRuntimeError, PeerError
 from runtime_manager.lifecycle.groups import Groups
-from runtime_manager.rendezvous import Entry
-from runtime_manager.watchdog import verdict
+from runtime_manager.rendezvous import RankInfo
+from runtime_manager.watchdog import failure
 
 _T = TypeVar("_T")
 
@@ -36,9 +36,9 @@ def main_first(groups: Groups, local: bool, method: str = "main_first") -> Itera
         with groups.without(set(channel.ranks) - firsts):
             yield
     except BaseException as error:
-        me = Entry(topology.rank, topology.world_size, socket.gethostname(), os.getpid())
+        me = RankInfo(topology.rank, topology.world_size, socket.gethostname(), os.getpid())
         with contextlib.suppress(DistributedRuntimeError):  # The user's own error goes on.
-            _hand_over(groups, method, verdict.raised(me, error, f" in {method}").message)
+            _hand_over(groups, method, failure.raised(me, error, f" in {method}").message)
         raise
     _hand_over(groups, method, None)
 

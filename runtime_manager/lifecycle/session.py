@@ -36,11 +36,11 @@ from runtime_manager.lifecycle import children, connecting, environment, signals
 from runtime_manager.lifecycle.default_group import DefaultGroup, torch_timeout, usable_backend
 from runtime_manager.lifecycle.groups import Groups
 from runtime_manager.lifecycle.wiring import Wiring
-from runtime_manager.rendezvous import Assembly, Entry, call_roll, store
+from runtime_manager.rendezvous import Membership, RankInfo, rendezvous, store
 from runtime_manager.rendezvous.client import leaving_nothing
 from runtime_manager.rendezvous.network import LOOPBACK
 from runtime_manager.rendezvous.tree import Tree
-from runtime_manager.watchdog import Waits, Watcher, verdict
+from runtime_manager.watchdog import Waits, Watchdog, failure
 
 
 class Session:
@@ -58,7 +58,7 @@ class Session:
         self._default = default
         self._stop = stop
         self._waits = Waits(config.timeout.total_seconds())
-        self._bell = -1
+        self._wakeup_fd = -1
         snapshot = default.snapshot()
         self._adopted = snapshot is not None
         if snapshot is not None:
@@ -70,22 +70,26 @@ class Session:
 
     def explain(self, error: BaseException) -> DistributedRuntimeError | None:
         """The error to raise in place of `error`, if that is only torch's symptom of it."""
-        if (found := self.watcher.explain(error)) is None:
+        if (found := self.watchdog.explain(error)) is None:
             return None
-        self.watcher.abort_token.mark_delivered()
+        self.watchdog.abort_token.mark_delivered()
         return found.error()
 
     def fail(self, error: BaseException) -> None:
         """Tell the peers. From here on, every collective raises."""
-        self.watcher.report(verdict.raised(self.watcher.me, error))
+        self.watchdog.report(failure.raised(self.watchdog.me, error))
 
     def failure(self) -> DistributedRuntimeError | None:
-        return self.watcher.verdict.error() if self.watcher.verdict else None
+        return self.watchdog.failure.error() if self.watchdog.failure else None
 
     def unheard_failure(self) -> DistributedRuntimeError | None:
         """Another rank's failure that no call has raised yet. It must not pass for success."""
-        found = self.watcher.verdict
-        if found is None or self.watcher.abort_token.delivered or self.topology.rank in found.ranks:
+        found = self.watchdog.failure
+        if (
+            found is None
+            or self.watchdog.abort_token.delivered
+            or self.topology.rank in found.ranks
+        ):
             return None
         return found.error()
 
@@ -101,9 +105,9 @@ class Session:
 
     def disown(self) -> None:
         """In a forked child: let go of the run, and touch nothing that the parent uses."""
-        signals.stop_waking(self._bell)
+        signals.stop_waking(self._wakeup_fd)
         self._stop.restore_handlers()
-        self.watcher.drop_sockets()
+        self.watchdog.drop_sockets()
         self._lifeline.close()
         if legacy := children.inherited():
             legacy.shield_if_worker()
@@ -123,10 +127,10 @@ class Session:
         if self.topology.world_size > 1:
             self._default.destroy()  # A one-rank group, made before this config was given.
             torch_api.start_recorder()
-        assembly = self._assemble()
-        self._watch(stack, assembly)
+        membership = self._assemble()
+        self._watch(stack, membership)
         try:
-            self._set_up(stack, assembly)
+            self._set_up(stack, membership)
         except BaseException as error:
             self.fail(error)
             self._cut_if_failed()
@@ -139,7 +143,7 @@ class Session:
         if config.seed is not None:
             seeding.seed_everything(config.seed, self.topology.rank * config.seed_per_rank)
 
-    def _assemble(self) -> Assembly:
+    def _assemble(self) -> Membership:
         config, topology = self.config, self.topology
         terms = {
             "process group": "made by the user" if self._adopted else "made by the runtime",
@@ -147,7 +151,7 @@ class Session:
             "watchdog setting": str(config.watchdog),
             "check_collectives setting": str(config.check_collectives),
         }
-        me = Entry(
+        me = RankInfo(
             topology.rank,
             topology.world_size,
             socket.gethostname(),
@@ -160,40 +164,40 @@ class Session:
             LOOPBACK,
         )
         if topology.world_size == 1:
-            return Assembly([me], Tree(1, 0), {}, dist.HashStore())
+            return Membership([me], Tree(1, 0), {}, dist.HashStore())
         timeout = config.start_timeout.total_seconds()
         if self._adopted:
-            return call_roll(me, torch_api.default_store(), timeout, one_host=topology.one_host)
-        return call_roll(me, meeting_point(config, os.environ, topology), timeout)
+            return rendezvous(me, torch_api.default_store(), timeout, one_host=topology.one_host)
+        return rendezvous(me, meeting_point(config, os.environ, topology), timeout)
 
-    def _watch(self, stack: ExitStack, assembly: Assembly) -> None:
-        while assembly.links and not self.config.watchdog:
-            assembly.links.popitem()[1].close()
-        self._waits.store_port = (store.address_of(assembly.store) or (None, None))[1]
-        self.watcher = Watcher(
+    def _watch(self, stack: ExitStack, membership: Membership) -> None:
+        while membership.links and not self.config.watchdog:
+            membership.links.popitem()[1].close()
+        self._waits.store_port = (store.address_of(membership.store) or (None, None))[1]
+        self.watchdog = Watchdog(
             self.topology.rank,
-            assembly.entries,
-            assembly.tree,
-            assembly.links,
+            membership.infos,
+            membership.tree,
+            membership.links,
             self._waits,
             self.config.heartbeat_timeout.total_seconds(),
         )
         stack.callback(self._default.destroy)  # Last, when no thread looks at the groups.
-        stack.callback(self.watcher.close)
+        stack.callback(self.watchdog.close)
         if self.topology.world_size > 1:
-            self.watcher.ends_on_interrupt = self._stop.ends_on_interrupt
-            self._bell = self.watcher.start()
-            stack.enter_context(signals.waking(self._bell))
+            self.watchdog.ends_on_interrupt = self._stop.ends_on_interrupt
+            self._wakeup_fd = self.watchdog.start()
+            stack.enter_context(signals.waking(self._wakeup_fd))
 
-    def _set_up(self, stack: ExitStack, assembly: Assembly) -> None:
-        config, entries = self.config, assembly.entries
-        members = [Member(e.host, e.node, e.local_rank, e.local_world_size) for e in entries]
+    def _set_up(self, stack: ExitStack, membership: Membership) -> None:
+        config, infos = self.config, membership.infos
+        members = [Member(e.host, e.node, e.local_rank, e.local_world_size) for e in infos]
         accelerators = environment.visible_accelerators()
         topology = self.topology = locate(self.topology, config, os.environ, members, accelerators)
         assert topology.device is not None
         self.collective_device = collective_device(topology.backend, topology.device)
-        me = entries[topology.rank]
-        sharers = sum((entry.host, entry.cores) == (me.host, me.cores) for entry in entries)
+        me = infos[topology.rank]
+        sharers = sum((info.host, info.cores) == (me.host, me.cores) for info in infos)
         if config.env_defaults:
             changes = environment.default_variables(topology, os.environ)
             stack.enter_context(environment.variables(changes))
@@ -205,13 +209,13 @@ class Session:
             stack.enter_context(precision.deterministic_scope())
         hardware = environment.bind_device(topology.device, topology.rank)
 
-        one_address = len({entry.address for entry in entries}) == 1
+        one_address = len({info.address for info in infos}) == 1
         self.groups = Groups(
             topology,
             config,
             self._default,
             self._waits,
-            self.watcher.abort_token,
+            self.watchdog.abort_token,
             self._on_channel_failure if topology.world_size > 1 else None,
             LOOPBACK if one_address else me.address,
         )
@@ -219,21 +223,21 @@ class Session:
         if config.env_defaults and not one_address:  # The user's own gloo groups must connect too.
             stack.enter_context(self.groups.gloo_settings())
         if topology.world_size > 1:
-            self._connect(assembly, hardware, crowded=sharers > len(environment.usable_cores()))
+            self._connect(membership, hardware, crowded=sharers > len(environment.usable_cores()))
         elif topology.launcher != "none":
             self.groups.process_group()
 
-    def _connect(self, assembly: Assembly, hardware: str, crowded: bool) -> None:
+    def _connect(self, membership: Membership, hardware: str, crowded: bool) -> None:
         config, topology, groups = self.config, self.topology, self.groups
         assert topology.nodes is not None
         wiring = groups.wiring = Wiring(
             topology.rank,
             topology.nodes,
-            assembly.store,
+            membership.store,
             torch_timeout(max(config.timeout, config.start_timeout)),
             groups.gloo_settings,
             self._waits,
-            self.watcher.abort_token,
+            self.watchdog.abort_token,
             crowded,
         )
         channel = groups.channel
@@ -245,7 +249,7 @@ class Session:
                 check_own_gpus(channel.tell(signature("start"), hardware))
             if not self._adopted:
                 with groups.gloo_settings():
-                    prefixed = dist.PrefixStore("torch", assembly.store)
+                    prefixed = dist.PrefixStore("torch", membership.store)
                     self._default.make(topology, prefixed, config.timeout, self._connect_default)
                 self._waits.owns_all_groups = True
             self._waits.timed_groups.add(groups.process_group().group_name)
@@ -253,7 +257,7 @@ class Session:
         groups.add_local_group()
 
     def _connect_default(self, init: Callable[[], None]) -> None:
-        connecting.connect(init, self._waits, self.watcher.abort_token, dist.destroy_process_group)
+        connecting.connect(init, self._waits, self.watchdog.abort_token, dist.destroy_process_group)
 
     def _on_channel_failure(self, error: BaseException) -> None:
         if (ours := self.explain(error)) is not None:
@@ -261,15 +265,15 @@ class Session:
         if torch_api.is_communication_error(error):
             rank = self.topology.rank
             text = f"rank {rank} lost its connection to a rank that is not known: {error}"
-            self.watcher.report(verdict.Verdict(text, []))
-            self.watcher.abort_token.mark_delivered()
+            self.watchdog.report(failure.Failure(text, []))
+            self.watchdog.abort_token.mark_delivered()
             raise PeerError(text) from error
         self.fail(error)
 
     def _cut_if_failed(self) -> None:
         """Destroying a group waits for its unfinished work, which a failed job never finishes."""
-        if self.watcher.verdict is not None and self.topology.world_size > 1:
-            self.watcher.cut()
+        if self.watchdog.failure is not None and self.topology.world_size > 1:
+            self.watchdog.cut()
 
 
 def check_own_gpus(identities: Sequence[str]) -> None:

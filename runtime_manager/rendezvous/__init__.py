@@ -1,6 +1,6 @@
 """Forming the job: the ranks find each other, and check that they belong together."""
 
-from runtime_manager.rendezvous.client import Assembly, call_roll
-from runtime_manager.rendezvous.membership import Entry
+from runtime_manager.rendezvous.client import Membership, rendezvous
+from runtime_manager.rendezvous.membership import RankInfo
 
-__all__ = ["Assembly", "Entry", "call_roll"]
+__all__ = ["Membership", "RankInfo", "rendezvous"]

@@ -1,4 +1,4 @@
-"""The roll call at start.
+"""The rendezvous at start.
 
 The leader puts the address of a fresh listener in the store, and the others report there. Only a
 live listener knows its token, so nothing left in the store by an earlier run can mislead.
@@ -25,34 +25,34 @@ from runtime_manager.cluster import MeetingPoint
 from runtime_manager.errors import StartupError
 from runtime_manager.rendezvous import membership, network, store
 from runtime_manager.rendezvous.link import Link, Message
-from runtime_manager.rendezvous.membership import Entry
-from runtime_manager.rendezvous.server import LINKING_TIME, Leader
+from runtime_manager.rendezvous.membership import RankInfo
+from runtime_manager.rendezvous.server import LINKING_TIME, RendezvousServer
 from runtime_manager.rendezvous.tree import FAN_OUT, Tree
 
 _GRACE = 2.0  # For an answer from a process that is known to be there.
-_TWIN_TIME = 1.0  # For a process that has just taken the port to open its roll call.
+_TWIN_TIME = 1.0  # For a process that has just taken the port to open its rendezvous.
 
 
 @dataclass
-class Assembly:
+class Membership:
     """A job that has formed. `store` has a prefix that no other run has used."""
 
-    entries: list[Entry]
+    infos: list[RankInfo]
     tree: Tree
     links: dict[int, Link]
     store: dist.Store
 
 
-def call_roll(
-    me: Entry, place: MeetingPoint | dist.Store, timeout: float, *, one_host: bool = False
-) -> Assembly:
+def rendezvous(
+    me: RankInfo, place: MeetingPoint | dist.Store, timeout: float, *, one_host: bool = False
+) -> Membership:
     """Meet at `place`: an address, or the store of an existing group, where rank 0 leads."""
     with leaving_nothing(), ExitStack() as cleanup:
-        roll_call = _RollCall(me, place, timeout, one_host, cleanup)
+        client = RendezvousClient(me, place, timeout, one_host, cleanup)
         try:
-            return roll_call.run()
+            return client.run()
         except BaseException:
-            roll_call.abandon()
+            client.abandon()
             raise
 
 
@@ -73,10 +73,10 @@ def leaving_nothing() -> Iterator[None]:
         raise
 
 
-class _RollCall:
+class RendezvousClient:
     def __init__(
         self,
-        me: Entry,
+        me: RankInfo,
         place: MeetingPoint | dist.Store,
         timeout: float,
         one_host: bool,
@@ -91,7 +91,7 @@ class _RollCall:
         self._deadline = self._began + timeout
         self._one_host = one_host or bool(self._meeting and self._meeting.loopback)
         self._cleanup = cleanup
-        self._key = f"runtime_manager/{self._meeting.job if self._meeting else ''}/roll_call"
+        self._key = f"runtime_manager/{self._meeting.job if self._meeting else ''}/rendezvous"
         self._leads = self._meeting.leads if self._meeting else me.rank == 0
         self._serves = bool(self._meeting and self._meeting.serves)
         self._links: dict[int, Link] = {}
@@ -103,7 +103,7 @@ class _RollCall:
             link.close()
         self._finder.forget()
 
-    def run(self) -> Assembly:
+    def run(self) -> Membership:
         if self._meeting and self._serves:
             self._serve(self._meeting)
         cutting = network.cutting_after(self._deadline + _GRACE, lambda: self._finder.port_in_use)
@@ -112,8 +112,8 @@ class _RollCall:
             late, left_out = time.monotonic() > self._deadline, None
             try:
                 for found in self._finder.stores():
-                    if assembly := self._attend(found):
-                        return assembly
+                    if formed := self._attend(found):
+                        return formed
                     if late and not left_out:
                         left_out = self._left_out(found)
             except StartupError:
@@ -125,7 +125,7 @@ class _RollCall:
                     self._finder.problem = "the store has stopped answering: frozen, or cut off"
             now = time.monotonic()
             if late or now > self._deadline + _GRACE / 2:
-                raise self._no_roll_call(left_out)
+                raise self._not_found(left_out)
             time.sleep(min(0.002 + (now - self._began) / 10, 0.25))
 
     def _serve(self, meeting: MeetingPoint) -> None:
@@ -153,7 +153,7 @@ class _RollCall:
         processes = json.loads(found.get(f"{self._key}/formed"))
         return membership.left_out_error(self._me, processes, self._where)
 
-    def _no_roll_call(self, left_out: StartupError | None) -> StartupError:
+    def _not_found(self, left_out: StartupError | None) -> StartupError:
         rank, waited = self._me.rank, f"within {self._timeout:.3g} s"
         if self._refusal:
             return StartupError(self._refusal, [rank])
@@ -175,7 +175,7 @@ class _RollCall:
             blamed,
         )
 
-    def _attend(self, found: dist.Store) -> Assembly | None:
+    def _attend(self, found: dist.Store) -> Membership | None:
         # Never deleted, so it cannot vanish between the two calls, which would block the second.
         posted = found.get(self._key).decode() if found.check([self._key]) else ""
         if notice := json.loads(posted or "{}"):
@@ -201,7 +201,7 @@ class _RollCall:
             self._listener = self._cleanup.enter_context(network.listen(bound))
         return self._listener, hosts
 
-    def _lead(self, found: dist.Store, stale: str) -> Assembly | None:
+    def _lead(self, found: dist.Store, stale: str) -> Membership | None:
         listener, hosts = self._listen(found)
         token = secrets.token_hex(16)
         port = listener.getsockname()[1]
@@ -213,17 +213,17 @@ class _RollCall:
             place = "on loopback, which other hosts cannot"
         try:
             with self._finder.resting():
-                leader = Leader(self._me, listener, token, place + self._where)
-                entries, self._links = leader.gather(self._began, self._deadline)
+                server = RendezvousServer(self._me, listener, token, place + self._where)
+                infos, self._links = server.gather(self._began, self._deadline)
         finally:
             with contextlib.suppress(RuntimeError):
                 found.compare_set(self._key, notice, "{}")
         if self._serves:  # Any other store may outlive this job, and the record would mislead.
-            found.set(f"{self._key}/formed", json.dumps([entry.process for entry in entries]))
-        tree = Tree(len(entries), self._me.rank)
+            found.set(f"{self._key}/formed", json.dumps([info.process for info in infos]))
+        tree = Tree(len(infos), self._me.rank)
         for rank in self._links.keys() - tree.children(self._me.rank):
             self._links.pop(rank).close()
-        return Assembly(entries, tree, self._links, dist.PrefixStore(token, found))
+        return Membership(infos, tree, self._links, dist.PrefixStore(token, found))
 
     def _greet(self, found: dist.Store, notice: Message) -> Link | None:
         # The leader is usually on the store's host, and this rank knows that it can reach that.
@@ -243,29 +243,29 @@ class _RollCall:
         self._finder.problem = f"its roll call at {problems[0]}"
         return None
 
-    def _follow(self, found: dist.Store, link: Link, notice: Message) -> Assembly | None:
-        leader, token = Entry(**notice["by"]), notice["token"]
+    def _follow(self, found: dist.Store, link: Link, notice: Message) -> Membership | None:
+        leader, token = RankInfo(**notice["by"]), notice["token"]
         self._links[leader.rank] = link
         me = replace(self._me, address=network.plain_address(link.socket.getsockname()[0]))
         if me.world_size > FAN_OUT + 1:
             me.port = self._listen(found)[0].getsockname()[1]
-        link.send({"token": token, "entry": asdict(me)})
+        link.send({"token": token, "info": asdict(me)})
         # A twin that lost the port has only moments left, but the leader hears others out first.
         answer = self._await(leader, self._began + self._timeout)
-        if "entries" not in answer:  # That roll call is over, and this is a retry.
+        if "infos" not in answer:  # That rendezvous is over, and this is a retry.
             self._links.pop(leader.rank).close()
             return None
-        entries = [Entry(**entry) for entry in answer["entries"]]
-        tree = Tree(len(entries), leader.rank)
-        self._join_tree(tree, entries, token)
-        return Assembly(entries, tree, self._links, dist.PrefixStore(token, found))
+        infos = [RankInfo(**info) for info in answer["infos"]]
+        tree = Tree(len(infos), leader.rank)
+        self._join_tree(tree, infos, token)
+        return Membership(infos, tree, self._links, dist.PrefixStore(token, found))
 
-    def _await(self, leader: Entry, deadline: float, linking: bool = False) -> Message:
+    def _await(self, leader: RankInfo, deadline: float, linking: bool = False) -> Message:
         """The leader's next word. At `deadline`, ask it who is missing."""
         link = self._links[leader.rank]
         answer = link.receive(deadline)
         if answer is None and not link.ended:
-            # Should the job form this instant, the leader's watcher takes it for a heartbeat.
+            # Should the job form this instant, the leader's watchdog takes it for a heartbeat.
             link.send({"waited": self._timeout, "linking": linking, "type": "beat"})
             answer = link.receive(time.monotonic() + _GRACE)
         if answer is None:
@@ -274,7 +274,7 @@ class _RollCall:
             raise StartupError(answer["error"], answer["ranks"])
         return answer
 
-    def _join_tree(self, tree: Tree, entries: list[Entry], token: str) -> None:
+    def _join_tree(self, tree: Tree, infos: list[RankInfo], token: str) -> None:
         """The leader's children keep their link to it. Deeper ranks connect to their parents."""
         if tree.size <= FAN_OUT + 1:
             return
@@ -282,8 +282,8 @@ class _RollCall:
         assert parent is not None and self._listener is not None
         deadline = max(self._deadline, time.monotonic() + LINKING_TIME)
         if parent != tree.root:
-            self._links[tree.root].send(self._call_parent(entries[parent], token))
-        self._await(entries[tree.root], deadline, linking=True)
+            self._links[tree.root].send(self._call_parent(infos[parent], token))
+        self._await(infos[tree.root], deadline, linking=True)
         if parent != tree.root:
             self._links.pop(tree.root).close()
         # Every child has called by now, so nothing that befalls one can hold this up.
@@ -292,14 +292,14 @@ class _RollCall:
             try:
                 link = Link(self._listener.accept()[0])
             except OSError as error:
-                raise membership.lost_error(entries[min(awaited)]) from error
+                raise membership.lost_error(infos[min(awaited)]) from error
             hello = link.receive(time.monotonic() + _GRACE) or {}
             if hello.get("token") == token and hello.get("rank") in awaited:
                 self._links[hello["rank"]] = link
             else:
                 link.close()
 
-    def _call_parent(self, parent: Entry, token: str) -> Message:
+    def _call_parent(self, parent: RankInfo, token: str) -> Message:
         """Return the report for the leader."""
         try:
             link = Link(network.dial(parent.address, parent.port, LINKING_TIME - 1))

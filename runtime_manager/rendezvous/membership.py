@@ -1,4 +1,4 @@
-"""Who answered the roll call, and whether they make one job."""
+"""Who answered the rendezvous, and whether they make one job."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from runtime_manager.errors import StartupError, name_ranks
 
 
 @dataclass
-class Entry:
+class RankInfo:
     """What a rank says about itself. Every rank must have the same `terms`."""
 
     rank: int
@@ -23,18 +23,18 @@ class Entry:
     local_world_size: int | None = None
     cores: str = ""  # A digest of the CPU affinity.
     address: str = ""
-    port: int = 0  # Where it awaits its children in the watchers' tree.
+    port: int = 0  # Where it awaits its children in the watchdogs' tree.
 
     @property
     def process(self) -> str:
         return f"host {self.host}, pid {self.pid}"
 
 
-def find_conflict(entries: Sequence[Entry]) -> StartupError | None:
-    """The first reason why these processes cannot be in one job. The leader's entry is first."""
+def find_conflict(infos: Sequence[RankInfo]) -> StartupError | None:
+    """The first reason why these processes cannot be in one job. The leader's info is first."""
     claims = defaultdict(list)
-    for entry in entries:
-        claims[entry.rank].append(entry.process)
+    for info in infos:
+        claims[info.rank].append(info.process)
     repeated = {rank: processes for rank, processes in claims.items() if len(processes) > 1}
     if repeated:
         lines = [f"  rank {rank}: {' and '.join(who)}" for rank, who in sorted(repeated.items())]
@@ -44,13 +44,13 @@ def find_conflict(entries: Sequence[Entry]) -> StartupError | None:
             "and each job its own MASTER_PORT.",
             repeated,
         )
-    settings = [{"world size": str(entry.world_size), **entry.terms} for entry in entries]
+    settings = [{"world size": str(info.world_size), **info.terms} for info in infos]
     for name in settings[0]:
         values = [setting.get(name, "unknown") for setting in settings]
         usual = Counter(values).most_common(1)[0][0]
         sides = defaultdict(list)
-        for entry, value in zip(entries, values, strict=True):
-            sides[value].append(entry.rank)
+        for info, value in zip(infos, values, strict=True):
+            sides[value].append(info.rank)
         if len(sides) > 1:
             lines = [f"  {name_ranks(ranks)}: {value}" for value, ranks in sides.items()]
             return StartupError(
@@ -61,20 +61,20 @@ def find_conflict(entries: Sequence[Entry]) -> StartupError | None:
     return None
 
 
-def missing_error(entries: Sequence[Entry], waited: float, place: str) -> StartupError:
+def missing_error(infos: Sequence[RankInfo], waited: float, place: str) -> StartupError:
     """`place` says where the ranks are awaited."""
-    present = {entry.rank for entry in entries}
-    missing = set(range(entries[0].world_size)) - present
+    present = {info.rank for info in infos}
+    missing = set(range(infos[0].world_size)) - present
     return StartupError(
-        f"{name_ranks(missing)} of {entries[0].world_size} did not start within {waited:.3g} s; "
+        f"{name_ranks(missing)} of {infos[0].world_size} did not start within {waited:.3g} s; "
         f"{name_ranks(present)} did. Look in the missing ranks' logs, check that the launcher "
         "starts as many processes as the world size says, or raise start_timeout. They must "
-        f"reach {entries[0].host} {place}.",
+        f"reach {infos[0].host} {place}.",
         missing,
     )
 
 
-def left_out_error(me: Entry, processes: Sequence[str], place: str) -> StartupError | None:
+def left_out_error(me: RankInfo, processes: Sequence[str], place: str) -> StartupError | None:
     """For a process that finds a job of `processes`, by rank, which has formed without it."""
     if me.world_size != len(processes):
         fault = f"has the world size {me.world_size}, and that job {len(processes)}"
@@ -90,8 +90,8 @@ def left_out_error(me: Entry, processes: Sequence[str], place: str) -> StartupEr
     )
 
 
-def silent_error(silent: Iterable[Entry]) -> StartupError:
-    processes = {entry.rank: entry.process for entry in silent}
+def silent_error(silent: Iterable[RankInfo]) -> StartupError:
+    processes = {info.rank: info.process for info in silent}
     return StartupError(
         f"{name_ranks(processes)} ({processes[min(processes)]}) stopped answering while the ranks "
         "were joining: frozen, or cut off. Check the process, its host and the network.",
@@ -99,7 +99,7 @@ def silent_error(silent: Iterable[Entry]) -> StartupError:
     )
 
 
-def unreachable_error(caller: Entry, callee: Entry, reason: str) -> StartupError:
+def unreachable_error(caller: RankInfo, callee: RankInfo, reason: str) -> StartupError:
     return StartupError(
         f"rank {caller.rank} ({caller.process}) cannot reach rank {callee.rank} "
         f"({callee.process}) at {callee.address}:{callee.port}: {reason}. Unless that rank has "
@@ -108,9 +108,9 @@ def unreachable_error(caller: Entry, callee: Entry, reason: str) -> StartupError
     )
 
 
-def lost_error(entry: Entry) -> StartupError:
+def lost_error(info: RankInfo) -> StartupError:
     return StartupError(
-        f"rank {entry.rank} ({entry.process}) ended while the ranks were joining. "
+        f"rank {info.rank} ({info.process}) ended while the ranks were joining. "
         "Its log has the cause.",
-        [entry.rank],
+        [info.rank],
     )

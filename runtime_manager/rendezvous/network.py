@@ -81,15 +81,15 @@ def own_addresses() -> dict[str, str]:
     found = {}
     pointer = first.value
     while pointer:
-        entry = _InterfaceAddress.from_address(pointer)
-        pointer = entry.next
-        if entry.address and entry.flags & _IFF_UP:
-            head = ctypes.string_at(entry.address, 2)
+        info = _InterfaceAddress.from_address(pointer)
+        pointer = info.next
+        if info.address and info.flags & _IFF_UP:
+            head = ctypes.string_at(info.address, 2)
             number = int.from_bytes(head, sys.byteorder) if sys.platform == "linux" else head[1]
             for family, (start, end) in _ADDRESS_BYTES.items():
                 if family == number:
-                    packed = ctypes.string_at(entry.address, end)[start:]
-                    found[socket.inet_ntop(family, packed)] = os.fsdecode(entry.name)
+                    packed = ctypes.string_at(info.address, end)[start:]
+                    found[socket.inet_ntop(family, packed)] = os.fsdecode(info.name)
     libc.freeifaddrs(first)
     return found
 
@@ -112,7 +112,7 @@ def _gloo_default(own: dict[str, str]) -> str:
 
 
 def gloo_interface(address: str) -> str | None:
-    """The interface for gloo, given this rank's address at the roll call; None leaves it to gloo.
+    """The interface for gloo, given this rank's address at the rendezvous; None leaves it to gloo.
 
     That address is known to work. The host's name, which gloo goes by, often resolves to
     loopback, to another network, or not at all.

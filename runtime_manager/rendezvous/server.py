@@ -1,4 +1,4 @@
-"""The leader's side of the roll call."""
+"""The leader's side of the rendezvous."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dataclasses import replace
 from runtime_manager.errors import StartupError
 from runtime_manager.rendezvous import membership, network
 from runtime_manager.rendezvous.link import Link, Message
-from runtime_manager.rendezvous.membership import Entry
+from runtime_manager.rendezvous.membership import RankInfo
 from runtime_manager.rendezvous.tree import Tree
 
 LINKING_TIME = 5.0  # The least that ranks get to reach their parents, however late they came.
@@ -22,15 +22,15 @@ _HEARING = 1.5  # After a conflict, for more ranks to come and show which side i
 _SEND_TIMEOUT = 10.0
 
 
-class Leader:
-    def __init__(self, me: Entry, listener: socket.socket, token: str, place: str) -> None:
+class RendezvousServer:
+    def __init__(self, me: RankInfo, listener: socket.socket, token: str, place: str) -> None:
         self._me = replace(me, address=network.LOOPBACK)
         self._listener = listener
         self._token = token
         self._place = place
         self._selector = selectors.DefaultSelector()
-        self._present: dict[Link, Entry] = {}
-        self._told: list[Entry] = []
+        self._present: dict[Link, RankInfo] = {}
+        self._told: list[RankInfo] = []
         self._ranks = {me.rank}
         self._largest_world = me.world_size
         self._in_conflict = False
@@ -38,8 +38,8 @@ class Leader:
         self._error: StartupError | None = None
         self._deadline = 0.0
 
-    def gather(self, began: float, deadline: float) -> tuple[list[Entry], dict[int, Link]]:
-        """Return every rank's entry and the links to the others, or tell all why not."""
+    def gather(self, began: float, deadline: float) -> tuple[list[RankInfo], dict[int, Link]]:
+        """Return every rank's info and the links to the others, or tell all why not."""
         self._deadline = deadline
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ)
@@ -52,10 +52,10 @@ class Leader:
                 self._deadline = min(self._deadline, time.monotonic() + _LINGER)
                 self._listen_while(self._someone_is_due)
                 raise self._error
-            entries = self._announce()
-            self._await_tree(Tree(len(entries), self._me.rank))
-            kept = {entry.rank: link for link, entry in self._present.items()}
-            return entries, kept
+            infos = self._announce()
+            self._await_tree(Tree(len(infos), self._me.rank))
+            kept = {info.rank: link for link, info in self._present.items()}
+            return infos, kept
         finally:
             links = {key.data for key in self._selector.get_map().values() if key.data}
             for link in links - set(kept.values()):
@@ -74,7 +74,7 @@ class Leader:
             if hearing is not None and self._in_conflict:
                 deadline = min(deadline, time.monotonic() + hearing)
 
-    def _entries(self) -> list[Entry]:
+    def _infos(self) -> list[RankInfo]:
         return [self._me, *self._present.values()]
 
     def _someone_is_due(self) -> bool:
@@ -103,7 +103,7 @@ class Leader:
         while link.socket.fileno() >= 0 and (message := link.receive()):
             if link not in self._present:
                 if message.get("token") == self._token:
-                    self._admit(link, Entry(**message["entry"]))
+                    self._admit(link, RankInfo(**message["info"]))
             elif "waited" in message:
                 if message["linking"] == (self._unlinked is not None):  # Else it has its answer.
                     self._give_up(message["waited"])
@@ -117,23 +117,23 @@ class Leader:
             else:
                 self._dismiss(link, None)
 
-    def _admit(self, link: Link, entry: Entry) -> None:
+    def _admit(self, link: Link, info: RankInfo) -> None:
         if self._unlinked is not None:  # The job is complete, and it will find that out.
             self._dismiss(link, {"retry": True})
         elif self._error is None:
-            self._present[link] = entry
-            self._largest_world = max(self._largest_world, entry.world_size)
+            self._present[link] = info
+            self._largest_world = max(self._largest_world, info.world_size)
             # Against one rank only, or a large job would take N² steps.
-            if entry.rank in self._ranks or membership.find_conflict([self._me, entry]):
+            if info.rank in self._ranks or membership.find_conflict([self._me, info]):
                 self._in_conflict = True
-            self._ranks.add(entry.rank)
-        elif any((entry.process, entry.rank) == (old.process, old.rank) for old in self._told):
+            self._ranks.add(info.rank)
+        elif any((info.process, info.rank) == (old.process, old.rank) for old in self._told):
             self._dismiss(link, {"retry": True})
         else:
-            self._tell(link, entry, self._error)
+            self._tell(link, info, self._error)
 
     def _conflict(self) -> StartupError | None:
-        return membership.find_conflict(self._entries())
+        return membership.find_conflict(self._infos())
 
     def _give_up(self, waited: float) -> None:
         if self._unlinked:
@@ -141,7 +141,7 @@ class Leader:
         elif conflict := self._conflict():
             self._fail(conflict)
         elif self._someone_is_due():
-            self._fail(membership.missing_error(self._entries(), waited, self._place))
+            self._fail(membership.missing_error(self._infos(), waited, self._place))
             self._deadline = 0.0  # The late have had their time.
 
     def _fail(self, error: StartupError) -> None:
@@ -149,8 +149,8 @@ class Leader:
         while self._present:
             self._tell(*self._present.popitem(), self._error)
 
-    def _tell(self, link: Link, entry: Entry, error: StartupError) -> None:
-        self._told.append(entry)
+    def _tell(self, link: Link, info: RankInfo, error: StartupError) -> None:
+        self._told.append(info)
         self._dismiss(link, {"error": str(error), "ranks": error.ranks})
 
     def _dismiss(self, link: Link, farewell: Message | None) -> None:
@@ -159,26 +159,26 @@ class Leader:
         self._selector.unregister(link.socket)
         link.close()
 
-    def _announce(self) -> list[Entry]:
-        entries = sorted(self._entries(), key=lambda entry: entry.rank)
+    def _announce(self) -> list[RankInfo]:
+        infos = sorted(self._infos(), key=lambda info: info.rank)
         own = network.own_addresses()
 
-        def is_here(entry: Entry) -> bool:
-            return entry.address in own or network.is_loopback(entry.address)
+        def is_here(info: RankInfo) -> bool:
+            return info.address in own or network.is_loopback(info.address)
 
         # The leader's host is known by the address that the ranks of other hosts dialled.
-        remote = [link for link, entry in self._present.items() if not is_here(entry)]
+        remote = [link for link, info in self._present.items() if not is_here(info)]
         dialled = {network.plain_address(link.socket.getsockname()[0]) for link in remote}
-        for entry in filter(is_here, entries):
-            entry.address = min(dialled, default=network.LOOPBACK)
-        # Every rank gets every entry, so the terms, which are all the same, stay here.
-        self._tell_all({"entries": [{**vars(entry), "terms": {}} for entry in entries]})
-        return entries
+        for info in filter(is_here, infos):
+            info.address = min(dialled, default=network.LOOPBACK)
+        # Every rank gets every info, so the terms, which are all the same, stay here.
+        self._tell_all({"infos": [{**vars(info), "terms": {}} for info in infos]})
+        return infos
 
     def _await_tree(self, tree: Tree) -> None:
         """Until every rank has a parent, only the leader can tell all who is at fault."""
         self._unlinked = {
-            link for link, entry in self._present.items() if tree.parent(entry.rank) != tree.root
+            link for link, info in self._present.items() if tree.parent(info.rank) != tree.root
         }
         if self._unlinked:
             self._deadline = max(self._deadline, time.monotonic() + LINKING_TIME)

@@ -1,4 +1,4 @@
-"""The tree that joins the ranks' watchers. Each has a few neighbours, however large the job."""
+"""The tree that joins the ranks' watchdogs. Each has a few neighbours, however large the job."""
 
 from __future__ import annotations
 

@@ -240,7 +240,7 @@ class LifeCycle(Identity, Collectives):
                     logger.exception("[rank %d] the shutdown hook %r failed", self.rank, hook)
         if self._error is None:
             session.await_device()  # For what the hooks queued.
-            session.watcher.finish()
+            session.watchdog.finish()
             raised = self._error = session.unheard_failure()
         return raised
 

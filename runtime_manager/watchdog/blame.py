@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from runtime_manager.errors import name_ranks
 from runtime_manager.rendezvous.link import Message
-from runtime_manager.rendezvous.membership import Entry
+from runtime_manager.rendezvous.membership import RankInfo
 from runtime_manager.rendezvous.tree import Tree
-from runtime_manager.watchdog.verdict import Verdict
+from runtime_manager.watchdog.failure import Failure
 
 _STACKS_SHOWN = 3
 _LIBRARY = re.compile(r"/(torch|runtime_manager|lib/python3[.\d]+)/")
@@ -66,18 +66,18 @@ def timed_out(
     wait: Message,
     laggards: Sequence[int],
     statuses: Mapping[int, Message],
-    entries: Sequence[Entry],
-) -> Verdict:
+    infos: Sequence[RankInfo],
+) -> Failure:
     waited = f"rank {wait['rank']} timed out after {wait['waited']:.3g} s in {wait['call']}"
     if not laggards:
-        return Verdict(f"{waited}; the rank at fault is not known\n{_ADVICE}", [], timed_out=True)
+        return Failure(f"{waited}; the rank at fault is not known\n{_ADVICE}", [], timed_out=True)
     lines = [f"{name_ranks(laggards)} did not arrive: {waited}"]
     for rank in laggards[:_STACKS_SHOWN]:
-        who = f"rank {rank} ({entries[rank].process})"
+        who = f"rank {rank} ({infos[rank].process})"
         if rank not in statuses:
             lines.append(f"{who} does not answer: it is frozen, or a call holds the GIL.")
             continue
         calls = [other["call"] for other in statuses[rank]["waits"]]
         doing = f"is waiting in {calls[0]} instead" if calls else "is alive"
         lines.append(f"{who} {doing}, at:\n{statuses[rank]['stack']}")
-    return Verdict("\n".join([*lines, _ADVICE]), laggards, timed_out=True)
+    return Failure("\n".join([*lines, _ADVICE]), laggards, timed_out=True)

@@ -1,4 +1,4 @@
-"""Where a rank's threads are, seen from the watcher's."""
+"""Where a rank's threads are, seen from the watchdog's."""
 
 from __future__ import annotations
 

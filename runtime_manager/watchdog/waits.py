@@ -1,6 +1,6 @@
-"""What this rank is waiting for, seen from the watcher's thread, and how to wake it.
+"""What this rank is waiting for, seen from the watchdog's thread, and how to wake it.
 
-Waits are sampled, so a collective pays for no clock and no lock of the watcher's.
+Waits are sampled, so a collective pays for no clock and no lock of the watchdog's.
 """
 
 from __future__ import annotations
@@ -173,7 +173,7 @@ class Waits:
             if everything or group in blocking or group.group_name in self.made_groups
         ]
         for gloo in [*self.gloos, *filter(None, map(torch_api.gloo_of, groups))]:
-            torch_api.sever(gloo)
+            torch_api.abort_gloo(gloo)
         self._abort(groups)
 
     def wake_store_calls(self) -> None:

@@ -123,7 +123,7 @@ def test_a_blocked_collective_is_seen_and_can_be_freed(manager):
         assert not torch_api.all_completed(torch_api.recorder_status())
         unfinished = torch_api.unfinished_collectives(began)
         assert unfinished == [(group.group_name, "gloo", 2, "gloo:all_reduce")]
-        threading.Timer(0.1, torch_api.sever, [torch_api.gloo_of(group)]).start()
+        threading.Timer(0.1, torch_api.abort_gloo, [torch_api.gloo_of(group)]).start()
         with pytest.raises(RuntimeError) as caught:
             work.wait(timedelta(seconds=20))
         assert torch_api.is_communication_error(caught.value)

@@ -1,4 +1,4 @@
-"""The roll call's judgements, and a large roll call among threads."""
+"""The rendezvous's judgements, and a large rendezvous among threads."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -8,18 +8,18 @@ import pytest
 import torch.distributed as dist
 
 from runtime_manager import StartupError
-from runtime_manager.rendezvous import Entry, call_roll, membership, network
+from runtime_manager.rendezvous import RankInfo, membership, network, rendezvous
 
 
-def entries(*claims):
+def infos(*claims):
     return [
-        Entry(rank, size, "host", 100 + index, {"backend": backend})
+        RankInfo(rank, size, "host", 100 + index, {"backend": backend})
         for index, (rank, size, backend) in enumerate(claims)
     ]
 
 
 def test_ranks_that_agree_have_no_conflict():
-    assert membership.find_conflict(entries((0, 3, "gloo"), (2, 3, "gloo"))) is None
+    assert membership.find_conflict(infos((0, 3, "gloo"), (2, 3, "gloo"))) is None
 
 
 @pytest.mark.parametrize(
@@ -31,18 +31,18 @@ def test_ranks_that_agree_have_no_conflict():
     ],
 )
 def test_a_conflict_blames_the_smaller_side(claims, blamed, words):
-    error = membership.find_conflict(entries(*claims))
+    error = membership.find_conflict(infos(*claims))
     assert error.ranks == blamed and words in str(error)
 
 
 def test_missing_ranks_are_listed_in_runs():
-    error = membership.missing_error(entries((0, 1000, "a"), (7, 1000, "a")), 5, "here")
+    error = membership.missing_error(infos((0, 1000, "a"), (7, 1000, "a")), 5, "here")
     assert error.ranks == (*range(1, 7), *range(8, 1000))
     assert str(error).startswith("ranks 1-6, 8-999 of 1000 did not start within 5 s")
 
 
 def test_a_process_is_left_out_unless_it_was_in_that_job():
-    member, other, stranger = entries((0, 2, "a"), (1, 2, "a"), (2, 3, "a"))
+    member, other, stranger = infos((0, 2, "a"), (1, 2, "a"), (2, 3, "a"))
     job = [member.process, "host host, pid 1"]
     assert membership.left_out_error(member, job, "") is None
     assert "pid 1 has it" in str(membership.left_out_error(other, job, ""))
@@ -62,12 +62,12 @@ def test_own_addresses_are_those_of_the_system():
     assert network.gloo_interface("::1") == known[network.LOOPBACK]
 
 
-def roll_call(size):
+def form_job(size):
     store = dist.HashStore()
 
     def attend(rank):
         try:
-            return call_roll(Entry(rank, size, "host", rank), store, 60, one_host=True)
+            return rendezvous(RankInfo(rank, size, "host", rank), store, 60, one_host=True)
         except StartupError as error:
             return error
 
@@ -76,15 +76,15 @@ def roll_call(size):
 
 
 def test_a_large_job_keeps_only_the_links_of_its_tree():
-    assemblies = roll_call(80)
-    for rank, assembly in enumerate(assemblies):
-        tree = assembly.tree
-        assert [entry.rank for entry in assembly.entries] == list(range(80))
-        assert assembly.links.keys() == {tree.parent(rank), *tree.children(rank)} - {None}
-        for peer, link in assembly.links.items():
-            assert link.socket.getpeername() == assemblies[peer].links[rank].socket.getsockname()
-    for assembly in assemblies:
-        for link in assembly.links.values():
+    job = form_job(80)
+    for rank, formed in enumerate(job):
+        tree = formed.tree
+        assert [info.rank for info in formed.infos] == list(range(80))
+        assert formed.links.keys() == {tree.parent(rank), *tree.children(rank)} - {None}
+        for peer, link in formed.links.items():
+            assert link.socket.getpeername() == job[peer].links[rank].socket.getsockname()
+    for formed in job:
+        for link in formed.links.values():
             link.close()
 
 
@@ -97,6 +97,6 @@ def test_ranks_that_cannot_reach_each_other_are_named_to_all(monkeypatch):
         return dial(host, port)
 
     monkeypatch.setattr(network, "dial", firewalled)
-    for error in roll_call(10):
+    for error in form_job(10):
         assert error.ranks == (1,)
         assert "rank 9 (host host, pid 9) cannot reach rank 1" in str(error)

@@ -165,7 +165,7 @@ def test_a_retry_works_once_the_late_rank_is_there(run, tmp_path):
     assert run(rank, nproc=3) == [6, 6, 6]
 
 
-def test_a_failure_after_the_roll_call_leaves_nothing_and_a_retry_works(run):
+def test_a_failure_after_the_rendezvous_leaves_nothing_and_a_retry_works(run):
     def rank():
         before = state()
         with pytest.MonkeyPatch.context() as patch, pytest.raises(Exception) as caught:
@@ -241,7 +241,7 @@ def test_a_file_that_cannot_be_made_fails_at_once(run, tmp_path):
 
 def test_a_leader_out_of_descriptors_says_so(run):
     def rank():
-        gather = server.Leader.gather
+        gather = server.RendezvousServer.gather
 
         def starved(*args):
             limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -251,7 +251,7 @@ def test_a_leader_out_of_descriptors_says_so(run):
             finally:
                 resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
-        server.Leader.gather = starved
+        server.RendezvousServer.gather = starved
         return failed_start(30 if os.environ["RANK"] == "0" else 2)
 
     errors = run(rank, nproc=2)
@@ -268,16 +268,16 @@ def before(owner, method, action):
 @pytest.mark.parametrize(
     ("nproc", "victim", "owner", "method"),
     [
-        (3, 0, client._RollCall, "_lead"),
-        (3, 0, server.Leader, "_announce"),
-        (3, 1, client._RollCall, "_follow"),
-        (3, 1, client._RollCall, "_join_tree"),
-        (10, 1, client._RollCall, "_join_tree"),
-        (10, 9, client._RollCall, "_join_tree"),
+        (3, 0, client.RendezvousClient, "_lead"),
+        (3, 0, server.RendezvousServer, "_announce"),
+        (3, 1, client.RendezvousClient, "_follow"),
+        (3, 1, client.RendezvousClient, "_join_tree"),
+        (10, 1, client.RendezvousClient, "_join_tree"),
+        (10, 9, client.RendezvousClient, "_join_tree"),
     ],
     ids=["store", "leader", "greeted", "counted", "parent", "grandchild"],
 )
-def test_a_rank_is_lost_during_the_roll_call(ranks, nproc, victim, owner, method, number):
+def test_a_rank_is_lost_during_the_rendezvous(ranks, nproc, victim, owner, method, number):
     def rank():
         if os.environ["RANK"] == str(victim):
             before(owner, method, lambda: os.kill(os.getpid(), number))
@@ -297,14 +297,14 @@ def test_a_rank_is_lost_during_the_roll_call(ranks, nproc, victim, owner, method
 def test_a_store_that_freezes_in_mid_call_is_named(ranks, tmp_path):
     def rank():
         if os.environ["RANK"] == "0":
-            before(client._RollCall, "_lead", lambda: wait_for(tmp_path / "never"))
+            before(client.RendezvousClient, "_lead", lambda: wait_for(tmp_path / "never"))
             (tmp_path / "pid").write_text(str(os.getpid()))
             return total()
 
         def freeze():
             os.kill(int((tmp_path / "pid").read_text()), signal.SIGSTOP)
 
-        before(client._RollCall, "_attend", freeze)
+        before(client.RendezvousClient, "_attend", freeze)
         return failed_start(2)
 
     with ranks.start(rank, nproc=2, quick_exit=True) as job:

@@ -311,7 +311,7 @@ def test_two_hundred_runs_leak_nothing(ranks):
 def without_garbage_collection(shared_memory):
     def step():
         activations = torch.ones(1)
-        time.sleep(0.5)  # The watcher looks at this frame.
+        time.sleep(0.5)  # The watchdog looks at this frame.
         return weakref.ref(activations)
 
     gc.disable()

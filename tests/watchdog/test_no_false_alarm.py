@@ -48,7 +48,7 @@ def long_download(shared_memory):
 
 
 def busy_pipeline(_):
-    """Rank 0 is in a receive whenever the watcher looks, but never in the same one."""
+    """Rank 0 is in a receive whenever the watchdog looks, but never in the same one."""
     with DistributedRuntime(LIMITS) as manager:
         for _ in range(int(BEYOND / 0.05)):
             if manager.rank == 0:

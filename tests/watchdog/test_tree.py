@@ -1,4 +1,4 @@
-"""Watchers in a tree of three levels, each a thread with real links, share one verdict."""
+"""Watchdogs in a tree of three levels, each a thread with real links, share one failure."""
 
 import logging
 import socket
@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from runtime_manager.rendezvous import Entry
+from runtime_manager.rendezvous import RankInfo
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.rendezvous.tree import FAN_OUT, Tree
-from runtime_manager.watchdog import Waits, Watcher, verdict
+from runtime_manager.watchdog import Waits, Watchdog, failure
 from tests.watchdog.faults import DEADLINE, LIMIT, concurrently, selected, values
 
 SIZE = 80  # Ranks 1-8 are the root's children, 9-72 theirs, and 73-79 those of rank 9.
@@ -26,45 +26,45 @@ def test_the_tree_reaches_every_rank_once(size, root):
     assert max(len(tree.children(rank)) for rank in range(size)) <= FAN_OUT
 
 
-def make_watchers(timeout, heartbeat_timeout):
+def make_watchdogs(timeout, heartbeat_timeout):
     tree, links = Tree(SIZE, 0), [{} for _ in range(SIZE)]
-    entries = [Entry(rank, SIZE, "here", rank, address="127.0.0.1") for rank in range(SIZE)]
+    infos = [RankInfo(rank, SIZE, "here", rank, address="127.0.0.1") for rank in range(SIZE)]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for rank in range(1, SIZE):
             links[rank][tree.parent(rank)] = Link(socket.create_connection(listener.getsockname()))
             links[tree.parent(rank)][rank] = Link(listener.accept()[0])
-    waits = [Waits(timeout) for _ in entries]
+    waits = [Waits(timeout) for _ in infos]
     return waits, [
-        Watcher(rank, entries, tree, links[rank], waits[rank], heartbeat_timeout)
+        Watchdog(rank, infos, tree, links[rank], waits[rank], heartbeat_timeout)
         for rank in range(SIZE)
     ]
 
 
 def simulate(fault, victim):
     logging.disable()
-    waits, watchers = make_watchers(
+    waits, watchdogs = make_watchdogs(
         timeout=LIMIT if fault in ("absent", "frozen past timeout") else 600,
         heartbeat_timeout=2 * LIMIT if fault == "frozen" else 300,
     )
-    culprit = watchers.pop(victim)
+    culprit = watchdogs.pop(victim)
     del waits[victim]
     call = {"label": "", "ranks": tuple(range(SIZE)), "calls": 1, "timeout": None}
     for rank_waits in waits:
         rank_waits.channels["world"] = SimpleNamespace(call="barrier()", **call)
-    for watcher in watchers if fault.startswith("frozen") else [*watchers, culprit]:
-        watcher.start()
+    for watchdog in watchdogs if fault.startswith("frozen") else [*watchdogs, culprit]:
+        watchdog.start()
     if fault == "raises":
-        culprit.report(verdict.raised(culprit.me, ValueError()))
+        culprit.report(failure.raised(culprit.me, ValueError()))
     if fault in ("raises", "dies"):
         culprit.close()
     if fault == "leaves":
         threading.Thread(target=culprit.finish, daemon=True).start()
     deadline = time.monotonic() + DEADLINE / 2
-    while not all(watcher.verdict for watcher in watchers) and time.monotonic() < deadline:
+    while not all(watchdog.failure for watchdog in watchdogs) and time.monotonic() < deadline:
         time.sleep(0.05)
     return {
-        watcher.verdict and (tuple(watcher.verdict.ranks), watcher.verdict.timed_out)
-        for watcher in watchers
+        watchdog.failure and (tuple(watchdog.failure.ranks), watchdog.failure.timed_out)
+        for watchdog in watchdogs
     }
 
 

@@ -12,13 +12,13 @@ from runtime_manager.errors import (
     PeerError,
     name_ranks,
 )
-from runtime_manager.rendezvous.membership import Entry
+from runtime_manager.rendezvous.membership import RankInfo
 
 _LONGEST_TRACEBACK = 16_000
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Failure:
     message: str
     ranks: Sequence[int]
     timed_out: bool = False
@@ -27,10 +27,10 @@ class Verdict:
         return (CollectiveTimeoutError if self.timed_out else PeerError)(self.message, self.ranks)
 
 
-def raised(who: Entry, error: BaseException, where: str = "") -> Verdict:
+def raised(who: RankInfo, error: BaseException, where: str = "") -> Failure:
     if isinstance(error, PeerError | CollectiveTimeoutError) and error.ranks:
         # It only passes on another rank's failure.
-        return Verdict(str(error), error.ranks, isinstance(error, CollectiveTimeoutError))
+        return Failure(str(error), error.ranks, isinstance(error, CollectiveTimeoutError))
     trace = "".join(traceback.format_exception(error))
     if len(trace) > _LONGEST_TRACEBACK:
         half = _LONGEST_TRACEBACK // 2
@@ -40,44 +40,44 @@ def raised(who: Entry, error: BaseException, where: str = "") -> Verdict:
     else:
         lines = traceback.format_exception_only(error)
         what = "raised " + lines[0].partition("\n")[0][:300]
-    return Verdict(
+    return Failure(
         f"rank {who.rank} ({who.process}){where} {what}\n"
         f"Fix that error first. Its traceback:\n{trace.rstrip()}",
         [who.rank],
     )
 
 
-def died(who: Entry) -> Verdict:
-    return Verdict(
+def died(who: RankInfo) -> Failure:
+    return Failure(
         f"rank {who.rank} ({who.process}) died without a word: it was killed, or it crashed\n"
         "Look for the out-of-memory killer (dmesg), a scheduler's limit, or a crash in its log.",
         [who.rank],
     )
 
 
-def frozen(silent: Sequence[Entry], seconds: float) -> Verdict:
-    ranks = [entry.rank for entry in silent]
-    return Verdict(
-        f"{name_ranks(ranks)} ({'; '.join(entry.process for entry in silent)}) sent no heartbeat "
+def frozen(silent: Sequence[RankInfo], seconds: float) -> Failure:
+    ranks = [info.rank for info in silent]
+    return Failure(
+        f"{name_ranks(ranks)} ({'; '.join(info.process for info in silent)}) sent no heartbeat "
         f"for {seconds:.3g} s: frozen, stopped, or inside one call that holds the GIL\n"
         "Inspect it with `py-spy dump`. If such a pause is normal, raise heartbeat_timeout.",
         ranks,
     )
 
 
-def unreachable(lost: Sequence[Entry], seconds: float) -> Verdict:
-    ranks = [entry.rank for entry in lost]
-    hosts = ", ".join(dict.fromkeys(entry.host for entry in lost))
-    return Verdict(
+def unreachable(lost: Sequence[RankInfo], seconds: float) -> Failure:
+    ranks = [info.rank for info in lost]
+    hosts = ", ".join(dict.fromkeys(info.host for info in lost))
+    return Failure(
         f"{name_ranks(ranks)} (host {hosts}) sent no heartbeat for {seconds:.3g} s, and the host "
         "does not answer\nCheck that it is up, and the network between the hosts.",
         ranks,
     )
 
 
-def left_early(gone: Sequence[Entry], waiter: int, call: str) -> Verdict:
-    ranks = [entry.rank for entry in gone]
-    return Verdict(
+def left_early(gone: Sequence[RankInfo], waiter: int, call: str) -> Failure:
+    ranks = [info.rank for info in gone]
+    return Failure(
         f"{name_ranks(ranks)} ({gone[0].process}) finished and left early, "
         f"while rank {waiter} waits in {call}\n"
         "Every rank must make the same calls. Look for an early return, or for data that runs "
@@ -86,8 +86,8 @@ def left_early(gone: Sequence[Entry], waiter: int, call: str) -> Verdict:
     )
 
 
-def interrupted(who: Entry) -> Verdict:
-    return Verdict(
+def interrupted(who: RankInfo) -> Failure:
+    return Failure(
         f"rank {who.rank} ({who.process}) was interrupted (SIGINT) while it waited for the others",
         [who.rank],
     )

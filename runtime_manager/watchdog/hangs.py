@@ -1,7 +1,7 @@
 """Looking into long waits.
 
 A rank that has waited long complains to the root. The root asks every rank what it is doing, once
-for all complaints, and then logs who is awaited or, past the limit, gives the verdict.
+for all complaints, and then logs who is awaited or, past the limit, fails the job.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from runtime_manager.rendezvous.link import Message
-from runtime_manager.rendezvous.membership import Entry
+from runtime_manager.rendezvous.membership import RankInfo
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import blame
-from runtime_manager.watchdog.verdict import Verdict
+from runtime_manager.watchdog.failure import Failure
 from runtime_manager.watchdog.waits import Wait, Waits
 
 logger = logging.getLogger("runtime_manager")
@@ -21,25 +21,25 @@ logger = logging.getLogger("runtime_manager")
 _FIRST_NOTICE = 60.0
 _POLL = 1.0  # For every rank to answer.
 _SILENCE = 2.0  # Two heartbeats.
-_UNANSWERED = 5.0  # Past the limit, for a verdict from above.
+_UNANSWERED = 5.0  # Past the limit, for the root's decision.
 
 
 def _describe(wait: Wait) -> Message:
     return {"group": wait.group, "number": wait.number, "ranks": wait.ranks, "call": wait.call}
 
 
-class Inquirer:
+class HangDetector:
     def __init__(
         self,
-        me: Entry,
-        entries: Sequence[Entry],
+        me: RankInfo,
+        infos: Sequence[RankInfo],
         tree: Tree,
         waits: Waits,
         send_to: Callable[[Iterable[int], Message], None],
-        suspect: Callable[[Verdict], None],
+        suspect: Callable[[Failure], None],
     ) -> None:
         self._rank = me.rank
-        self._entries = entries
+        self._infos = infos
         self._tree = tree
         self._parent = tree.parent(me.rank)
         self._children = tree.children(me.rank)
@@ -92,7 +92,7 @@ class Inquirer:
             self._statuses[message["rank"]] = message
 
     def _give_up(self, complaint: Message, silent: list[int]) -> None:
-        self._suspect(blame.timed_out(complaint, silent, {}, self._entries))
+        self._suspect(blame.timed_out(complaint, silent, {}, self._infos))
 
     def _take(self, complaint: Message, now: float) -> None:
         # All the ranks of a group complain at about the same time, and one is enough.
@@ -130,7 +130,7 @@ class Inquirer:
                 self._poll += 1
                 self._statuses, self._poll_began = {}, now
                 self._answer({"type": "poll", "poll": self._poll}, current, now)
-        elif len(self._statuses) == len(self._entries) or now - self._poll_began > _POLL:
+        elif len(self._statuses) == len(self._infos) or now - self._poll_began > _POLL:
             complaints, self._complaints, self._poll_began = self._complaints, [], None
             for complaint in complaints:
                 self._conclude(complaint)
@@ -140,7 +140,7 @@ class Inquirer:
         if not laggards:  # They have arrived since, or the transfer itself is slow.
             return
         if complaint["expired"]:
-            self._suspect(blame.timed_out(complaint, laggards, self._statuses, self._entries))
+            self._suspect(blame.timed_out(complaint, laggards, self._statuses, self._infos))
         else:
             text = blame.notice(complaint, laggards, self._statuses)
             self._publish({"type": "notice", "rank": complaint["rank"], "text": text})
