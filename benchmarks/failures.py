@@ -154,11 +154,8 @@ def simulate(size, seconds=5.0):
     at_start = [store.requests for store in stores]
     Link.send = counting_send
     watchdogs = [
-        Watchdog(rank, membership.infos, membership.tree, membership.links, Waits(600), 300)
-        for rank, membership in enumerate(memberships)
+        Watchdog(rank, membership, Waits(600), 300) for rank, membership in enumerate(memberships)
     ]
-    for watchdog in watchdogs:
-        watchdog.start()
     time.sleep(0.5)
     sent.clear()
     time.sleep(seconds)

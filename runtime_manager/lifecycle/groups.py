@@ -170,7 +170,7 @@ class Groups:
         if mesh.ndim == 1:
             return self._wrap(mesh.get_group())
         for group in mesh.get_all_groups():
-            self._waits.timed_groups.add(group.group_name)
+            self._waits.time_group(group)
         if ranks == self.world.ranks:
             return self.world
         if ranks not in self._wrapped:
@@ -229,8 +229,7 @@ class Groups:
             if group not in before:
                 torch_api.set_timeout(group, torch_timeout(self.config.timeout))
                 self._made.append(group)
-                self._waits.made_groups.add(group.group_name)
-                self._waits.timed_groups.add(group.group_name)
+                self._waits.own_group(group)
 
     def _getter(self, group: dist.ProcessGroup) -> GetProcessGroup:
         """Holds the group by name, since a reference would keep its sockets open after the run."""
@@ -250,7 +249,7 @@ class Groups:
             return self.world
         if group not in self._wrapped:
             ranks = tuple(dist.get_process_group_ranks(group))
-            self._waits.timed_groups.add(group.group_name)
+            self._waits.time_group(group)
             unique = f"group {torch_api.common_names()[group]}"
             while unique in self._channels:  # A destroyed group's name may come again.
                 unique += "'"
@@ -288,7 +287,8 @@ class Groups:
                     )
         if self.wiring is not None and len(ranks) > 1:
             self.wiring.connect_later(name, channel)
-        self._channels[name] = self._waits.channels[name] = channel
+        self._channels[name] = channel
+        self._waits.add_waiter(name, channel)
         channel.obstacle = self._obstacle(channel)
         return Group(channel, getter or self.process_group)
 

@@ -36,7 +36,7 @@ from runtime_manager.lifecycle import children, connecting, environment, signals
 from runtime_manager.lifecycle.default_group import DefaultGroup, torch_timeout, usable_backend
 from runtime_manager.lifecycle.groups import Groups
 from runtime_manager.lifecycle.wiring import Wiring
-from runtime_manager.rendezvous import Membership, RankInfo, rendezvous, store
+from runtime_manager.rendezvous import Membership, RankInfo, rendezvous
 from runtime_manager.rendezvous.client import leaving_nothing
 from runtime_manager.rendezvous.network import LOOPBACK
 from runtime_manager.rendezvous.tree import Tree
@@ -57,8 +57,6 @@ class Session:
         self.topology = topology
         self._default = default
         self._stop = stop
-        self._waits = Waits(config.timeout.total_seconds())
-        self._wakeup_fd = -1
         snapshot = default.snapshot()
         self._adopted = snapshot is not None
         if snapshot is not None:
@@ -105,7 +103,7 @@ class Session:
 
     def disown(self) -> None:
         """In a forked child: let go of the run, and touch nothing that the parent uses."""
-        signals.stop_waking(self._wakeup_fd)
+        signals.stop_waking(self.watchdog.wakeup_fd)
         self._stop.restore_handlers()
         self.watchdog.drop_sockets()
         self._lifeline.close()
@@ -171,23 +169,19 @@ class Session:
         return rendezvous(me, meeting_point(config, os.environ, topology), timeout)
 
     def _watch(self, stack: ExitStack, membership: Membership) -> None:
-        while membership.links and not self.config.watchdog:
-            membership.links.popitem()[1].close()
-        self._waits.store_port = (store.address_of(membership.store) or (None, None))[1]
+        config = self.config
+        self._waits = Waits(config.timeout.total_seconds(), membership.store)
         self.watchdog = Watchdog(
             self.topology.rank,
-            membership.infos,
-            membership.tree,
-            membership.links,
+            membership,
             self._waits,
-            self.config.heartbeat_timeout.total_seconds(),
+            config.heartbeat_timeout.total_seconds() if config.watchdog else None,
+            self._stop.ends_on_interrupt,
         )
         stack.callback(self._default.destroy)  # Last, when no thread looks at the groups.
         stack.callback(self.watchdog.close)
         if self.topology.world_size > 1:
-            self.watchdog.ends_on_interrupt = self._stop.ends_on_interrupt
-            self._wakeup_fd = self.watchdog.start()
-            stack.enter_context(signals.waking(self._wakeup_fd))
+            stack.enter_context(signals.waking(self.watchdog.wakeup_fd))
 
     def _set_up(self, stack: ExitStack, membership: Membership) -> None:
         config, infos = self.config, membership.infos
@@ -251,8 +245,8 @@ class Session:
                 with groups.gloo_settings():
                     prefixed = dist.PrefixStore("torch", membership.store)
                     self._default.make(topology, prefixed, config.timeout, self._connect_default)
-                self._waits.owns_all_groups = True
-            self._waits.timed_groups.add(groups.process_group().group_name)
+                self._waits.own_all_groups()
+            self._waits.time_group(groups.process_group())
             channel.agree(signature("start"))  # No rank goes on while another is connecting.
         groups.add_local_group()
 

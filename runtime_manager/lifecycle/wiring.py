@@ -71,7 +71,7 @@ class Wiring:
     def close(self) -> None:
         self._gloo = self._segment = None
         self._store = dist.HashStore()  # Lets go of the connection.
-        self._waits.gloos.clear()
+        self._waits.release_gloos()
 
     def connect_world(self, channel: Channel, shared_memory: bool) -> None:
         """To be called in the channel's turn."""
@@ -113,7 +113,7 @@ class Wiring:
         make = partial(dist.ProcessGroupGloo, store, channel.rank, channel.size, self._timeout)
         with self._gloo_settings():
             gloo = connecting.connect(make, self._waits, self._abort_token)
-        self._waits.gloos.append(gloo)
+        self._waits.add_gloo(gloo)
         return gloo
 
     def _over_torch(

@@ -14,14 +14,13 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 
 from runtime_manager.comm.abort import AbortToken
 from runtime_manager.compat import torch_api
-from runtime_manager.rendezvous.link import Link, Message
-from runtime_manager.rendezvous.membership import RankInfo
-from runtime_manager.rendezvous.tree import Tree
+from runtime_manager.rendezvous import Membership
+from runtime_manager.rendezvous.link import Message
 from runtime_manager.watchdog import failure as failures
 from runtime_manager.watchdog.failure import Failure
 from runtime_manager.watchdog.hangs import HangDetector
@@ -38,21 +37,25 @@ _STUCK = 10.0
 
 
 class Watchdog:
-    """Without `links` (one rank, or `watchdog=False`) it only enforces timeouts."""
+    """Runs until `close`. With no `heartbeat_timeout`, it only enforces timeouts."""
 
     def __init__(
         self,
         rank: int,
-        infos: Sequence[RankInfo],
-        tree: Tree,
-        links: dict[int, Link],
+        membership: Membership,
         waits: Waits,
-        heartbeat_timeout: float,
+        heartbeat_timeout: float | None,
+        ends_on_interrupt: Callable[[int], bool] = lambda count: False,
     ) -> None:
+        infos, tree, links = membership.infos, membership.tree, membership.links
+        if heartbeat_timeout is None:
+            heartbeat_timeout = float("inf")
+            while links:
+                links.popitem()[1].close()
         self.abort_token = AbortToken()
         self.failure: Failure | None = None
         self.me = infos[rank]
-        self.ends_on_interrupt: Callable[[int], bool] = lambda count: False
+        self._ends_on_interrupt = ends_on_interrupt
         self._infos = infos
         self._parent = tree.parent(rank)
         self._links = links
@@ -77,14 +80,13 @@ class Watchdog:
         self._closing = False
         self._thread: threading.Thread | None = None
         self._wakeup: tuple[socket.socket, ...] = ()
-
-    def start(self) -> int:
-        """Return a descriptor for `signal.set_wakeup_fd`."""
-        self._wakeup = socket.socketpair()
-        self._wakeup[1].setblocking(False)
-        self._thread = threading.Thread(target=self._run, name="runtime-watchdog", daemon=True)
-        self._thread.start()
-        return self._wakeup[1].fileno()
+        self.wakeup_fd = -1  # For `signal.set_wakeup_fd`.
+        if len(infos) > 1:
+            self._wakeup = socket.socketpair()
+            self._wakeup[1].setblocking(False)
+            self.wakeup_fd = self._wakeup[1].fileno()
+            self._thread = threading.Thread(target=self._run, name="runtime-watchdog", daemon=True)
+            self._thread.start()
 
     def close(self) -> None:
         self._closing = True
@@ -167,7 +169,7 @@ class Watchdog:
                     ready.append(key.data)
                 elif count := self._wakeup[0].recv(4096).count(signal.SIGINT):
                     self._interrupts += count
-                    if self.ends_on_interrupt(self._interrupts):
+                    if self._ends_on_interrupt(self._interrupts):
                         self._interrupted = sampled
 
     def _tick(self) -> None:

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from runtime_manager.compat import torch_api
 from runtime_manager.rendezvous import network
+from runtime_manager.rendezvous.store import address_of
 from runtime_manager.watchdog.frames import Frames
 
 _STALL = 1.0  # Reading torch's recorder in full is slow, so it must stand still this long first.
@@ -56,14 +57,21 @@ class Wait:
 
 
 class Waits:
-    def __init__(self, timeout: float) -> None:
+    """The communicators and groups that this rank may wait in.
+
+    Args:
+        timeout: The limit in seconds of a wait that has none of its own.
+        store: The job's store, whose calls may have to be woken too.
+    """
+
+    def __init__(self, timeout: float, store: dist.Store | None = None) -> None:
         self.frames = Frames()
-        self.channels: dict[str, Waiter] = {}
+        self.waiters: dict[str, Waiter] = {}
         self.gloos: list[Any] = []  # The runtime's private gloo groups.
         self.timed_groups: set[str] = set()  # Torch groups that `timeout` applies to.
         self.made_groups: set[str] = set()
         self.owns_all_groups = False
-        self.store_port: int | None = None
+        self._store_address = None if store is None else address_of(store)
         self._timeout = timeout
         self._since_ns = time.time_ns()
         self._current: dict[tuple[str, int], Wait] = {}
@@ -73,10 +81,35 @@ class Waits:
         self._aborted: set[str] = set()
         self._transfer: tuple[FrameType, Wait] | None = None
 
+    def add_waiter(self, name: str, waiter: Waiter) -> None:
+        """Watch a communicator. All its members must give it the same `name`."""
+        self.waiters[name] = waiter
+
+    def add_gloo(self, gloo: Any) -> None:
+        """Abort this private gloo group, which torch does not list, when the job fails."""
+        self.gloos.append(gloo)
+
+    def release_gloos(self) -> None:
+        """Let go of the private gloo groups, which close with their last reference."""
+        self.gloos.clear()
+
+    def time_group(self, group: dist.ProcessGroup) -> None:
+        """Apply `timeout` to torch's own collectives in this group."""
+        self.timed_groups.add(group.group_name)
+
+    def own_group(self, group: dist.ProcessGroup) -> None:
+        """Time a group that the runtime made, and abort it when the job fails."""
+        self.time_group(group)
+        self.made_groups.add(group.group_name)
+
+    def own_all_groups(self) -> None:
+        """The runtime made the default group, so no group outlives the run."""
+        self.owns_all_groups = True
+
     def sample(self, now: float, urgent: bool) -> list[Wait]:
         """The present waits. One that was in the last sample is the same object again."""
         found = {}
-        for name, channel in list(self.channels.items()):
+        for name, channel in list(self.waiters.items()):
             number, call, limit = channel.calls, channel.call, channel.timeout
             if call is not None and channel.calls == number:
                 found[name, number] = self._current.get((name, number)) or Wait(
@@ -159,7 +192,7 @@ class Waits:
 
     def progress(self) -> dict[str, int]:
         """How many collectives this rank has entered, in each group."""
-        counts = {name: channel.calls for name, channel in list(self.channels.items())}
+        counts = {name: channel.calls for name, channel in list(self.waiters.items())}
         return counts | {key: number for _, key, number in _torch_progress()}
 
     def wake(self, waits: Sequence[Wait]) -> None:
@@ -177,8 +210,8 @@ class Waits:
         self._abort(groups)
 
     def wake_store_calls(self) -> None:
-        if self.store_port is not None:
-            network.cut_connections_to(self.store_port)
+        if self._store_address is not None:
+            network.cut_connections_to(self._store_address[1])
 
     def _abort(self, groups: Sequence[dist.ProcessGroup]) -> None:
         """All at once and in threads: one abort of NCCL may block until another's is done."""

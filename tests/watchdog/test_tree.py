@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from runtime_manager.rendezvous import RankInfo
+from runtime_manager.rendezvous import Membership, RankInfo
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.rendezvous.tree import FAN_OUT, Tree
 from runtime_manager.watchdog import Waits, Watchdog, failure
@@ -26,33 +26,28 @@ def test_the_tree_reaches_every_rank_once(size, root):
     assert max(len(tree.children(rank)) for rank in range(size)) <= FAN_OUT
 
 
-def make_watchdogs(timeout, heartbeat_timeout):
+def connect():
     tree, links = Tree(SIZE, 0), [{} for _ in range(SIZE)]
     infos = [RankInfo(rank, SIZE, "here", rank, address="127.0.0.1") for rank in range(SIZE)]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for rank in range(1, SIZE):
             links[rank][tree.parent(rank)] = Link(socket.create_connection(listener.getsockname()))
             links[tree.parent(rank)][rank] = Link(listener.accept()[0])
-    waits = [Waits(timeout) for _ in infos]
-    return waits, [
-        Watchdog(rank, infos, tree, links[rank], waits[rank], heartbeat_timeout)
-        for rank in range(SIZE)
-    ]
+    return [Membership(infos, tree, own, None) for own in links]
 
 
 def simulate(fault, victim):
     logging.disable()
-    waits, watchdogs = make_watchdogs(
-        timeout=LIMIT if fault in ("absent", "frozen past timeout") else 600,
-        heartbeat_timeout=2 * LIMIT if fault == "frozen" else 300,
-    )
-    culprit = watchdogs.pop(victim)
-    del waits[victim]
+    timeout = LIMIT if fault in ("absent", "frozen past timeout") else 600
+    heartbeat_timeout = 2 * LIMIT if fault == "frozen" else 300
+    job, watchdogs = connect(), []
     call = {"label": "", "ranks": tuple(range(SIZE)), "calls": 1, "timeout": None}
-    for rank_waits in waits:
-        rank_waits.channels["world"] = SimpleNamespace(call="barrier()", **call)
-    for watchdog in watchdogs if fault.startswith("frozen") else [*watchdogs, culprit]:
-        watchdog.start()
+    for rank in set(range(SIZE)) - {victim}:
+        waits = Waits(timeout)
+        waits.add_waiter("world", SimpleNamespace(call="barrier()", **call))
+        watchdogs.append(Watchdog(rank, job[rank], waits, heartbeat_timeout))
+    if not fault.startswith("frozen"):
+        culprit = Watchdog(victim, job[victim], Waits(timeout), heartbeat_timeout)
     if fault == "raises":
         culprit.report(failure.raised(culprit.me, ValueError()))
     if fault in ("raises", "dies"):
