@@ -2,8 +2,11 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 from runtime_manager.spawn import RankServer
+from tests import devices
+from tests.simulator import build
 
 
 @pytest.fixture(scope="session")
@@ -19,9 +22,20 @@ def quick_start(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("quick_start")), os.pathsep)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+@pytest.fixture(params=devices.parameters(devices.CPU, devices.SIM, devices.GPU))
+def device(request):
+    """Runs the test on each type of device. See `tests/devices.py`."""
+    if marker := request.node.get_closest_marker("distributed"):
+        request.node.add_marker(request.param.marker(*marker.args, **marker.kwargs), append=False)
+    return request.param
 
-        if not torch.cuda.device_count():
-            pytest.skip("needs a CUDA device")
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("simulator"):
+        if reason := build.why_unavailable():
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        if torch.cuda.device_count():
+            pytest.skip("the runtime would choose the GPU: set CUDA_VISIBLE_DEVICES to nothing")
+        build.build()  # Here, and not within a job's deadline.
