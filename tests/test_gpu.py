@@ -54,7 +54,7 @@ def test_start_binds_this_ranks_device(manager, kind):
     device = torch.device("cuda", manager.local_rank)
     assert manager.backend == dist.get_backend() == "nccl"
     assert manager.device == manager.collective_device == device
-    assert manager.process_group.bound_device_id == device
+    assert manager.process_group.bound_device_id is None
     assert torch.cuda.current_device() == device.index
     ones = torch.ones(2, device=device)
     dist.all_reduce(ones)

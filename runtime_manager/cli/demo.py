@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,8 @@ from runtime_manager.demo.inputs import read_text
 if TYPE_CHECKING:
     from runtime_manager.runtime import DistributedRuntime
 
-_CONFIG = {"precision": "fp32", "stop_signals": ["SIGTERM", "SIGUSR1"]}
+_SIGNALS = [name for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_CONFIG = {"precision": "fp32", "stop_signals": _SIGNALS}
 
 
 def run_demo(nproc: int | None, path: Path | None, steps: int, out: Path | None) -> None:

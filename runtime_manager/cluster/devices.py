@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 
+from runtime_manager.cluster import nccl
+from runtime_manager.cluster.launchers import Environment, slurm
 from runtime_manager.cluster.model import Accelerators, Topology
+
+# These show all the ranks of a host the same devices. Others may show each rank its own.
+_SAME_DEVICES = ("torchrun", "launch", "deepspeed")
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 def _by_device_type(backend: str) -> dict[str, str]:
@@ -29,22 +37,24 @@ def collective_device(backend: str, device: torch.device) -> torch.device:
 
 
 def default_backend(device_type: str) -> str:
+    if sys.platform == "win32":  # It has no NCCL.
+        return "gloo"
     # A device that has no backend of its own goes through the CPU.
     return dist.Backend.default_device_backend_map.get(device_type, "gloo")
 
 
 def default_device_type(backend: str | None, accelerators: Accelerators) -> str:
-    """The accelerator, unless there is none or `backend` is not for it."""
+    """The accelerator, unless there is none or the backend, named or default, does not serve it."""
     visible = accelerators.type if accelerators.count else None
-    if backend is None:
-        return visible or "cpu"
-    if visible and (backend_for(backend, visible) or backend == default_backend(visible)):
+    backend = backend or default_backend(visible or "cpu")
+    if visible and backend_for(backend, visible):
         return visible
     return "cpu" if backend_for(backend, "cpu") else next(iter(_by_device_type(backend)), "cpu")
 
 
-def place(topology: Topology, index: int | None, accelerators: Accelerators) -> Topology:
-    """Choose the device, or record why there is none. `index` is the one asked for, if any."""
+def place(topology: Topology, accelerators: Accelerators, environ: Mapping[str, str]) -> Topology:
+    """Choose the device, or record why there is none."""
+    index, env = topology.asked_index, Environment(environ)
     kind, backend, origins = topology.device_type, topology.backend, topology.origins
     count = accelerators.count if accelerators.type == kind else 0
     carrier = backend_for(backend, kind)
@@ -73,14 +83,19 @@ def place(topology: Topology, index: int | None, accelerators: Accelerators) -> 
             f"{origins['device']} asks for {kind}:{index}, but {seen}. Indices count the visible "
             f'devices from 0; "{kind}" alone picks this rank\'s.'
         )
-    if index is None and count == 1:
-        index = 0  # the launcher gave each task a device of its own
+    bound_to_task = topology.launcher == "slurm" and slurm.gpus_per_task(env) == count
+    if index is None and (count == 1 or bound_to_task):
+        index = 0  # The launcher gave each task devices of its own.
     elif index is None and local_rank is not None:
-        if local_rank >= count and carrier not in (None, "gloo"):
+        # Where ranks may see different devices, or share one, the check at start decides.
+        may_differ = topology.launcher not in _SAME_DEVICES and env.text(*_VISIBLE)
+        too_few = local_rank >= count and carrier not in (None, "gloo") and not may_differ
+        if too_few and not nccl.may_share_gpus(environ):
             return refuse(
                 f"Local rank {local_rank} ({origins['local_rank']}) needs a device of its own "
                 f"under {carrier}, but {seen}. Start at most {count} ranks a host, or share "
                 'devices with backend="gloo".'
             )
         index = local_rank % count
-    return replace(topology, chosen_device=None if index is None else torch.device(kind, index))
+    device = None if index is None else torch.device(kind, index)
+    return replace(topology, chosen_device=device, device_problem=None)

@@ -29,6 +29,8 @@ class Accelerators:
 
     type: str | None
     count: int
+    current: int | None = None
+    """The current device's index, unless it is known that the user did not choose it."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Member:
     node: str | None
     local_rank: int | None
     local_world_size: int | None
+    device_index: int | None = None
+    """As `Accelerators.current`."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Topology:
     num_nodes: int | None
     device_type: str
     chosen_device: torch.device | None
+    asked_index: int | None
+    """The device's index, if the user or the process group gave one."""
     device_problem: str | None
     """Why no device can be used. Kept for `device` to raise, so that `rank` needs no GPU."""
     sources: Mapping[str, str]

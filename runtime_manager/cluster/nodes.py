@@ -45,8 +45,11 @@ def locate(
         one_host=len(nodes) == 1,
         nodes=tuple(tuple(sorted(node, key=node.__getitem__)) for node in nodes),
     )
-    if topology.device is None:
-        located = devices.place(located, None, accelerators)
+    current = {members[rank].device_index for rank in here}
+    if topology.asked_index is None and None not in current and len(current) == len(here) > 1:
+        # Each rank of the node is on a device of its own, so the one on device 0 chose it too.
+        located = replace(located, asked_index=members[topology.rank].device_index)
+    located = devices.place(located, accelerators, environ)
     if located.device_problem:
         raise ConfigError(located.device_problem, [topology.rank])
     return located

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -56,18 +56,19 @@ def resolve(
         num_nodes=value.get("num_nodes"),
         device_type=torch.device(value["device"]).type,
         chosen_device=None,
+        asked_index=index,
         device_problem=None,
         sources={name: found[name].source if name in found else "default" for name in _WITH_SOURCE},
         origins={
             **dict.fromkeys(_LOCAL, "found at start"),
             **{name: item.origin for name, item in found.items()},
         },
-        hints=launch.hints,
+        hints=(*launch.hints, *_unserved(found, accelerators)),
         node=node,
         one_host=value.get("local_world_size") == value["world_size"],
         nodes=((0,),) if value["world_size"] == 1 else None,
     )
-    return devices.place(topology, index, accelerators)
+    return devices.place(topology, accelerators, environ)
 
 
 def _above_launchers(
@@ -195,7 +196,22 @@ def _add_device_and_backend(
         found["backend"] = _Found(default, source, f"torch's default for {device.type}")
     if device.index is None and group and group.device and group.device.type == device.type:
         return group.device.index
+    # Device 0 is also current where nobody chose, so `locate` settles that case.
+    if device.index is None and accelerators.current and accelerators.type == device.type:
+        found["device"] = found["device"]._replace(origin="the current device")
+        return accelerators.current
     return device.index
+
+
+def _unserved(found: dict[str, _Found], accelerators: Accelerators) -> Iterator[str]:
+    """Say why an accelerator, such as a Mac's, is left idle although nobody asked for that."""
+    kind = accelerators.type
+    unserved = kind and not devices.backend_for(devices.default_backend(kind), kind)
+    if unserved and found["device"][:2] == ("cpu", "default"):
+        yield (
+            f"No backend of torch serves the {kind} device, so the CPU is used. With "
+            f'device="{kind}" the collectives work on it, but wrap_ddp and wrap_fsdp do not.'
+        )
 
 
 def check_against_group(config: RuntimeConfig, topology: Topology, group: GroupSnapshot) -> None:

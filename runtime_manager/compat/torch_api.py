@@ -113,6 +113,44 @@ def registered_groups() -> list[dist.ProcessGroup]:
     return list(c10d._world.pg_map)
 
 
+def unregister_all_groups() -> None:
+    """`destroy_process_group()`, less the shutdown of each group, which may block."""
+    c10d._world.pg_names.clear()  # It shuts down those that it finds here.
+    dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def barriers_on(index: int) -> Iterator[None]:
+    """Give `dist.barrier()` a default for `device_ids`, on every group.
+
+    On a group that has not been used, `ProcessGroupNCCL::guessDeviceId` takes the global rank
+    modulo the number of GPUs, whatever the current device is. That may be another rank's GPU.
+    """
+    theirs = vars(c10d)["BarrierOptions"]
+
+    def options() -> Any:
+        made = theirs()
+        made.device_ids = [index]
+        return made
+
+    vars(c10d)["BarrierOptions"] = options
+    # torch advises device_id, which is not the user's to pass, for the danger that this removes.
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
+    muted = warnings.filters[0]
+    try:
+        yield
+    finally:
+        vars(c10d)["BarrierOptions"] = theirs
+        if muted in warnings.filters:
+            cast(list[object], warnings.filters).remove(muted)
+
+
+def nccl_version() -> tuple[int, ...] | None:
+    """That of the loaded library, which may be newer than torch's own. None for AMD's RCCL."""
+    get = getattr(getattr(dist, "ProcessGroupNCCL", None), "get_runtime_nccl_version", None)
+    return tuple(get()) if get and not torch.version.hip else None
+
+
 def common_names() -> dict[dist.ProcessGroup, str]:
     """For each registered group, a name that all its members give it.
 

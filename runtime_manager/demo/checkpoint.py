@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import tempfile
 from pathlib import Path
@@ -22,20 +23,26 @@ def identify(text: bytes) -> dict[str, object]:
     return {"text": hashlib.sha256(text).hexdigest(), "settings": settings}
 
 
-def save(out: Path, state: dict[str, Any]) -> None:
+def serialize(state: dict[str, Any]) -> bytes:
+    """Return the checkpoint's bytes, in the CPU's memory."""
+    torch.save(state, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def save(out: Path, data: bytes) -> None:
     """Write beside the checkpoint, then rename: a kill at any moment leaves the old or the new."""
     partial = out / f".{NAME}.{os.getpid()}.partial"
     try:
         for stale in out.glob(f".{NAME}.*.partial"):
             stale.unlink()
         with partial.open("wb") as file:
-            torch.save(state, file)
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(out / NAME)
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as the latter.
+    except OSError as error:
         partial.unlink(missing_ok=True)
-        raise DemoError(f"cannot save to --out {out}: {error}".splitlines()[0]) from None
+        raise DemoError(f"cannot save to --out {out}: {error}") from None
 
 
 def load(out: Path, run: dict[str, object], steps: int) -> dict[str, Any] | None:

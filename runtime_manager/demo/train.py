@@ -53,9 +53,9 @@ def train(manager: DistributedRuntime, text: bytes, steps: int, out: Path | None
             progress.update()
 
             stopping = manager.should_stop()  # The same answer on all ranks, whichever was told.
-            if out and manager.is_main and (stopping or step == steps or step % SAVE_EVERY == 0):
+            if out and (stopping or step == steps or step % SAVE_EVERY == 0):
                 state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                checkpoint.save(out, {"run": run, "step": step, **state})
+                save(manager, out, {"run": run, "step": step, **state})
 
     if step < steps:
         then = f"saved in {out}; the same command resumes" if out else "without --out, not saved"
@@ -66,6 +66,16 @@ def train(manager: DistributedRuntime, text: bytes, steps: int, out: Path | None
     if manager.is_main:
         print(write(model, manager.to_device(held_out[0]), 200), end="\n\n")
         print(f"val_loss={val_loss:.10f}", flush=True)
+
+
+def save(manager: DistributedRuntime, out: Path, state: dict[str, object]) -> None:
+    """Write the main rank's `state`. All ranks call it."""
+    # On a GPU, a collective that a peer's death cut short raises nothing, and leaves garbage. So
+    # copy to the CPU, which waits for the GPU, and write only if every rank is still there.
+    data = checkpoint.serialize(state) if manager.is_main else b""
+    manager.barrier()
+    if manager.is_main:
+        checkpoint.save(out, data)
 
 
 def split(text: bytes) -> tuple[Tensor, Tensor]:

@@ -10,9 +10,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from runtime_manager.cluster import GroupSnapshot, Topology, backend_for
+from runtime_manager.cluster import GroupSnapshot, Topology
 from runtime_manager.compat import torch_api
+from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import ConfigError
+from runtime_manager.lifecycle import teardown
 
 # Ours must fire first: it names the rank, and torch's watchdog for NCCL ends the process.
 _TIMEOUT_MARGIN = timedelta(seconds=30)
@@ -68,9 +70,12 @@ class DefaultGroup:
         timeout: timedelta,
         connect: Callable[[Callable[[], None]], None] = lambda init: init(),
     ) -> dist.ProcessGroup:
-        """`connect` runs the call that waits for the peers, if the group is only gloo's."""
+        """Make the group. `connect` runs the call in which gloo waits for the peers.
+
+        torch gets no `device_id`, or it would split each new group from this one. A split blocks
+        on ranks outside the group, connects groups that are never used, and can crash.
+        """
         backend, excepthook = usable_backend(topology), sys.excepthook
-        bound = backend_for(backend, topology.device_type) not in (None, "gloo")
         init = functools.partial(
             dist.init_process_group,
             backend,
@@ -78,10 +83,9 @@ class DefaultGroup:
             rank=topology.rank,
             world_size=topology.world_size,
             timeout=torch_timeout(timeout),
-            device_id=topology.device if bound and topology.device_type != "cpu" else None,
         )
         try:
-            init() if bound else connect(init)  # An accelerator's current device is the thread's.
+            connect(init)
         except BaseException:
             if dist.is_initialized():
                 dist.destroy_process_group()
@@ -93,7 +97,14 @@ class DefaultGroup:
         assert self._made is not None
         return self._made
 
-    def destroy(self) -> None:
+    def destroy(self, config: RuntimeConfig, *, failed: bool = False) -> None:
+        """If the group is ours, destroy it, and with it every other."""
         ours, self._made = self.is_ours, None
         if ours:
-            dist.destroy_process_group()
+            teardown.destroy(torch_api.registered_groups(), config, failed=failed)
+
+
+def first_collective(device: torch.device) -> None:
+    """Connect the default group's backend for `device`, so that a broken one fails the start."""
+    dist.all_reduce(probe := torch.zeros(1, device=device))
+    probe.item()

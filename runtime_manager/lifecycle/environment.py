@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import torch
 
-from runtime_manager.cluster import Accelerators, Topology
+from runtime_manager.cluster import Accelerators, Topology, nccl
+from runtime_manager.compat import torch_api
 from runtime_manager.errors import StartupError
+
+# The index that a run made current, by device type. A later run must not take it for the user's.
+_moved_to: dict[str, int] = {}
 
 
 @contextmanager
@@ -47,7 +51,9 @@ def default_variables(topology: Topology, environ: Mapping[str, str]) -> dict[st
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": deprecated or "1",
         "TOKENIZERS_PARALLELISM": "false",
     }
-    if topology.one_host:
+    # A variable would outrank NCCL's files, and rule out a network that was asked for by name.
+    chosen = any(nccl.setting(name, environ) for name in ("NCCL_IB_DISABLE", "NCCL_NET"))
+    if topology.one_host and topology.world_size > 1 and not chosen:
         defaults["NCCL_IB_DISABLE"] = "1"
     changes: dict[str, str | None] = {
         name: value for name, value in defaults.items() if not environ.get(name, "").strip()
@@ -102,23 +108,44 @@ def share_cores(sharers: int) -> Iterator[None]:
 
 
 def visible_accelerators() -> Accelerators:
-    """Counts without making a context, so that a later fork and device choice stay possible."""
-    if count := torch.cuda.device_count():
-        return Accelerators("cuda", count)
-    other = torch.accelerator.current_accelerator()
-    if other is not None and other.type != "cuda" and torch.accelerator.is_available():
-        return Accelerators(other.type, torch.accelerator.device_count())
-    return Accelerators(None, 0)
+    """Looks without making a context, so that a later fork and device choice stay possible."""
+    kind, count = "cuda", torch.cuda.device_count()
+    if not count:
+        other = torch.accelerator.current_accelerator()
+        if other is None or other.type == "cuda" or not torch.accelerator.is_available():
+            return Accelerators(None, 0)
+        kind, count = other.type, torch.accelerator.device_count()
+    current = _current_index(kind)
+    return Accelerators(kind, count, None if current == _moved_to.get(kind) else current)
 
 
-def bind_device(device: torch.device, rank: int) -> str:
-    """Make `device` the current one and try it. Return what identifies the hardware, if known."""
+def _current_index(kind: str) -> int | None:
+    """`set_device` initialises torch's module for the device, so until then none was chosen."""
+    module = torch.get_device_module(kind)
+    if hasattr(module, "is_initialized") and module.is_initialized():
+        return int(module.current_device())
+    return None
+
+
+def _set_device(device: torch.device) -> None:
+    if device.type != "cpu" and hasattr(module := torch.get_device_module(device), "set_device"):
+        module.set_device(device)
+
+
+def call_on(device: torch.device, function: Callable[[], None]) -> None:
+    """Call `function` with `device` current. Each new thread starts on device 0."""
+    _set_device(device)
+    function()
+
+
+def bind_device(device: torch.device, rank: int) -> None:
+    """Make `device` the current one, and try it."""
     if device.type == "cpu":
-        return ""
+        return
     try:
-        module = torch.get_device_module(device)
-        if hasattr(module, "set_device"):
-            module.set_device(device)
+        if _current_index(device.type) != device.index:
+            _moved_to[device.type] = device.index
+        _set_device(device)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError) as error:
         raise StartupError(
@@ -126,4 +153,11 @@ def bind_device(device: torch.device, rank: int) -> str:
             'Check the driver and CUDA_VISIBLE_DEVICES, or set device="cpu".',
             [rank],
         ) from error
-    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+
+
+def gpu_identity(device: torch.device) -> str:
+    """What NCCL knows the device by; empty if that is unknown, or it may be shared."""
+    properties = getattr(torch.get_device_module(device), "get_device_properties", None)
+    if properties is None:
+        return ""
+    return nccl.gpu_identity(properties(device), torch_api.nccl_version(), os.environ)

@@ -16,6 +16,7 @@ from runtime_manager.comm.backends import LocalTransport, TorchTransport
 from runtime_manager.compat import torch_api
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import ConfigError, MismatchError, NotStartedError, name_ranks
+from runtime_manager.lifecycle import teardown
 from runtime_manager.lifecycle.default_group import DefaultGroup, torch_timeout
 from runtime_manager.lifecycle.environment import gloo_settings
 from runtime_manager.lifecycle.wiring import Wiring
@@ -212,11 +213,11 @@ class Groups:
         if self.wiring is not None:
             self.wiring.close()
         alive = torch_api.registered_groups()
-        for group in reversed(self._made):
-            if group in alive and not self._default.is_ours:
-                dist.destroy_process_group(group)
+        left = [group for group in self._made if group in alive and not self._default.is_ours]
         for held in (self._made, self._wrapped, self._meshes, self._named):
             held.clear()
+        failed = self._abort_token is not None and self._abort_token.make_error is not None
+        teardown.destroy(left, self.config, failed=failed)
 
     @contextlib.contextmanager
     def _making(self, method: str, options: str = "") -> Iterator[None]:

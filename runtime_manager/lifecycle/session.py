@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import socket
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ from runtime_manager.cluster import (
     collective_device,
     locate,
     meeting_point,
+    nccl,
 )
 from runtime_manager.comm import signature
 from runtime_manager.compat import torch_api
@@ -30,10 +31,14 @@ from runtime_manager.errors import (
     DistributedRuntimeError,
     PeerError,
     StartupError,
-    name_ranks,
 )
 from runtime_manager.lifecycle import children, connecting, environment, signals
-from runtime_manager.lifecycle.default_group import DefaultGroup, torch_timeout, usable_backend
+from runtime_manager.lifecycle.default_group import (
+    DefaultGroup,
+    first_collective,
+    torch_timeout,
+    usable_backend,
+)
 from runtime_manager.lifecycle.groups import Groups
 from runtime_manager.lifecycle.wiring import Wiring
 from runtime_manager.rendezvous import Membership, RankInfo, rendezvous
@@ -123,7 +128,7 @@ class Session:
     def _open(self, stack: ExitStack) -> None:
         config = self.config
         if self.topology.world_size > 1:
-            self._default.destroy()  # A one-rank group, made before this config was given.
+            self._default.destroy(config)  # A one-rank group, made before this config was given.
             torch_api.start_recorder()
         membership = self._assemble()
         self._watch(stack, membership)
@@ -160,6 +165,7 @@ class Session:
             topology.local_world_size,
             environment.cores_digest(),
             LOOPBACK,
+            device_index=environment.visible_accelerators().current,
         )
         if topology.world_size == 1:
             return Membership([me], Tree(1, 0), {}, dist.HashStore())
@@ -178,14 +184,16 @@ class Session:
             config.heartbeat_timeout.total_seconds() if config.watchdog else None,
             self._stop.ends_on_interrupt,
         )
-        stack.callback(self._default.destroy)  # Last, when no thread looks at the groups.
+        stack.callback(self._destroy_groups)  # Last, when no thread looks at the groups.
         stack.callback(self.watchdog.close)
         if self.topology.world_size > 1:
             stack.enter_context(signals.waking(self.watchdog.wakeup_fd))
 
     def _set_up(self, stack: ExitStack, membership: Membership) -> None:
         config, infos = self.config, membership.infos
-        members = [Member(e.host, e.node, e.local_rank, e.local_world_size) for e in infos]
+        members = [
+            Member(e.host, e.node, e.local_rank, e.local_world_size, e.device_index) for e in infos
+        ]
         accelerators = environment.visible_accelerators()
         topology = self.topology = locate(self.topology, config, os.environ, members, accelerators)
         assert topology.device is not None
@@ -201,7 +209,9 @@ class Session:
             stack.enter_context(precision.precision_scope(config.precision))
         if config.deterministic:
             stack.enter_context(precision.deterministic_scope())
-        hardware = environment.bind_device(topology.device, topology.rank)
+        environment.bind_device(topology.device, topology.rank)
+        if self._on_accelerator():
+            stack.enter_context(torch_api.barriers_on(topology.device.index))
 
         one_address = len({info.address for info in infos}) == 1
         self.groups = Groups(
@@ -217,13 +227,13 @@ class Session:
         if config.env_defaults and not one_address:  # The user's own gloo groups must connect too.
             stack.enter_context(self.groups.gloo_settings())
         if topology.world_size > 1:
-            self._connect(membership, hardware, crowded=sharers > len(environment.usable_cores()))
+            self._connect(membership, crowded=sharers > len(environment.usable_cores()))
         elif topology.launcher != "none":
             self.groups.process_group()
 
-    def _connect(self, membership: Membership, hardware: str, crowded: bool) -> None:
+    def _connect(self, membership: Membership, crowded: bool) -> None:
         config, topology, groups = self.config, self.topology, self.groups
-        assert topology.nodes is not None
+        assert topology.nodes is not None and topology.device is not None
         wiring = groups.wiring = Wiring(
             topology.rank,
             topology.nodes,
@@ -240,18 +250,32 @@ class Session:
             channel.timeout = config.start_timeout.total_seconds()
             wiring.connect_world(channel, config.shared_memory)
             if backend_for(topology.backend, topology.device_type) == "nccl":
-                check_own_gpus(channel.tell(signature("start"), hardware))
+                gpu = environment.gpu_identity(topology.device)
+                nccl.check_own_gpus(channel.tell(signature("start"), gpu))
             if not self._adopted:
                 with groups.gloo_settings():
                     prefixed = dist.PrefixStore("torch", membership.store)
                     self._default.make(topology, prefixed, config.timeout, self._connect_default)
                 self._waits.own_all_groups()
+                if self._on_accelerator():
+                    self._connect_default(partial(first_collective, topology.device))
             self._waits.time_group(groups.process_group())
             channel.agree(signature("start"))  # No rank goes on while another is connecting.
         groups.add_local_group()
 
-    def _connect_default(self, init: Callable[[], None]) -> None:
-        connecting.connect(init, self._waits, self.watchdog.abort_token, dist.destroy_process_group)
+    def _on_accelerator(self) -> bool:
+        """Whether the device has a backend of its own, such as NCCL."""
+        kind = self.topology.device_type
+        return kind != "cpu" and backend_for(self.topology.backend, kind) not in (None, "gloo")
+
+    def _connect_default(self, step: Callable[[], None]) -> None:
+        assert self.topology.device is not None
+        on_device = partial(environment.call_on, self.topology.device, step)
+        undo = (lambda: None) if dist.is_initialized() else dist.destroy_process_group
+        connecting.connect(on_device, self._waits, self.watchdog.abort_token, undo)
+
+    def _destroy_groups(self) -> None:
+        self._default.destroy(self.config, failed=self.watchdog.failure is not None)
 
     def _on_channel_failure(self, error: BaseException) -> None:
         if (ours := self.explain(error)) is not None:
@@ -268,17 +292,3 @@ class Session:
         """Destroying a group waits for its unfinished work, which a failed job never finishes."""
         if self.watchdog.failure is not None and self.topology.world_size > 1:
             self.watchdog.cut()
-
-
-def check_own_gpus(identities: Sequence[str]) -> None:
-    """NCCL hangs, or fails obscurely, when two ranks share a GPU."""
-    users = defaultdict(list)
-    for rank, identity in enumerate(identities):
-        users[identity].append(rank)
-    for identity, ranks in users.items():
-        if identity and len(ranks) > 1:
-            raise StartupError(
-                f"{name_ranks(ranks)} are on one GPU ({identity}), and NCCL needs a GPU for each. "
-                'Start fewer ranks, check CUDA_VISIBLE_DEVICES, or share it with backend="gloo".',
-                ranks,
-            )

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import select
 import socket
-import termios
 import time
 from typing import Any
 
@@ -71,8 +69,11 @@ class Link:
     def is_unacknowledged(self) -> bool:
         """Whether the peer's kernel has stopped answering. That of a frozen process goes on."""
         try:
+            import fcntl  # Here, since Windows has neither.
+            import termios
+
             return fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)) != bytes(4)
-        except OSError:
+        except (ImportError, OSError):
             return False
 
     def part(self, deadline: float) -> None:

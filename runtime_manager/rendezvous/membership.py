@@ -24,6 +24,7 @@ class RankInfo:
     cores: str = ""  # A digest of the CPU affinity.
     address: str = ""
     port: int = 0  # Where it awaits its children in the watchdogs' tree.
+    device_index: int | None = None  # Of the current device, if the user may have chosen it.
 
     @property
     def process(self) -> str:

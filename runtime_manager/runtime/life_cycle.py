@@ -201,7 +201,7 @@ class LifeCycle(Identity, Collectives):
             session = self._session
             if session is None:
                 self._alone = None
-                self._default.destroy()
+                self._default.destroy(self._asked)
                 return
             if self._stopping:
                 return
@@ -256,9 +256,14 @@ class LifeCycle(Identity, Collectives):
     def _release(self, session: Session) -> None:
         self._session = self._topology = self._channel = self._handled_at_start = None
         self._stopping = False
-        with self._excepthook:
-            session.close()
-        self._stop.requested = False
+        try:
+            with self._excepthook:
+                session.close()
+        except BaseException as error:
+            self._error = self._error or error
+            raise
+        finally:
+            self._stop.requested = False
 
     def _hook_exceptions(self) -> None:
         """For a run without `with`: the peers hear of an uncaught exception at once."""
@@ -282,7 +287,8 @@ class LifeCycle(Identity, Collectives):
     def _watch_process(self) -> None:
         if not self._watches_process:
             self._watches_process = True
-            os.register_at_fork(after_in_child=self._after_fork)
+            if hasattr(os, "register_at_fork"):  # Windows does not fork.
+                os.register_at_fork(after_in_child=self._after_fork)
         if multiprocessing.parent_process() is not None and not self._has_finalizer:
             # Such a process skips sys.excepthook, and atexit too if it was forked.
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=_BEFORE_OTHERS)

@@ -52,6 +52,8 @@ class RankServer:
     """
 
     def __init__(self, preload: Sequence[str] = (*RUNTIME_MODULES, *TRAINING_MODULES)) -> None:
+        if not hasattr(os, "fork"):
+            raise StartupError("local ranks need fork, which Windows lacks: use WSL or one rank.")
         self._control, theirs = wire.socket_pair()
         self._log = wire.nameless_file()
         self._ready = False

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from runtime_manager.spawn import serialization, wire
 
-RELAYED_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+RELAYED_SIGNALS = [s for s in signal.Signals if s.name[3:] in ("TERM", "HUP", "USR1", "USR2")]
 
 # The frames that lead to the user's function, which a traceback is better without.
 _PLUMBING = ("runtime_manager.spawn.", "runtime_manager.pytest_plugin")

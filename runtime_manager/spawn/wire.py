@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 # Asks a rank for its stack. Nothing else uses it, and by default it is ignored.
-STACK_SIGNAL = signal.SIGURG
+STACK_SIGNAL = getattr(signal, "SIGURG", 0)  # Windows has none, and must import this.
 
 _LENGTH = struct.Struct("!Q")
 

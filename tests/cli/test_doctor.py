@@ -11,6 +11,7 @@ import torch
 
 from runtime_manager import DistributedRuntime
 from runtime_manager.cli import main
+from runtime_manager.cli.doctor.diagnosis import diagnose
 from runtime_manager.spawn import RankServer
 from runtime_manager.spawn.client import RUNTIME_MODULES
 
@@ -77,6 +78,16 @@ def test_alone(doctor):
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     codes, output = doctor(1, env=dict.fromkeys(names))
     assert codes == [0] and "--nproc 2" in output.out
+
+
+@pytest.mark.parametrize(("visible", "advised"), [(1, True), (2, False)])
+def test_gpus_that_slurm_hides_from_each_other_get_advice(doctor, visible, advised):
+    findings = json.loads(doctor(2, "--json")[1].out)
+    del findings["advice"]
+    for rank in findings["ranks"]:
+        rank.update(backend="nccl", visible_devices=visible)
+    advice = " ".join(diagnose(findings | {"launcher": "slurm"})["advice"])
+    assert ("ranks 0-1, as --gpus-per-task" in advice) == advised
 
 
 def other_torch():

@@ -4,8 +4,10 @@ import torch
 from runtime_manager.cluster import (
     Accelerators,
     GroupSnapshot,
+    Member,
     backend_for,
     collective_device,
+    locate,
     resolve,
 )
 from runtime_manager.config import RuntimeConfig
@@ -75,10 +77,66 @@ def test_a_groups_device_outranks_the_environment():
     assert resolved(4, group=group, device="cuda").device == torch.device("cuda:2")
 
 
-def test_other_accelerators_get_torchs_default_backend():
-    for kind, backend in [("xpu", "xccl"), ("mps", "gloo")]:
-        topology = resolve(RuntimeConfig(), {}, None, Accelerators(kind, 1))
-        assert (topology.device, topology.backend) == (torch.device(kind, 0), backend)
+def test_another_accelerator_gets_torchs_default_backend():
+    topology = resolve(RuntimeConfig(), {}, None, Accelerators("xpu", 1))
+    assert (topology.device, topology.backend) == (torch.device("xpu:0"), "xccl")
+
+
+@pytest.mark.parametrize("backend", [None, "gloo"])
+def test_an_accelerator_that_no_backend_serves_is_used_only_if_asked_for(backend):
+    mac = Accelerators("mps", 1)
+    topology = resolve(RuntimeConfig(backend=backend), {}, None, mac)
+    assert (topology.device, topology.backend) == (torch.device("cpu"), "gloo")
+    assert 'device="mps"' in topology.hints[0]
+    asked = resolve(RuntimeConfig(backend=backend, device="mps"), {}, None, mac)
+    assert (asked.device, asked.backend, asked.hints) == (torch.device("mps:0"), "gloo", ())
+
+
+@pytest.mark.parametrize(
+    ("gpus", "variables", "index"),
+    [
+        (2, {"SLURM_GPUS_PER_TASK": "2"}, 0),
+        (4, {"SLURM_GPUS_PER_TASK": "a100:3,v100:1"}, 0),
+        (2, {"SLURM_TRES_PER_TASK": "cpu=8,gres/gpu:a100=2"}, 0),
+        (2, {"SLURM_TRES_PER_TASK": "gres:gpu:2"}, 0),
+        (8, {"SLURM_GPUS_PER_TASK": "2"}, 3),  # With --gpu-bind=none, each task sees them all.
+        (2, {"CUDA_VISIBLE_DEVICES": "2,3"}, 1),  # Another task may see others.
+        (2, {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}, 1),
+        (2, {"NCCL_HOSTID": "rank-7"}, 1),
+    ],
+)
+def test_a_local_rank_is_not_refused_where_nccl_might_accept_it(gpus, variables, index):
+    assert resolved(gpus, TASK_3 | variables).device == torch.device("cuda", index)
+
+
+def test_torchruns_ranks_all_see_the_devices_of_their_task():
+    torchrun = {"TORCHELASTIC_RUN_ID": "1", "RANK": "2", "WORLD_SIZE": "4", "LOCAL_RANK": "2"}
+    task = TASK_3 | {"SLURM_GPUS_PER_TASK": "4", "CUDA_VISIBLE_DEVICES": "4,5,6,7"}
+    assert resolved(4, task | torchrun).device == torch.device("cuda:2")
+    with pytest.raises(ConfigError, match="needs a device of its own"):
+        _ = resolved(2, task | torchrun).device
+
+
+@pytest.mark.parametrize(
+    ("current", "fields", "index"),
+    [(5, {}, 5), (5, {"device": "cuda"}, 5), (5, {"device": 1}, 1), (0, {}, 3), (None, {}, 3)],
+)
+def test_the_current_device_outranks_only_the_local_rank(current, fields, index):
+    topology = resolve(RuntimeConfig(**fields), TASK_3, None, Accelerators("cuda", 8, current))
+    assert topology.device == torch.device("cuda", index)
+
+
+@pytest.mark.parametrize(
+    ("current", "indices"),
+    [([4, 0], [4, 0]), ([0, 0], [0, 1]), ([None, 0], [0, 1]), ([4, None], [4, 1])],
+)
+def test_device_0_counts_as_chosen_if_the_hosts_other_ranks_chose_theirs(current, indices):
+    members = [Member("host", None, rank, 2, index) for rank, index in enumerate(current)]
+    for rank, index in enumerate(indices):
+        config = RuntimeConfig(rank=rank, world_size=2, local_world_size=2)
+        seen = Accelerators("cuda", 8, current[rank])
+        topology = locate(resolve(config, {}, None, seen), config, {}, members, seen)
+        assert topology.device == torch.device("cuda", index)
 
 
 @pytest.mark.parametrize(

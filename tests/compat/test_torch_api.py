@@ -205,3 +205,33 @@ def name_after_a_failed_init():
 def test_a_retried_init_starts_from_the_first_group_name(ranks):
     (outcome,) = ranks.run(name_after_a_failed_init, nproc=1, quick_exit=True)
     assert outcome.value == ("0", 1)
+
+
+def test_all_groups_can_be_unregistered_without_a_shutdown(monkeypatch):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.new_group()
+    monkeypatch.setattr(dist.ProcessGroup, "shutdown", lambda group: pytest.fail("shut down"))
+    torch_api.unregister_all_groups()
+    assert not dist.is_initialized() and torch_api.registered_groups() == []
+
+
+def test_a_barrier_can_be_given_a_default_device(monkeypatch):
+    seen = []
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with torch_api.barriers_on(5):
+            dist.barrier()
+            monkeypatch.setattr(
+                dist.ProcessGroup, "barrier", lambda group, opts: seen.append(opts.device_ids)
+            )
+            dist.barrier(dist.new_group())
+            dist.barrier(device_ids=[0])
+        dist.barrier()
+    finally:
+        dist.destroy_process_group()
+    assert seen == [[5], [0], []]
+
+
+def test_nccls_version_is_known_where_there_is_nccl():
+    version = torch_api.nccl_version()
+    assert version >= (2, 0) if dist.is_nccl_available() and torch.version.cuda else version is None

@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 
+from runtime_manager import DistributedRuntime
 from runtime_manager.cli import main
 from runtime_manager.demo import checkpoint
 from runtime_manager.demo.inputs import CONTEXT, DemoError, read_text
@@ -139,21 +140,32 @@ def test_sigterm_from_outside_saves(quick_start, tmp_path, target):
 
 
 def test_a_kill_during_the_save_keeps_the_previous_checkpoint(ranks, tmp_path):
-    class Fatal:
-        def __reduce__(self):
-            os.kill(os.getpid(), signal.SIGKILL)
+    def dies_before_the_rename():
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        checkpoint.save(tmp_path, checkpoint.serialize({"step": 2}))
 
-    checkpoint.save(tmp_path, {"step": 1})
-    (outcome,) = ranks.run(lambda: checkpoint.save(tmp_path, {"step": Fatal()}), nproc=1)
+    checkpoint.save(tmp_path, checkpoint.serialize({"step": 1}))
+    (outcome,) = ranks.run(dies_before_the_rename, nproc=1)
     assert outcome.exit_code == -signal.SIGKILL
     assert saved(tmp_path) == {"step": 1}
-    checkpoint.save(tmp_path, {"step": 2})
+    checkpoint.save(tmp_path, checkpoint.serialize({"step": 2}))
     assert [path.name for path in tmp_path.iterdir()] == [checkpoint.NAME]
+
+
+def test_nothing_is_saved_if_a_peer_dies_before_the_state_is_copied(ranks, tmp_path):
+    def rank():
+        if os.environ["RANK"] == "1":
+            step = DistributedRuntime.should_stop
+            DistributedRuntime.should_stop = lambda manager: step(manager) or os._exit(9)
+        return main(["demo", "--steps", "1", "--out", str(tmp_path)])
+
+    survivor, _ = ranks.run(rank, nproc=2, quick_exit=True)
+    assert survivor.value == 1 and list(tmp_path.iterdir()) == []
 
 
 def test_a_failed_save_is_one_line(tmp_path):
     with pytest.raises(DemoError, match="cannot save"):
-        checkpoint.save(tmp_path / "gone", {})
+        checkpoint.save(tmp_path / "gone", b"")
 
 
 @pytest.mark.parametrize(
@@ -178,7 +190,7 @@ def test_bad_files_get_one_line(tmp_path, monkeypatch, capsys, options, message)
     changes = {"other_text": {"text": ""}, "other_settings": {"settings": {}}, "ahead": {}}
     for name, change in {**changes, "damaged": {}}.items():
         (tmp_path / name).mkdir()
-        checkpoint.save(tmp_path / name, {"run": run | change, "step": 9})
+        checkpoint.save(tmp_path / name, checkpoint.serialize({"run": run | change, "step": 9}))
     os.truncate(tmp_path / "damaged" / checkpoint.NAME, 100)
 
     assert main(["demo", *options.split()]) == 1

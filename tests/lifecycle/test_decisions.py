@@ -6,11 +6,10 @@ from dataclasses import replace
 import pytest
 import torch.distributed as dist
 
-from runtime_manager import ConfigError, RuntimeConfig, StartupError
+from runtime_manager import ConfigError, RuntimeConfig
 from runtime_manager.cluster import Accelerators, resolve
 from runtime_manager.lifecycle.default_group import usable_backend
 from runtime_manager.lifecycle.environment import default_variables, variables
-from runtime_manager.lifecycle.session import check_own_gpus
 
 ALONE = resolve(RuntimeConfig(), {}, None, Accelerators(None, 0))
 SPREAD = replace(ALONE, rank=5, world_size=8, local_rank=1, local_world_size=4, one_host=False)
@@ -20,8 +19,17 @@ def test_one_rank_exports_no_identity():
     assert default_variables(ALONE, {}) == {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         "TOKENIZERS_PARALLELISM": "false",
-        "NCCL_IB_DISABLE": "1",
     }
+
+
+def test_infiniband_is_turned_off_on_one_host_unless_someone_has_chosen(tmp_path):
+    pair, file = replace(ALONE, world_size=2, local_world_size=2), tmp_path / "nccl.conf"
+    environ = {"NCCL_CONF_FILE": str(file)}
+    file.write_text("# NCCL_IB_DISABLE=0\nNCCL_DEBUG=WARN\n")
+    assert default_variables(pair, environ)["NCCL_IB_DISABLE"] == "1"
+    assert "NCCL_IB_DISABLE" not in default_variables(pair, environ | {"NCCL_NET": "IB"})
+    file.write_text("NCCL_DEBUG=WARN\nNCCL_IB_DISABLE=0\n")
+    assert "NCCL_IB_DISABLE" not in default_variables(pair, environ)
 
 
 def test_several_hosts_keep_infiniband_and_a_stale_rank_is_replaced():
@@ -47,13 +55,6 @@ def test_a_variable_that_the_user_changes_during_the_run_is_kept(monkeypatch):
     with variables({"OURS": None, "THEIRS": "default"}):
         os.environ["THEIRS"] = "chosen"
     assert (os.environ["OURS"], os.environ["THEIRS"]) == ("before", "chosen")
-
-
-def test_two_ranks_on_one_gpu_are_named():
-    check_own_gpus(["a", "b", "", ""])
-    with pytest.raises(StartupError, match="ranks 0, 2 are on one GPU") as caught:
-        check_own_gpus(["a", "b", "a"])
-    assert caught.value.ranks == (0, 2)
 
 
 def test_only_the_backends_of_this_ranks_devices_must_exist(monkeypatch):

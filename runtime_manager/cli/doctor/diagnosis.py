@@ -11,6 +11,7 @@ from runtime_manager.errors import (
     ConfigError,
     DistributedRuntimeError,
     StartupError,
+    group_ranks,
     name_ranks,
 )
 
@@ -54,11 +55,11 @@ def explain(error: BaseException, host: dict[str, Any]) -> dict[str, Any]:
 
 def _faults(ranks: list[Rank]) -> Iterator[str]:
     for key, name in (("torch", "torch"), ("runtime_manager", "runtime-manager")):
-        if split := _disagreement(ranks, [rank[key] for rank in ranks]):
+        if split := _disagreement([rank[key] for rank in ranks]):
             yield f"The {name} version differs: {split}. Use one environment on all hosts."
     configs = [rank["config"] for rank in ranks]
     for field in sorted({field for config in configs for field in config} - _OWN_FIELDS):
-        if split := _disagreement(ranks, [config.get(field) for config in configs]):
+        if split := _disagreement([config.get(field) for config in configs]):
             fix = f"Give all ranks the same {PREFIX}{field.upper()}."
             yield f"The config differs in {field}: {split}. {fix}"
     for test in ranks[0]["self_test"]:
@@ -81,9 +82,9 @@ def _advice(findings: dict[str, Any]) -> Iterator[str]:
             "With one rank, nothing travelled. To test that, add --nproc 2, or start the doctor "
             "as you start your job: with torchrun, srun or mpirun."
         )
-    if split := _disagreement(ranks, [rank["python"] for rank in ranks]):
+    if split := _disagreement([rank["python"] for rank in ranks]):
         yield f"The Python version differs: {split}. Pickled objects may not travel."
-    if split := _disagreement(ranks, [rank["device_name"] or "CPU" for rank in ranks]):
+    if split := _disagreement([rank["device_name"] or "CPU" for rank in ranks]):
         yield f"The devices differ: {split}. The slowest sets the pace."
     if who := those(lambda rank: rank["reduced_precision"]):
         yield f'float32 products lose precision (TF32) on {who}. precision="fp32" prevents that.'
@@ -98,8 +99,20 @@ def _advice(findings: dict[str, Any]) -> Iterator[str]:
         yield f"NCCL_IB_DISABLE=1 on {who} keeps NCCL off InfiniBand between the hosts."
     if who := those(lambda rank: rank["variables"].get("NCCL_P2P_DISABLE") == "1"):
         yield f"NCCL_P2P_DISABLE=1 on {who} slows transfers between GPUs. Unset it if you can."
-    for node in sorted({rank["node_rank"] for rank in ranks}):
-        local = [rank for rank in ranks if rank["node_rank"] == node]
+    nodes = group_ranks((rank["rank"], rank["node_rank"]) for rank in ranks)
+
+    def is_fenced_in(rank: Rank) -> bool:
+        return "nccl" in rank["backend"] and 0 < rank["visible_devices"] < len(
+            nodes[rank["node_rank"]]
+        )
+
+    if findings["launcher"] == "slurm" and (who := those(is_fenced_in)):
+        yield (
+            f"Slurm hides the host's other GPUs from {who}, as --gpus-per-task and --gpu-bind do. "
+            "That can cut NCCL's direct path between GPUs: ask for them with --gpus-per-node."
+        )
+    for _, members in sorted(nodes.items()):
+        local = [ranks[member] for member in members]
         threads = sum(rank["threads"] for rank in local)
         cores = len({core for rank in local for core in rank["cores"]})
         if threads > cores:
@@ -109,11 +122,9 @@ def _advice(findings: dict[str, Any]) -> Iterator[str]:
             )
 
 
-def _disagreement(ranks: list[Rank], values: list[Any]) -> str:
+def _disagreement(values: list[Any]) -> str:
     """Return "2.9 on ranks 0-2; 2.8 on rank 3", or nothing if all agree."""
-    holders: dict[str, list[int]] = {}
-    for rank, value in zip(ranks, values, strict=True):
-        holders.setdefault("unset" if value is None else str(value), []).append(rank["rank"])
+    holders = group_ranks(enumerate("unset" if value is None else str(value) for value in values))
     if len(holders) == 1:
         return ""
     return "; ".join(f"{value} on {name_ranks(group)}" for value, group in holders.items())

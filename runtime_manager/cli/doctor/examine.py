@@ -15,6 +15,7 @@ import torch
 
 from runtime_manager.cluster.launchers import is_launcher_variable
 from runtime_manager.config import PREFIX, effective_config
+from runtime_manager.lifecycle.environment import visible_accelerators
 from runtime_manager.runtime import DistributedRuntime
 
 _PREFIXES = (PREFIX, "NCCL_", "GLOO_")
@@ -35,6 +36,7 @@ def examine(manager: DistributedRuntime, before_start: dict[str, str]) -> dict[s
         "node_rank": manager.node_rank,
         "device": str(device),
         "device_name": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "visible_devices": visible_accelerators().count,
         "backend": manager.backend,
         "threads": torch.get_num_threads(),
         **this_host(before_start),

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from runtime_manager.errors import name_ranks
+from runtime_manager.errors import group_ranks, name_ranks
 
 _VERSIONS = {"python": "python", "torch": "torch", "runtime-manager": "runtime_manager"}
 _FLOAT32 = {False: "full", True: "reduced", None: "failed"}
@@ -54,10 +54,8 @@ def _table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 def _variables(ranks: list[dict[str, Any]]) -> Iterable[str]:
     for name in sorted({name for rank in ranks for name in rank["variables"]}):
-        holders: dict[str, list[int]] = {}
-        for rank in ranks:
-            if name in rank["variables"]:
-                holders.setdefault(rank["variables"][name], []).append(rank["rank"])
+        having = (rank for rank in ranks if name in rank["variables"])
+        holders = group_ranks((rank["rank"], rank["variables"][name]) for rank in having)
         shown = [
             value if len(group) == len(ranks) else f"{value} ({name_ranks(group)})"
             for value, group in holders.items()

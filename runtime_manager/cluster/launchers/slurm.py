@@ -15,6 +15,7 @@ VARIABLES = frozenset(
         *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NTASKS", "SLURM_JOB_NUM_NODES"),
         *("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES", "SLURM_STEP_TASKS_PER_NODE"),
         *("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"),
+        *("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"),
     }
 )
 
@@ -107,6 +108,16 @@ def _tasks_here(env: Environment, node_rank: Number | None) -> Number | None:
         )
 
     return Number(origin, get)
+
+
+def gpus_per_task(env: Environment) -> int | None:
+    """How many GPUs each task was given, by `--gpus-per-task` or `--tres-per-task`."""
+    if text := env.text("SLURM_GPUS_PER_TASK"):
+        counts = re.findall(r"(?:^|[:,])([0-9]{1,9})(?=,|$)", text)  # As in "volta:3,kepler:1".
+    else:
+        text = env.text("SLURM_TRES_PER_TASK") or ""  # As in "cpu=8,gres/gpu:a100=2".
+        counts = re.findall(r"gres[/:]gpu(?::[^,]*)?[:=]([0-9]{1,9})(?=,|$)", text)
+    return sum(map(int, counts)) or None
 
 
 def unused_allocation(env: Environment) -> tuple[str, ...]:

@@ -1,0 +1,83 @@
+"""Destroying torch's groups within a deadline.
+
+NCCL's shutdown can block for good: it waits for the other members, for every CUDA graph that holds
+one of its collectives, and for torch's watchdog thread, which sleeps for a minute after an error.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+
+import torch.distributed as dist
+
+from runtime_manager.compat import torch_api
+from runtime_manager.config import RuntimeConfig
+from runtime_manager.errors import CollectiveTimeoutError
+
+_AFTER_FAILURE = 2.0  # The groups have been aborted, and the job's error is waiting to be raised.
+_SHORTEST, _LONGEST = 5.0, 60.0
+
+
+def destroy(groups: Sequence[dist.ProcessGroup], config: RuntimeConfig, *, failed: bool) -> None:
+    """Destroy `groups`, given oldest first. With the default group, give all that there are.
+
+    The newest goes first, an order on which all members agree. torch's own order is by name, and
+    the names of groups that were split differ between ranks.
+
+    Raises:
+        CollectiveTimeoutError: Time ran out, and the job has not `failed` with an error of its own.
+    """
+    if not groups:
+        return
+    rank, with_default = dist.get_rank(), dist.group.WORLD in groups
+    on_accelerator = any(map(torch_api.can_abort, groups))
+    if with_default:
+        # Now, so that the next start is free of these, however late their shutdown returns.
+        torch_api.unregister_all_groups()
+
+    def destroy_all() -> None:
+        for group in reversed(groups):
+            if with_default:
+                group.shutdown()
+            else:
+                dist.destroy_process_group(group)
+
+    seconds = _AFTER_FAILURE if failed else _limit(config)
+    if not on_accelerator:
+        destroy_all()
+    elif not _finishes(destroy_all, seconds) and not failed:
+        raise CollectiveTimeoutError(
+            f"rank {rank} could not destroy its process groups within {seconds:g} s. NCCL waits "
+            "for every CUDA graph that holds one of its collectives, and for the other ranks: "
+            "delete such graphs before shutdown, and read the other ranks' logs.",
+            [rank],
+        )
+
+
+def _limit(config: RuntimeConfig) -> float:
+    seconds = max(config.timeout.total_seconds(), _SHORTEST)
+    # Only the watchdog makes a rank wait for its peers to finish before it comes here.
+    return min(seconds, _LONGEST) if config.watchdog else seconds
+
+
+def _finishes(work: Callable[[], None], seconds: float) -> bool:
+    """Run `work` in a thread that is left behind if it is late, and keeps its groups alive."""
+    errors: list[Exception] = []
+
+    def run() -> None:
+        try:
+            work()
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, name="runtime-teardown", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Early releases of Python 3.12 start no thread at exit.
+        run()
+    else:
+        thread.join(seconds)
+    if errors:
+        raise errors.pop()
+    return not thread.is_alive()
