@@ -28,11 +28,12 @@ from pydantic import (
 )
 from typing_extensions import Self
 
+from runtime_manager.environ import clean
 from runtime_manager.errors import ConfigError
 
 PREFIX = "RUNTIME_MANAGER_"
 
-# Read from the environment by `topology` alone: there a process group outranks them, and a config
+# Read from the environment by `cluster` alone: there a process group outranks them, and a config
 # that held them could not be saved for the other ranks.
 _RESOLVED = {"rank", "world_size", "local_rank", "local_world_size", "backend", "device"}
 
@@ -100,17 +101,6 @@ def _signal_name(value: object) -> str:
     if found.name in ("SIGKILL", "SIGSTOP"):
         raise ValueError(f"{found.name} cannot be caught; use SIGTERM or SIGUSR1")
     return found.name
-
-
-def parse_address(text: str) -> str:
-    """Return a bare host name or IP address, or raise `ValueError`."""
-    host = text.strip()
-    if re.fullmatch(r"[\w.-]+", host):
-        return host
-    try:
-        return str(ipaddress.IPv6Address(host.removeprefix("[").removesuffix("]")))
-    except ValueError:
-        raise ValueError("expected one host name or IP address, with no scheme or port") from None
 
 
 _Whole = BeforeValidator(_whole_number)
@@ -239,7 +229,15 @@ class RuntimeConfig(BaseModel):
     @field_validator("master_addr")
     @classmethod
     def _check_address(cls, value: str | None) -> str | None:
-        return None if value is None else parse_address(value)
+        host = value and value.strip()
+        if host is None or re.fullmatch(r"[\w.-]+", host):
+            return host
+        try:
+            return str(ipaddress.IPv6Address(host.removeprefix("[").removesuffix("]")))
+        except ValueError:
+            raise ValueError(
+                "expected one host name or IP address, with no scheme or port"
+            ) from None
 
     @field_validator("init_method")
     @classmethod
@@ -288,19 +286,13 @@ def _device_name(text: str) -> str:
     return "cpu" if device.type == "cpu" else text
 
 
-def _clean(text: str) -> str:
-    """Drop spaces, and the quotes that `docker --env-file` leaves in a value."""
-    text = text.strip()
-    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "\"'" else text
-
-
 def find_variables(environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     """Map each field that has a variable set to that variable's name and its unparsed text."""
     found: dict[str, tuple[str, str]] = {}
     for name in environ:
         if not name.upper().startswith(PREFIX):
             continue
-        field, text = name[len(PREFIX) :].strip().lower(), _clean(environ[name])
+        field, text = name[len(PREFIX) :].strip().lower(), clean(environ[name])
         if not text:
             continue
         if field not in RuntimeConfig.model_fields:
@@ -344,3 +336,17 @@ def effective_config(config: RuntimeConfig, environ: Mapping[str, str]) -> Runti
         if field not in settled
     }
     return config.model_copy(update=update) if update else config
+
+
+def merge(config: object, fields: Mapping[str, Any]) -> RuntimeConfig:
+    """Return `config` with `fields` over it. What neither sets is left for variables to fill."""
+    if isinstance(config, RuntimeConfig):
+        if not fields:
+            return config
+        config = {name: getattr(config, name) for name in config.model_fields_set}
+    if not isinstance(config, Mapping | None):
+        raise TypeError(
+            f"config must be a RuntimeConfig or a mapping, not a {type(config).__name__}. "
+            "Read a JSON file with RuntimeConfig.model_validate_json."
+        )
+    return RuntimeConfig.model_validate({**(config or {}), **fields})

@@ -24,6 +24,7 @@ from runtime_manager.compat.torch_api import (
     old_precision_api,
     set_fp32_precision,
 )
+from runtime_manager.environ import variables
 from runtime_manager.errors import ConfigError, ReducedPrecisionWarning
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -125,7 +126,7 @@ def pin_fp32() -> None:
 
 
 class Pin:
-    """A re-entrant context manager that also decorates."""
+    """Forces full float32 precision in a `with` block, which may nest, or a decorated function."""
 
     def __init__(self) -> None:
         self._entered: list[contextlib.AbstractContextManager[None]] = []
@@ -170,20 +171,12 @@ class Pin:
         return cast(_Function, functools.wraps(fn)(wrapper))
 
 
-def pinned_fp32() -> Pin:
-    """Force full float32 precision in a `with` block or, as a decorator, in a function."""
-    return Pin()
-
-
 @contextlib.contextmanager
 def deterministic_scope() -> Iterator[None]:
     """Use torch's deterministic algorithms, and restore the flags and the environment after."""
     with contextlib.ExitStack() as undo:
         if not os.environ.get("CUBLAS_WORKSPACE_CONFIG"):
-            if "CUBLAS_WORKSPACE_CONFIG" in os.environ:
-                undo.callback(os.environ.update, CUBLAS_WORKSPACE_CONFIG="")
-            undo.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
-            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+            undo.enter_context(variables({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}))
         undo.enter_context(keep_compiler_determinism())
         undo.callback(
             torch.use_deterministic_algorithms,

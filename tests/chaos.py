@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import CollectiveTimeoutError, DistributedRuntime, PeerError, StartupError
-from runtime_manager.lifecycle import Session
+from runtime_manager.lifecycle.session import Session
 from runtime_manager.spawn import RankServer
 
 FAULTS = ("none", "raise", "exit", "leave", "kill", "stop", "absent")
@@ -139,8 +139,8 @@ class Rank:
         )
         manager.on_init(lambda _: self.reach("init hook"))
         manager.on_shutdown(self.last_words)
-        set_up = Session._set_up  # What follows the rendezvous.
-        Session._set_up = lambda *args: (self.reach("connecting"), set_up(*args))
+        locate = Session._locate  # What follows the rendezvous.
+        Session._locate = lambda *args: (self.reach("connecting"), locate(*args))[1]
         self.reach("before")
         self.reach("start")
         with manager:

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from runtime_manager import DistributedRuntime
 from runtime_manager.spawn import RankServer
 from tests import devices
 from tests.simulator import build
@@ -14,6 +15,14 @@ def ranks():
     """Forks real processes that have the variables of ranks, and starts no runtime in them."""
     with RankServer() as server:
         yield server
+
+
+@pytest.fixture
+def runtime():
+    """This process's own runtime, as new."""
+    DistributedRuntime.reset()
+    yield DistributedRuntime()
+    DistributedRuntime.reset()
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from runtime_manager import precision
 from runtime_manager.errors import ConfigError, ReducedPrecisionWarning
 from runtime_manager.precision import (
+    Pin,
     deterministic_scope,
     is_reduced_precision,
     pin_fp32,
-    pinned_fp32,
     precision_scope,
     warn_if_reduced_precision,
 )
@@ -106,7 +106,7 @@ def test_a_scope_leaves_no_trace(before, inside, after, mode):
             assert observe()[-3:] == ["high", True, True]
         play(inside)
         changed = observe()
-        with pinned_fp32():
+        with Pin():
             assert observe() == PINNED
         assert observe() == changed
     assert observe_future(after) == expected
@@ -124,7 +124,7 @@ def test_pin_makes_both_apis_readable(history):
 def test_compile_works_under_a_pin_that_follows_the_new_api():
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     before = observe()
-    with pinned_fp32():
+    with Pin():
         square = torch.compile(lambda x: x @ x, backend="eager", fullgraph=True)
         assert square(torch.ones(2, 2)).sum() == 8
         assert observe() == PINNED
@@ -134,7 +134,7 @@ def test_compile_works_under_a_pin_that_follows_the_new_api():
 def test_a_fresh_process_is_restored():
     script = """
         import torch
-        from runtime_manager.precision import pinned_fp32
+        from runtime_manager.precision import Pin
         backends = torch.backends
 
         def read():
@@ -143,7 +143,7 @@ def test_a_fresh_process_is_restored():
         backends.fp32_precision = "ieee"
         backends.cuda.matmul.fp32_precision = "tf32"
         before = read()
-        with pinned_fp32():
+        with Pin():
             assert read() == ("ieee", "ieee")
         assert read() == before and backends.cuda.matmul.fp32_precision == "tf32"
         backends.fp32_precision = "tf32"
@@ -153,7 +153,7 @@ def test_a_fresh_process_is_restored():
 
 
 def test_pin_outlasts_the_scopes_around_it():
-    with precision_scope("tf32"), pinned_fp32():
+    with precision_scope("tf32"), Pin():
         pin_fp32()
         with precision_scope("tf32"):
             assert torch.backends.cudnn.allow_tf32
@@ -161,7 +161,7 @@ def test_pin_outlasts_the_scopes_around_it():
 
 
 def test_only_pin_sets_the_variable_and_only_where_unset():
-    with pinned_fp32():
+    with Pin():
         assert "NVIDIA_TF32_OVERRIDE" not in os.environ
     pin_fp32()
     assert os.environ["NVIDIA_TF32_OVERRIDE"] == "0"
@@ -172,7 +172,7 @@ def test_only_pin_sets_the_variable_and_only_where_unset():
 
 def test_scopes_may_end_out_of_order():
     before = observe()
-    run, pin = precision_scope("tf32"), pinned_fp32()
+    run, pin = precision_scope("tf32"), Pin()
     run.__enter__()
     with pin:
         run.__exit__(None, None, None)
@@ -181,7 +181,7 @@ def test_scopes_may_end_out_of_order():
 
 
 def test_pinned_is_reentrant_and_restores_after_an_error():
-    before, pin = observe(), pinned_fp32()
+    before, pin = observe(), Pin()
     with pytest.raises(KeyError), pin:
         with pin:
             pass
@@ -191,15 +191,15 @@ def test_pinned_is_reentrant_and_restores_after_an_error():
 
 
 def test_pinned_decorates_functions_generators_and_coroutines():
-    @pinned_fp32()
+    @Pin()
     def function(depth):
         return function(depth - 1) if depth else observe()
 
-    @pinned_fp32()
+    @Pin()
     def generator():
         yield observe()
 
-    @pinned_fp32()
+    @Pin()
     async def coroutine():
         return observe()
 
@@ -213,7 +213,7 @@ def test_pinned_decorates_functions_generators_and_coroutines():
 
 
 def test_a_pin_leaves_autocast_alone():
-    with torch.autocast("cpu"), pinned_fp32():
+    with torch.autocast("cpu"), Pin():
         assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.bfloat16
 
 
@@ -294,5 +294,5 @@ def test_the_probe_sees_tf32_and_then_the_pin():
         pytest.skip("this GPU has no TF32")
     with precision_scope("tf32"):
         assert is_reduced_precision(torch.device("cuda"))
-        with pinned_fp32():
+        with Pin():
             assert not is_reduced_precision(torch.device("cuda"))

@@ -1,10 +1,10 @@
-"""Pure decisions: config, process group and environment in; who and where this rank is out."""
+"""Decisions: config, process group and environment in; who and where this rank is out."""
 
-from runtime_manager.cluster.devices import backend_for, collective_device
+from runtime_manager.cluster.devices import backend_for, collective_device, has_device_backend
 from runtime_manager.cluster.meeting import MeetingPoint, meeting_point
 from runtime_manager.cluster.model import Accelerators, GroupSnapshot, Member, Topology
 from runtime_manager.cluster.nodes import locate
-from runtime_manager.cluster.resolution import check_against_group, resolve
+from runtime_manager.cluster.resolution import check_against_group, check_against_running, resolve
 
 __all__ = [
     "Accelerators",
@@ -14,7 +14,9 @@ __all__ = [
     "Topology",
     "backend_for",
     "check_against_group",
+    "check_against_running",
     "collective_device",
+    "has_device_backend",
     "locate",
     "meeting_point",
     "resolve",

@@ -31,6 +31,12 @@ def backend_for(backend: str, device_type: str) -> str | None:
     return _by_device_type(backend).get(device_type)
 
 
+def has_device_backend(topology: Topology) -> bool:
+    """Whether the device is an accelerator with a backend of its own, such as NCCL."""
+    kind = topology.device_type
+    return kind != "cpu" and backend_for(topology.backend, kind) not in (None, "gloo")
+
+
 def collective_device(backend: str, device: torch.device) -> torch.device:
     """Where a tensor must be for `backend`: the CPU, unless it cannot take CPU tensors."""
     return torch.device("cpu") if backend_for(backend, "cpu") else device
@@ -89,7 +95,7 @@ def place(topology: Topology, accelerators: Accelerators, environ: Mapping[str, 
     elif index is None and local_rank is not None:
         # Where ranks may see different devices, or share one, the check at start decides.
         may_differ = topology.launcher not in _SAME_DEVICES and env.text(*_VISIBLE)
-        too_few = local_rank >= count and carrier not in (None, "gloo") and not may_differ
+        too_few = local_rank >= count and has_device_backend(topology) and not may_differ
         if too_few and not nccl.may_share_gpus(environ):
             return refuse(
                 f"Local rank {local_rank} ({origins['local_rank']}) needs a device of its own "

@@ -7,13 +7,11 @@ from dataclasses import replace
 
 from runtime_manager.cluster import devices
 from runtime_manager.cluster.model import INDEX_MARK, Accelerators, Member, Topology
-from runtime_manager.config import RuntimeConfig
-from runtime_manager.errors import ConfigError, name_ranks
+from runtime_manager.errors import ConfigError, group_ranks, name_ranks
 
 
 def locate(
     topology: Topology,
-    config: RuntimeConfig,
     environ: Mapping[str, str],
     members: Sequence[Member],
     accelerators: Accelerators,
@@ -63,9 +61,7 @@ def _by_host(members: Sequence[Member]) -> list[list[int]]:
     if all(member.local_world_size == len(members) for member in members):
         return [list(range(len(members)))]  # the launcher knows better than containers' names
     indexed = _all_indexed(members)
-    hosts: dict[tuple[str, str], list[int]] = {}
-    for rank, member in enumerate(members):
-        hosts.setdefault(("" if indexed else member.host, member.node or ""), []).append(rank)
+    hosts = group_ranks(enumerate(("" if indexed else m.host, m.node or "") for m in members))
     if indexed:
         return [hosts[key] for key in sorted(hosts, key=lambda key: (len(key[1]), key[1]))]
     return list(hosts.values())

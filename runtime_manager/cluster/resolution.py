@@ -243,3 +243,28 @@ def check_against_group(config: RuntimeConfig, topology: Topology, group: GroupS
             "Leave these unset to adopt the group, or destroy it before start.",
             [group.rank],
         )
+
+
+def check_against_running(asked: RuntimeConfig, running: RuntimeConfig, topology: Topology) -> None:
+    """Refuse arguments that contradict the config, or the resolved values, of the present run."""
+    resolved: dict[str, list[object]] = {
+        "rank": [topology.rank],
+        "world_size": [topology.world_size],
+        "local_rank": [topology.local_rank],
+        "local_world_size": [topology.local_world_size],
+        "backend": [topology.backend],
+        "device": [str(topology.device), topology.device_type],
+    }
+    differences = []
+    for name in sorted(asked.model_fields_set):
+        wanted = getattr(asked, name)
+        actual = [*resolved.get(name, ()), getattr(running, name)]
+        if wanted is not None and wanted not in actual:
+            differences.append(f"  {name}: running with {actual[0]}, asked for {wanted}")
+    if differences:
+        raise ConfigError(
+            f"the runtime of rank {topology.rank} is running with other settings\n"
+            + "\n".join(differences)
+            + "\nCall DistributedRuntime() without arguments, or shut it down first.",
+            [topology.rank],
+        )

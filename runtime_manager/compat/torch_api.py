@@ -21,6 +21,8 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d as c10d
 
+from runtime_manager.environ import variables
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 STORE_PONG = b"ping"
@@ -246,11 +248,8 @@ def _recordings(entries: bool) -> list[bytes]:
 def start_recorder() -> None:
     """In torch 2.9 it is off by default. It reads its size once, when first used."""
     if os.environ.keys().isdisjoint(("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
-        os.environ["TORCH_FR_BUFFER_SIZE"] = "2000"
-        try:
+        with variables({"TORCH_FR_BUFFER_SIZE": "2000"}):
             recorder_status()
-        finally:
-            del os.environ["TORCH_FR_BUFFER_SIZE"]
 
 
 def recorder_status() -> list[bytes]:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from runtime_manager.cluster import Topology
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import cpython, torch_api
+from runtime_manager.errors import NotStartedError
 from runtime_manager.rendezvous import store
 
 _KEY = "runtime_manager"
@@ -25,14 +26,9 @@ _KEY = "runtime_manager"
 _lingering: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def _handed_down() -> dict[str, Any]:
-    """The one thing, the environment aside, that multiprocessing gives a spawned child."""
-    return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]
-
-
 @dataclass
-class Legacy:
-    """`lifeline` becomes readable when the rank's run is over."""
+class InheritedState:
+    """What a child has from its rank. `lifeline` becomes readable when the rank's run is over."""
 
     topology: Topology
     stop_signals: tuple[str, ...]
@@ -75,17 +71,14 @@ def shield_before_run(stop_signals: Iterable[str]) -> None:
             ).start()
 
 
-def watch_own_exit() -> Callable[[], SystemExit | None]:
-    """In a process of multiprocessing, newer Pythons drop the exception before exit hooks run."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_bootstrap":
-        frame = frame.f_back
-
-    def failure() -> SystemExit | None:
-        status = frame.f_locals.get("exitcode") if frame else None
-        return SystemExit(status) if status else None
-
-    return failure
+def refusal(rank: int) -> NotStartedError:
+    """The error for a child that tries to start, or to join a collective."""
+    kind = "a forked child" if get_worker_info() is None else "a DataLoader worker"
+    return NotStartedError(
+        f"this process is {kind} of rank {rank}, and cannot start or join collectives. "
+        "Make the call in the rank's own process.",
+        [rank],
+    )
 
 
 def note_lingering(groups: Iterable[object]) -> None:
@@ -93,27 +86,26 @@ def note_lingering(groups: Iterable[object]) -> None:
     _lingering.update(groups)
 
 
-def abandon(session: object) -> None:
+def abandon(state: object) -> None:
     """In a forked child, where destructors would wait for threads that the fork did not copy.
 
-    The store outlives a run, and one rank may have a group without one, so `session` may be None.
+    The store outlives a run, and one rank may have a group without one, so this is for any state.
     """
-    kept = session, store.server(), torch_api.registered_groups(), list(_lingering)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+    cpython.leak((state, store.server(), torch_api.registered_groups(), list(_lingering)))
     store.stop_serving()
 
 
-def inherited() -> Legacy | None:
-    return _handed_down().get(_KEY)
+def inherited() -> InheritedState | None:
+    return cpython.inherited_by_children().get(_KEY)
 
 
 @contextlib.contextmanager
-def bequeath(topology: Topology, stop_signals: tuple[str, ...]) -> Iterator[Connection]:
-    """Yield the end of the lifeline that only the rank itself may hold."""
+def export_to_children(topology: Topology, stop_signals: tuple[str, ...]) -> Iterator[Connection]:
+    """Give new children this rank's state. Yield the lifeline's end that only the rank may hold."""
     lifeline, held = multiprocessing.Pipe(duplex=False)
-    _handed_down()[_KEY] = Legacy(topology, stop_signals, lifeline)
+    cpython.inherited_by_children()[_KEY] = InheritedState(topology, stop_signals, lifeline)
     try:
         with held:
             yield held
     finally:
-        _handed_down().pop(_KEY, None)
+        cpython.inherited_by_children().pop(_KEY, None)

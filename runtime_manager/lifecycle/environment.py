@@ -1,17 +1,20 @@
-"""The process-wide settings of a run: variables, thread count and device."""
+"""The process-wide settings of a run: variables, thread count, precision and device."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 import torch
 
-from runtime_manager.cluster import Accelerators, Topology, nccl
+from runtime_manager import precision
+from runtime_manager.cluster import Accelerators, Topology, has_device_backend, nccl
 from runtime_manager.compat import torch_api
+from runtime_manager.config import RuntimeConfig
+from runtime_manager.environ import variables
 from runtime_manager.errors import StartupError
 
 # The index that a run made current, by device type. A later run must not take it for the user's.
@@ -19,24 +22,25 @@ _moved_to: dict[str, int] = {}
 
 
 @contextmanager
-def variables(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """Set variables for a block; None removes one. What the user changes meanwhile is kept."""
+def process_settings(config: RuntimeConfig, topology: Topology, sharers: int) -> Iterator[None]:
+    """Apply a run's settings, and put them back afterwards. Only the current device stays.
 
-    def assign(name: str, value: str | None) -> None:
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in changes}
-    for name, value in changes.items():
-        assign(name, value)
-    try:
+    `sharers` is the number of ranks that compete for this rank's cores.
+    """
+    assert topology.device is not None
+    with ExitStack() as stack:
+        if config.env_defaults:
+            stack.enter_context(variables(default_variables(topology, os.environ)))
+            if sharers > 1:
+                stack.enter_context(share_cores(sharers))
+        if config.precision is not None:
+            stack.enter_context(precision.precision_scope(config.precision))
+        if config.deterministic:
+            stack.enter_context(precision.deterministic_scope())
+        _bind_device(topology.device, topology.rank)
+        if has_device_backend(topology):
+            stack.enter_context(torch_api.barriers_on(topology.device.index))
         yield
-    finally:
-        for name, value in before.items():
-            if os.environ.get(name) == changes[name]:
-                assign(name, value)
 
 
 def gloo_settings(interface: str | None) -> AbstractContextManager[None]:
@@ -138,7 +142,7 @@ def call_on(device: torch.device, function: Callable[[], None]) -> None:
     function()
 
 
-def bind_device(device: torch.device, rank: int) -> None:
+def _bind_device(device: torch.device, rank: int) -> None:
     """Make `device` the current one, and try it."""
     if device.type == "cpu":
         return

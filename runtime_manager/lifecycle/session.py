@@ -1,23 +1,24 @@
-"""One run, from `start` to `shutdown`. All that it acquires is on one ExitStack."""
+"""One run, from `start` to `shutdown`."""
 
 from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 import torch.distributed as dist
 
-from runtime_manager import precision, seeding
+from runtime_manager import seeding
 from runtime_manager.cluster import (
     Member,
     Topology,
     backend_for,
     check_against_group,
     collective_device,
+    has_device_backend,
     locate,
     meeting_point,
     nccl,
@@ -49,7 +50,11 @@ from runtime_manager.watchdog import Waits, Watchdog, failure
 
 
 class Session:
-    """Constructing it starts the run; if that fails, nothing is left behind."""
+    """The running state. Constructing it starts the run; if that fails, nothing is left behind.
+
+    What lasts for the process (signals, variables, precision, device) is on one stack, and what
+    belongs to this set of members (watchdog, groups, shared memory) on another, which ends first.
+    """
 
     def __init__(
         self,
@@ -62,35 +67,48 @@ class Session:
         self.topology = topology
         self._default = default
         self._stop = stop
-        snapshot = default.snapshot()
-        self._adopted = snapshot is not None
-        if snapshot is not None:
-            check_against_group(config, topology, snapshot)
-        self._check_before_meeting()
-        with leaving_nothing(), ExitStack() as stack:
-            self._open(stack)
-            self._stack = stack.pop_all()
+        self._adopted = default.snapshot() is not None
+        self._check_before_rendezvous()
+        with leaving_nothing(), ExitStack() as process, ExitStack() as members:
+            membership = self._rendezvous()
+            self._waits = Waits(config.timeout.total_seconds(), membership.store)
+            self._watchdog = self._watch(members, membership)
+            with self._failing_the_start():
+                self.topology = topology = self._locate(membership)
+                me = membership.infos[topology.rank]
+                sharers = sum((i.host, i.cores) == (me.host, me.cores) for i in membership.infos)
+                process.enter_context(environment.process_settings(config, topology, sharers))
+                self.groups = self._make_groups(members, membership, sharers)
+            members.callback(self._cut_if_failed)
+            assert topology.device is not None
+            self.collective_device = collective_device(topology.backend, topology.device)
+            exporting = children.export_to_children(topology, config.stop_signals)
+            self._lifeline = process.enter_context(exporting)
+            process.enter_context(stop.listening(config.stop_signals))
+            if config.seed is not None:
+                seeding.seed_everything(config.seed, topology.rank * config.seed_per_rank)
+            self._process, self._members = process.pop_all(), members.pop_all()
 
     def explain(self, error: BaseException) -> DistributedRuntimeError | None:
         """The error to raise in place of `error`, if that is only torch's symptom of it."""
-        if (found := self.watchdog.explain(error)) is None:
+        if (found := self._watchdog.explain(error)) is None:
             return None
-        self.watchdog.abort_token.mark_delivered()
+        self._watchdog.abort_token.mark_delivered()
         return found.error()
 
     def fail(self, error: BaseException) -> None:
         """Tell the peers. From here on, every collective raises."""
-        self.watchdog.report(failure.raised(self.watchdog.me, error))
+        self._watchdog.report(failure.raised(self._watchdog.me, error))
 
     def failure(self) -> DistributedRuntimeError | None:
-        return self.watchdog.failure.error() if self.watchdog.failure else None
+        return self._watchdog.failure.error() if self._watchdog.failure else None
 
     def unheard_failure(self) -> DistributedRuntimeError | None:
         """Another rank's failure that no call has raised yet. It must not pass for success."""
-        found = self.watchdog.failure
+        found = self._watchdog.failure
         if (
             found is None
-            or self.watchdog.abort_token.delivered
+            or self._watchdog.abort_token.delivered
             or self.topology.rank in found.ranks
         ):
             return None
@@ -102,20 +120,30 @@ class Session:
         if device is not None and device.type != "cpu" and self.topology.world_size > 1:
             torch.accelerator.synchronize(device)
 
+    def finish(self) -> DistributedRuntimeError | None:
+        """Wait for the device, and for every rank to finish. Return a failure that came instead."""
+        self.await_device()
+        self._watchdog.finish()
+        return self.unheard_failure()
+
     def close(self) -> None:
         children.note_lingering([*self._waits.gloos, *torch_api.registered_groups()])
-        self._stack.close()
+        with self._process:
+            self._members.close()
 
-    def disown(self) -> None:
+    def detach_after_fork(self) -> None:
         """In a forked child: let go of the run, and touch nothing that the parent uses."""
-        signals.stop_waking(self.watchdog.wakeup_fd)
+        self.groups.refuse_all(partial(children.refusal, self.topology.rank))
+        signals.stop_waking(self._watchdog.wakeup_fd)
         self._stop.restore_handlers()
-        self.watchdog.drop_sockets()
+        self._watchdog.drop_sockets()
         self._lifeline.close()
-        if legacy := children.inherited():
-            legacy.shield_if_worker()
+        if inherited := children.inherited():
+            inherited.shield_if_worker()
 
-    def _check_before_meeting(self) -> None:
+    def _check_before_rendezvous(self) -> None:
+        if snapshot := self._default.snapshot():
+            check_against_group(self.config, self.topology, snapshot)
         _ = self.topology.device  # Raises if there is none to use.
         if not self._adopted:
             usable_backend(self.topology)
@@ -125,28 +153,7 @@ class Session:
                 "or drop stop_signals and call request_stop()."
             )
 
-    def _open(self, stack: ExitStack) -> None:
-        config = self.config
-        if self.topology.world_size > 1:
-            self._default.destroy(config)  # A one-rank group, made before this config was given.
-            torch_api.start_recorder()
-        membership = self._assemble()
-        self._watch(stack, membership)
-        try:
-            self._set_up(stack, membership)
-        except BaseException as error:
-            self.fail(error)
-            self._cut_if_failed()
-            if isinstance(error, PeerError | CollectiveTimeoutError):
-                raise StartupError(f"the start failed: {error}", error.ranks) from error
-            raise
-        self._lifeline = stack.enter_context(children.bequeath(self.topology, config.stop_signals))
-        stack.enter_context(self._stop.listening(config.stop_signals))
-        stack.callback(self._cut_if_failed)
-        if config.seed is not None:
-            seeding.seed_everything(config.seed, self.topology.rank * config.seed_per_rank)
-
-    def _assemble(self) -> Membership:
+    def _rendezvous(self) -> Membership:
         config, topology = self.config, self.topology
         terms = {
             "process group": "made by the user" if self._adopted else "made by the runtime",
@@ -169,70 +176,71 @@ class Session:
         )
         if topology.world_size == 1:
             return Membership([me], Tree(1, 0), {}, dist.HashStore())
+        self._default.destroy(config)  # A one-rank group, made before this config was given.
+        torch_api.start_recorder()
         timeout = config.start_timeout.total_seconds()
         if self._adopted:
             return rendezvous(me, torch_api.default_store(), timeout, one_host=topology.one_host)
         return rendezvous(me, meeting_point(config, os.environ, topology), timeout)
 
-    def _watch(self, stack: ExitStack, membership: Membership) -> None:
+    def _watch(self, stack: ExitStack, membership: Membership) -> Watchdog:
         config = self.config
-        self._waits = Waits(config.timeout.total_seconds(), membership.store)
-        self.watchdog = Watchdog(
+        watchdog = Watchdog(
             self.topology.rank,
             membership,
             self._waits,
             config.heartbeat_timeout.total_seconds() if config.watchdog else None,
             self._stop.ends_on_interrupt,
         )
-        stack.callback(self._destroy_groups)  # Last, when no thread looks at the groups.
-        stack.callback(self.watchdog.close)
+        # Last, when no thread looks at the groups.
+        stack.callback(lambda: self._default.destroy(config, failed=watchdog.failure is not None))
+        stack.callback(watchdog.close)
         if self.topology.world_size > 1:
-            stack.enter_context(signals.waking(self.watchdog.wakeup_fd))
+            stack.enter_context(signals.waking(watchdog.wakeup_fd))
+        return watchdog
 
-    def _set_up(self, stack: ExitStack, membership: Membership) -> None:
-        config, infos = self.config, membership.infos
+    @contextmanager
+    def _failing_the_start(self) -> Iterator[None]:
+        """Tell the peers of an error in the block, and call one of theirs a failed start."""
+        try:
+            yield
+        except BaseException as error:
+            self.fail(error)
+            self._cut_if_failed()
+            if isinstance(error, PeerError | CollectiveTimeoutError):
+                raise StartupError(f"the start failed: {error}", error.ranks) from error
+            raise
+
+    def _locate(self, membership: Membership) -> Topology:
         members = [
-            Member(e.host, e.node, e.local_rank, e.local_world_size, e.device_index) for e in infos
+            Member(info.host, info.node, info.local_rank, info.local_world_size, info.device_index)
+            for info in membership.infos
         ]
-        accelerators = environment.visible_accelerators()
-        topology = self.topology = locate(self.topology, config, os.environ, members, accelerators)
-        assert topology.device is not None
-        self.collective_device = collective_device(topology.backend, topology.device)
-        me = infos[topology.rank]
-        sharers = sum((info.host, info.cores) == (me.host, me.cores) for info in infos)
-        if config.env_defaults:
-            changes = environment.default_variables(topology, os.environ)
-            stack.enter_context(environment.variables(changes))
-            if sharers > 1:
-                stack.enter_context(environment.share_cores(sharers))
-        if config.precision is not None:
-            stack.enter_context(precision.precision_scope(config.precision))
-        if config.deterministic:
-            stack.enter_context(precision.deterministic_scope())
-        environment.bind_device(topology.device, topology.rank)
-        if self._on_accelerator():
-            stack.enter_context(torch_api.barriers_on(topology.device.index))
+        return locate(self.topology, os.environ, members, environment.visible_accelerators())
 
+    def _make_groups(self, stack: ExitStack, membership: Membership, sharers: int) -> Groups:
+        config, topology, infos = self.config, self.topology, membership.infos
         one_address = len({info.address for info in infos}) == 1
-        self.groups = Groups(
+        groups = Groups(
             topology,
             config,
             self._default,
             self._waits,
-            self.watchdog.abort_token,
+            self._watchdog.abort_token,
             self._on_channel_failure if topology.world_size > 1 else None,
-            LOOPBACK if one_address else me.address,
+            LOOPBACK if one_address else infos[topology.rank].address,
         )
-        stack.callback(self.groups.close)
+        stack.callback(groups.close)
         if config.env_defaults and not one_address:  # The user's own gloo groups must connect too.
-            stack.enter_context(self.groups.gloo_settings())
+            stack.enter_context(groups.gloo_settings())
         if topology.world_size > 1:
-            self._connect(membership, crowded=sharers > len(environment.usable_cores()))
+            self._connect(groups, membership, crowded=sharers > len(environment.usable_cores()))
         elif topology.launcher != "none":
-            self.groups.process_group()
+            groups.process_group()
+        return groups
 
-    def _connect(self, membership: Membership, crowded: bool) -> None:
-        config, topology, groups = self.config, self.topology, self.groups
+    def _connect(self, groups: Groups, membership: Membership, crowded: bool) -> None:
+        config, topology = self.config, self.topology
         assert topology.nodes is not None and topology.device is not None
         wiring = groups.wiring = Wiring(
             topology.rank,
@@ -241,7 +249,7 @@ class Session:
             torch_timeout(max(config.timeout, config.start_timeout)),
             groups.gloo_settings,
             self._waits,
-            self.watchdog.abort_token,
+            self._watchdog.abort_token,
             crowded,
         )
         channel = groups.channel
@@ -257,25 +265,17 @@ class Session:
                     prefixed = dist.PrefixStore("torch", membership.store)
                     self._default.make(topology, prefixed, config.timeout, self._connect_default)
                 self._waits.own_all_groups()
-                if self._on_accelerator():
+                if has_device_backend(topology):
                     self._connect_default(partial(first_collective, topology.device))
             self._waits.time_group(groups.process_group())
             channel.agree(signature("start"))  # No rank goes on while another is connecting.
         groups.add_local_group()
 
-    def _on_accelerator(self) -> bool:
-        """Whether the device has a backend of its own, such as NCCL."""
-        kind = self.topology.device_type
-        return kind != "cpu" and backend_for(self.topology.backend, kind) not in (None, "gloo")
-
     def _connect_default(self, step: Callable[[], None]) -> None:
         assert self.topology.device is not None
         on_device = partial(environment.call_on, self.topology.device, step)
         undo = (lambda: None) if dist.is_initialized() else dist.destroy_process_group
-        connecting.connect(on_device, self._waits, self.watchdog.abort_token, undo)
-
-    def _destroy_groups(self) -> None:
-        self._default.destroy(self.config, failed=self.watchdog.failure is not None)
+        connecting.connect(on_device, self._waits, self._watchdog.abort_token, undo)
 
     def _on_channel_failure(self, error: BaseException) -> None:
         if (ours := self.explain(error)) is not None:
@@ -283,12 +283,12 @@ class Session:
         if torch_api.is_communication_error(error):
             rank = self.topology.rank
             text = f"rank {rank} lost its connection to a rank that is not known: {error}"
-            self.watchdog.report(failure.Failure(text, []))
-            self.watchdog.abort_token.mark_delivered()
+            self._watchdog.report(failure.Failure(text, []))
+            self._watchdog.abort_token.mark_delivered()
             raise PeerError(text) from error
         self.fail(error)
 
     def _cut_if_failed(self) -> None:
         """Destroying a group waits for its unfinished work, which a failed job never finishes."""
-        if self.watchdog.failure is not None and self.topology.world_size > 1:
-            self.watchdog.cut()
+        if self._watchdog.failure is not None and self.topology.world_size > 1:
+            self._watchdog.cut()

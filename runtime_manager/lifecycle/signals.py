@@ -15,10 +15,18 @@ def in_main_thread() -> bool:
 
 
 class StopRequest:
+    """Whether a stop signal has come, or `request_stop` was called. It lasts for the process."""
+
     def __init__(self) -> None:
         self.requested = False
         self._replaced: dict[signal.Signals, Any] = {}
         self._interrupted = False
+
+    def request(self) -> None:
+        self.requested = True
+
+    def clear(self) -> None:
+        self.requested = False
 
     @contextlib.contextmanager
     def listening(self, names: Sequence[str]) -> Iterator[None]:
@@ -53,20 +61,20 @@ class StopRequest:
 
 
 @contextlib.contextmanager
-def waking(descriptor: int) -> Iterator[None]:
-    """Have signals written to `descriptor`, since Python runs no handler while gloo blocks."""
+def waking(wakeup_fd: int) -> Iterator[None]:
+    """Have signals written to `wakeup_fd`, since Python runs no handler while gloo blocks."""
     if not in_main_thread():
         yield
         return
-    previous = signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)
+    previous = signal.set_wakeup_fd(wakeup_fd, warn_on_full_buffer=False)
     if previous != -1:  # An event loop needs it more.
         signal.set_wakeup_fd(previous)
     try:
         yield
     finally:
-        stop_waking(descriptor)
+        stop_waking(wakeup_fd)
 
 
-def stop_waking(descriptor: int) -> None:
-    if in_main_thread() and (current := signal.set_wakeup_fd(-1)) != descriptor:
+def stop_waking(wakeup_fd: int) -> None:
+    if in_main_thread() and (current := signal.set_wakeup_fd(-1)) != wakeup_fd:
         signal.set_wakeup_fd(current)

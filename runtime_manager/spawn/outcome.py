@@ -12,6 +12,7 @@ from runtime_manager.errors import (
     DistributedRuntimeError,
     PeerError,
     StartupError,
+    group_ranks,
     name_ranks,
 )
 
@@ -95,10 +96,8 @@ def timeout_error(seconds: float, outcomes: Sequence[Outcome]) -> CollectiveTime
     # A rank whose function has returned only waits for the others.
     late = [outcome for outcome in running if not outcome.left_function] or running
     ranks = [outcome.rank for outcome in late]
-    by_stack: dict[str, list[int]] = {}
-    for outcome in late:
-        stack = outcome.stack or "no stack: it is stopped, or has no Python code left to run"
-        by_stack.setdefault(stack, []).append(outcome.rank)
+    missing = "no stack: it is stopped, or has no Python code left to run"
+    by_stack = group_ranks((outcome.rank, outcome.stack or missing) for outcome in late)
     parts = [
         f"{name_ranks(ranks)} did not finish in {seconds:g} s, so all ranks were ended. "
         "Raise `timeout` if the work is only slow.",

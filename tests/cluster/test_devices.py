@@ -135,7 +135,7 @@ def test_device_0_counts_as_chosen_if_the_hosts_other_ranks_chose_theirs(current
     for rank, index in enumerate(indices):
         config = RuntimeConfig(rank=rank, world_size=2, local_world_size=2)
         seen = Accelerators("cuda", 8, current[rank])
-        topology = locate(resolve(config, {}, None, seen), config, {}, members, seen)
+        topology = locate(resolve(config, {}, None, seen), {}, members, seen)
         assert topology.device == torch.device("cuda", index)
 
 

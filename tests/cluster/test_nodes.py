@@ -22,7 +22,7 @@ def start(hosts, gpus=0, **columns):
         for host, each in zip(hosts, before, strict=True)
     ]
     return [
-        locate(each, CONFIG, environ, members, accelerators)
+        locate(each, environ, members, accelerators)
         for each, environ in zip(before, environs, strict=True)
     ]
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from runtime_manager.cluster.launchers import is_launcher_variable
-from runtime_manager.config import PREFIX, effective_config
-from runtime_manager.lifecycle.environment import visible_accelerators
+from runtime_manager.config import PREFIX
+from runtime_manager.lifecycle.environment import usable_cores, visible_accelerators
 from runtime_manager.runtime import DistributedRuntime
 
 _PREFIXES = (PREFIX, "NCCL_", "GLOO_")
@@ -40,8 +40,8 @@ def examine(manager: DistributedRuntime, before_start: dict[str, str]) -> dict[s
         "backend": manager.backend,
         "threads": torch.get_num_threads(),
         **this_host(before_start),
-        "sources": dict(manager.sources),
-        "config": effective_config(manager.config, os.environ).model_dump(mode="json"),
+        "sources": manager.sources,
+        "config": manager.config.model_dump(mode="json"),
         **_probe_precision(manager),
         "self_test": _self_test(manager),
     }
@@ -72,10 +72,9 @@ def this_host(variables: dict[str, str]) -> dict[str, Any]:
         version = metadata.version("runtime-manager")
     except metadata.PackageNotFoundError:
         version = "not installed"
-    affinity = getattr(os, "sched_getaffinity", None)
     return {
         "host": socket.gethostname(),
-        "cores": sorted(affinity(0)) if affinity else list(range(os.cpu_count() or 1)),
+        "cores": sorted(usable_cores()),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,

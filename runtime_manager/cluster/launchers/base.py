@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from runtime_manager.environ import clean
 from runtime_manager.errors import ConfigError
 
 
@@ -72,13 +73,8 @@ class Environment:
 
     def text(self, *names: str) -> str | None:
         """The value of the first of `names` that is set."""
-        for name in names:
-            text = self._environ.get(name, "").strip()
-            if len(text) > 1 and text[0] == text[-1] in "\"'":
-                text = text[1:-1].strip()
-            if text:
-                return text
-        return None
+        texts = (clean(self._environ.get(name, "")) for name in names)
+        return next(filter(None, texts), None)
 
     def index(self, *names: str) -> Number | None:
         """The first of `names` that is set, as a number that counts from 0."""

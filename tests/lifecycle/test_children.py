@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from runtime_manager import DistributedRuntime, NotStartedError, PeerError
-from tests.runtime.probe import Probe
+from tests.lifecycle.probe import Probe
 from tests.watchdog.faults import concurrently, values
 
 NO_LAUNCHER = dict.fromkeys(

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 from runtime_manager.errors import ConfigError
-from runtime_manager.runtime.identity import Identity
 
 
 class RankFilter(logging.Filter):
-    def __init__(self, identity: Identity) -> None:
+    """Gives each record the present `rank` of `identity`, the runtime."""
+
+    def __init__(self, identity: Any) -> None:
         super().__init__()
         self._identity = identity
 
@@ -25,6 +27,7 @@ class RankFilter(logging.Filter):
 
 @contextlib.contextmanager
 def warnings_only() -> Iterator[None]:
+    """Drop every record below WARNING, for a block."""
     root = logging.getLogger()
     level, disabled = root.level, root.manager.disable
     root.setLevel(max(level, logging.WARNING))

@@ -1,0 +1,35 @@
+"""All that is private to CPython. Each use has a test."""
+
+from __future__ import annotations
+
+import ctypes
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+# os.environ's own dict compares in a microsecond; through the mapping it takes a hundred.
+RAW_ENVIRON: dict[Any, Any] = getattr(os.environ, "_data", os.environ)  # type: ignore[arg-type]
+
+
+def inherited_by_children() -> dict[str, Any]:
+    """The one dict, the environment aside, that multiprocessing gives a spawned child."""
+    return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]
+
+
+def leak(value: object) -> None:
+    """Keep `value` alive for good, so that no destructor of it runs, even at exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def watch_exit_status() -> Callable[[], int | None]:
+    """In a process of multiprocessing, return a function that gives its exit status, if any.
+
+    Newer Pythons drop the exception before exit hooks run, and only a local variable tells of it.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_bootstrap":
+        frame = frame.f_back
+    return lambda: frame.f_locals.get("exitcode") if frame else None

@@ -1,0 +1,240 @@
+"""The transitions between the runtime's states, and the user's hooks that run in them."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from runtime_manager.cluster import check_against_running
+from runtime_manager.config import RuntimeConfig
+from runtime_manager.errors import DistributedRuntimeError
+from runtime_manager.lifecycle import children
+from runtime_manager.lifecycle.default_group import DefaultGroup
+from runtime_manager.lifecycle.hooks import ProcessHooks, on_uncaught
+from runtime_manager.lifecycle.session import Session
+from runtime_manager.lifecycle.signals import StopRequest
+from runtime_manager.lifecycle.states import Forked, Idle
+
+logger = logging.getLogger("runtime_manager")
+
+Hook = Callable[[Any], object]
+State = Idle | Session | Forked
+
+
+@dataclass(eq=False)
+class _Block:
+    """An open `with` block."""
+
+    thread: int
+    started_the_run: bool
+
+
+def _is_failure(error: BaseException | None) -> bool:
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return error is not None and not isinstance(error, GeneratorExit)
+
+
+class LifeCycle:
+    """Takes the runtime from idle to running and back, and to forked in a child.
+
+    Args:
+        manager: What the user's hooks are called with.
+        on_state: Called with each new state, the first included.
+
+    Attributes:
+        error: The exception that is ending, or has ended, the latest run.
+    """
+
+    def __init__(self, manager: object, on_state: Callable[[State], None]) -> None:
+        self.error: BaseException | None = None
+        self.stop = StopRequest()
+        self.default_group = DefaultGroup()
+        self._manager = manager
+        self._on_state = on_state
+        self._process_hooks = ProcessHooks(self._after_fork, self._at_exit)
+        self._idle = Idle(self.default_group, self._process_hooks)
+        self._lock = threading.RLock()
+        self._init_hooks: list[Hook] = []
+        self._shutdown_hooks: list[Hook] = []
+        self._blocks: list[_Block] = []
+        self._handled_at_start: BaseException | None = None
+        self._excepthook = ExitStack()
+        self._stopping = False
+        self._enter(self._idle)
+
+    def configure(self, asked: RuntimeConfig) -> None:
+        """Replace the config if idle, and else check `asked` against the one in force."""
+        with self._lock:
+            if self._state is self._idle:
+                self._idle.configure(asked)
+            else:
+                check_against_running(asked, self._state.config, self._state.topology)
+
+    def reset(self) -> None:
+        try:
+            self.shutdown()
+        finally:
+            self._idle.configure(RuntimeConfig.model_construct())
+            self._init_hooks, self._shutdown_hooks, self.error = [], [], None
+            self.stop.clear()
+
+    def add_hook(self, hook: Hook, *, at_init: bool) -> None:
+        if not callable(hook):
+            raise TypeError(f"a hook is a function that takes the manager, not {hook!r}")
+        (self._init_hooks if at_init else self._shutdown_hooks).append(hook)
+        if at_init and isinstance(self._state, Session):
+            hook(self._manager)
+
+    def remove_hook(self, hook: Hook) -> None:
+        for hooks in (self._init_hooks, self._shutdown_hooks):
+            hooks[:] = [other for other in hooks if other != hook]
+
+    def enter_block(self) -> None:
+        self._blocks.append(_Block(threading.get_ident(), self.start()))
+
+    def exit_block(self, error: BaseException | None) -> None:
+        """Shut down if this block started the run. Blocks nest only within a thread."""
+        blocks = self._blocks.copy()
+        own = [block for block in blocks if block.thread == threading.get_ident()]
+        if blocks:
+            block = (own or blocks)[-1]  # An ExitStack may be closed by another thread.
+            self._blocks.remove(block)
+        if blocks and block.started_the_run:
+            self._shut_down(error)
+        elif error and isinstance(self._state, Session) and (ours := self._state.explain(error)):
+            raise ours from error
+
+    def start(self) -> bool:
+        """Return whether this call started the run."""
+        self.require_rank_process()
+        with self._lock:
+            if self._state is not self._idle:
+                return False
+            topology = self._idle.topology
+            self._process_hooks.install()
+            session = Session(self._idle.config, topology, self.default_group, self.stop)
+            self.error, self._handled_at_start = None, sys.exc_info()[1]
+            self._idle.forget_groups()
+            self._enter(session)
+            try:
+                # For a run without `with`: the peers hear of an uncaught exception at once.
+                self._excepthook.enter_context(on_uncaught(self._note_failure))
+                for hint in session.topology.hints if topology.rank == 0 else ():
+                    logger.warning("%s", hint)
+                for hook in list(self._init_hooks):
+                    hook(self._manager)
+            except BaseException as error:
+                cause = self._note_failure(error)
+                self._release(session)
+                if cause is not error:
+                    raise cause from error
+                raise
+            return True
+
+    def shutdown(self) -> None:
+        """Shut down, counting an exception in flight as the run's failure, if it is newer."""
+        handled = sys.exc_info()[1]
+        self._shut_down(None if handled is self._handled_at_start else handled)
+
+    def require_rank_process(self) -> None:
+        if self._is_child():
+            raise children.refusal(self._state.topology.rank)
+
+    def _is_child(self) -> bool:
+        return isinstance(self._state, Forked) or get_worker_info() is not None
+
+    def _enter(self, state: State) -> None:
+        self._state = state
+        self._on_state(state)
+
+    def _shut_down(self, error: BaseException | None) -> None:
+        if self._is_child():
+            return
+        with self._lock:
+            session = self._state
+            if not isinstance(session, Session):
+                self._idle.forget_groups()
+                self.default_group.destroy(RuntimeConfig.model_construct())
+                return
+            if self._stopping:
+                return
+            self._stopping = True
+            try:
+                raised = self._wind_down(session, error if _is_failure(error) else None)
+            except BaseException as interruption:
+                self._note_failure(interruption)
+                raise
+            finally:
+                self._release(session)
+        if raised is not None and raised is not error:
+            raise raised
+
+    def _wind_down(self, session: Session, error: BaseException | None) -> BaseException | None:
+        """Run the hooks and wait for the peers. Return the first failure that is still to raise."""
+        raised: BaseException | None = None
+        if error is not None:
+            raised = self._note_failure(error)
+        elif self.error is None:
+            try:
+                session.await_device()
+            except Exception as failure:
+                raised = self._note_failure(failure)
+            else:
+                raised = session.unheard_failure()
+                self.error = raised or session.failure()
+        session.groups.begin_closing()
+        for hook in self._shutdown_hooks[::-1]:
+            try:
+                hook(self._manager)
+            except BaseException as failure:
+                if raised is None:
+                    raised = self._note_failure(failure)
+                else:
+                    rank = session.topology.rank
+                    logger.exception("[rank %d] the shutdown hook %r failed", rank, hook)
+        if self.error is None:
+            raised = self.error = session.finish()
+        return raised
+
+    def _note_failure(self, error: BaseException) -> BaseException:
+        """Tell the peers. Return `error` or, if that is only torch's symptom, what explains it."""
+        if not isinstance(session := self._state, Session):
+            return error
+        if (ours := session.explain(error)) is not None:
+            ours.__cause__ = error
+        session.fail(error)
+        self.error = ours or error
+        return self.error
+
+    def _release(self, session: Session) -> None:
+        self._enter(self._idle)
+        self._handled_at_start, self._stopping = None, False
+        try:
+            with self._excepthook:
+                session.close()
+        except BaseException as error:
+            self.error = self.error or error
+            raise
+        finally:
+            self.stop.clear()
+
+    def _at_exit(self, error: BaseException | None) -> None:
+        try:
+            self._shut_down(self.error or error)
+        except DistributedRuntimeError as failure:
+            logger.error("%s: %s", type(failure).__name__, failure)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        children.abandon(state := self._state)
+        if isinstance(state, Session):
+            self._enter(Forked(state.config, state.topology))
+            state.detach_after_fork()

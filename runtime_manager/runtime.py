@@ -1,0 +1,525 @@
+"""`DistributedRuntime`: the one object of a process, and all that a training script calls on it."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import Self
+
+from runtime_manager import logs, precision, seeding
+from runtime_manager.cluster import collective_device
+from runtime_manager.comm import Channel, Collectives, Group, find_flag
+from runtime_manager.compat.torch_api import eager_only
+from runtime_manager.config import RuntimeConfig, merge
+from runtime_manager.errors import ConfigError, NotStartedError
+from runtime_manager.lifecycle import children, main_rank
+from runtime_manager.lifecycle.life_cycle import Hook, LifeCycle, State
+from runtime_manager.lifecycle.session import Session
+from runtime_manager.modules import batches, ddp, fsdp, placement
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Module = TypeVar("_Module", bound=nn.Module)
+_GroupLike = Group | dist.ProcessGroup | str | None
+_DeviceLike = torch.device | str | int | None
+_Hook = TypeVar("_Hook", bound=Hook)
+
+_DESCRIBED = (
+    *("rank", "world_size", "local_rank", "local_world_size", "node_rank", "num_nodes"),
+    *("backend", "device", "collective_device", "launcher"),
+    *("is_main", "is_local_main", "is_distributed", "is_running", "owns_process_group"),
+)
+
+
+class DistributedRuntime(Collectives):
+    """This process's one runtime: make it once, query it anywhere, wrap a run in `with`.
+
+    It is in one of three states. While idle, its values follow the present variables and process
+    group. While running they are constants. In a forked child they stay the parent's.
+
+    Args:
+        config: A `RuntimeConfig` or a mapping of its fields. It replaces the config or, while
+            running, is checked against the one in force. With no arguments, nothing changes.
+        **fields: Fields of `RuntimeConfig`, which outrank those of `config`.
+
+    Raises:
+        ConfigError: The runtime is running with other settings.
+
+    Example:
+        >>> with DistributedRuntime(timeout="2m") as manager:
+        ...     manager.all_reduce(1) == manager.world_size
+        True
+    """
+
+    _instance: ClassVar[DistributedRuntime | None] = None
+    _creation: ClassVar[threading.Lock] = threading.Lock()
+    _life: LifeCycle
+    _log_filter: logs.RankFilter
+
+    def __new__(
+        cls, config: RuntimeConfig | Mapping[str, Any] | None = None, /, **fields: Any
+    ) -> DistributedRuntime:
+        if DistributedRuntime._instance is None:
+            with DistributedRuntime._creation:
+                if DistributedRuntime._instance is None:
+                    instance = super().__new__(cls)
+                    instance._life = LifeCycle(instance, instance._set_state)
+                    instance._log_filter = logs.RankFilter(instance)
+                    DistributedRuntime._instance = instance
+        return DistributedRuntime._instance
+
+    def __init__(
+        self, config: RuntimeConfig | Mapping[str, Any] | None = None, /, **fields: Any
+    ) -> None:
+        if config is not None or fields:
+            self._life.configure(merge(config, fields))
+
+    def _set_state(self, state: State) -> None:
+        self._state = state
+        # So that a collective of a running job reads one attribute.
+        self._channel = state.groups.channel if isinstance(state, Session) else None
+
+    def _open_channel(self) -> Channel:
+        return self._state.groups.channel
+
+    def _position(self) -> tuple[int, int]:
+        return self.rank, self.world_size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DistributedRuntime, ()
+
+    def __repr__(self) -> str:
+        try:
+            who = f"rank={self.rank}, world_size={self.world_size}, backend={self.backend!r}"
+        except ConfigError:
+            who = "unresolved"
+        return f"DistributedRuntime({who}, running={self.is_running})"
+
+    # Life cycle
+
+    def start(self) -> Self:
+        """Join the other ranks and run the init hooks. Does nothing if already running.
+
+        Raises:
+            ConfigError: The arguments or the variables are bad, or contradict each other.
+            StartupError: The ranks could not form a job.
+        """
+        self._life.start()
+        return self
+
+    def shutdown(self) -> None:
+        """Run the shutdown hooks and undo `start`. Does nothing if not running.
+
+        Called from a `finally` or `except` block, it counts that exception as the run's failure.
+
+        Raises:
+            PeerError: Another rank failed, and no call has said so yet.
+        """
+        self._life.shutdown()
+
+    def __enter__(self) -> Self:
+        self._life.enter_block()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._life.exit_block(error)
+
+    @classmethod
+    def reset(cls) -> None:
+        """Shut down, and forget the config and the hooks. The object stays the same."""
+        DistributedRuntime()._life.reset()
+
+    @property
+    def error(self) -> BaseException | None:
+        """The exception that is ending, or has ended, the latest run."""
+        return self._life.error
+
+    def on_init(self, fn: _Hook) -> _Hook:
+        """Call `fn(manager)` at each start, once collectives work; now too, if running."""
+        self._life.add_hook(fn, at_init=True)
+        return fn
+
+    def on_shutdown(self, fn: _Hook) -> _Hook:
+        """Call `fn(manager)` at each shutdown, latest first. `manager.error` tells of a failure."""
+        self._life.add_hook(fn, at_init=False)
+        return fn
+
+    def remove_hook(self, fn: Hook) -> None:
+        """Undo every `on_init` and `on_shutdown` of `fn`."""
+        self._life.remove_hook(fn)
+
+    # Identity. No property communicates.
+
+    @property
+    def config(self) -> RuntimeConfig:
+        """What was asked for, by argument or variable; never the resolved identity."""
+        return self._state.config
+
+    @property
+    def rank(self) -> int:
+        """This process's number in the job, from 0."""
+        return self._state.topology.rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks in the job."""
+        return self._state.topology.world_size
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's number on its host."""
+        return self._known("local_rank", self._state.topology.local_rank)
+
+    @property
+    def local_world_size(self) -> int:
+        """The number of ranks on this host."""
+        return self._known("local_world_size", self._state.topology.local_world_size)
+
+    @property
+    def node_rank(self) -> int:
+        """This host's number in the job."""
+        return self._known("node_rank", self._state.topology.node_rank)
+
+    @property
+    def num_nodes(self) -> int:
+        """The number of hosts in the job."""
+        return self._known("num_nodes", self._state.topology.num_nodes)
+
+    @property
+    def backend(self) -> str:
+        """The name of torch's backend, such as "nccl"."""
+        return self._state.topology.backend
+
+    @property
+    def device(self) -> torch.device:
+        """The device on which this rank computes."""
+        return self._known("device", self._state.topology.device)
+
+    @property
+    def collective_device(self) -> torch.device:
+        """Where a tensor must be for raw torch.distributed calls on `backend`."""
+        if isinstance(self._state, Session):
+            return self._state.collective_device
+        return collective_device(self.backend, self.device)
+
+    @property
+    def launcher(self) -> str:
+        """What started this process, such as "torchrun" or "slurm"; else "none"."""
+        return self._state.topology.launcher
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is rank 0."""
+        return self._state.topology.rank == 0
+
+    @property
+    def is_local_main(self) -> bool:
+        """Whether this is the first rank of its host."""
+        topology = self._state.topology
+        if topology.nodes is None or topology.node_rank is None:
+            return self.local_rank == 0
+        return topology.nodes[topology.node_rank][0] == topology.rank
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether the job has more than one rank."""
+        return self._state.topology.world_size > 1
+
+    @property
+    def is_running(self) -> bool:
+        """Whether this process has started the runtime, and not yet shut it down."""
+        return isinstance(self._state, Session)
+
+    @property
+    def owns_process_group(self) -> bool:
+        """Whether the runtime made the default process group, and so will destroy it."""
+        return self._life.default_group.is_ours
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """Where rank, local_rank, world_size, backend and device came from."""
+        return dict(self._state.topology.sources)
+
+    def describe(self) -> str:
+        """The identity as text, with the variable behind each value. Creates nothing."""
+        topology = self._state.topology
+        rows = []
+        for name in _DESCRIBED:
+            try:
+                value = str(getattr(self, name))
+            except NotStartedError:
+                value = "found at start"
+            why = dict.fromkeys(
+                filter(None, (topology.sources.get(name), topology.origins.get(name)))
+            )
+            rows.append((name, f"{value}  ({': '.join(why)})" if why else value))
+        wiring = self._state.groups.wiring if self.is_running else None
+        if wiring is not None:
+            rows.append(("transport", wiring.summary))
+        else:
+            rows.append(("transport", "chosen at start" if topology.world_size > 1 else "local"))
+        changed = self.config.model_dump(mode="json", exclude_defaults=True)
+        rows.append(("config", ", ".join(f"{k}={v}" for k, v in changed.items()) or "defaults"))
+        rows += [("hint", hint) for hint in topology.hints]
+        return "\n".join(f"{name:19}{text}" for name, text in rows)
+
+    def _known(self, name: str, value: _T | None) -> _T:
+        if value is None:
+            raise NotStartedError(
+                f"{name} is not known yet on rank {self.rank}: the launcher does not give it, so "
+                "it is found at start. Read it after start(), or inside the `with` block."
+            )
+        return value
+
+    # Groups
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        """torch's default process group. With one rank, it is made when first asked for."""
+        if not self.is_running and dist.group.WORLD is not None:
+            self._life.require_rank_process()
+            return dist.group.WORLD
+        return self._state.groups.process_group()
+
+    @property
+    def local_group(self) -> Group:
+        """The ranks of this host."""
+        return self._state.groups.local
+
+    def new_group(self, ranks: Iterable[int], *, name: str | None = None) -> Group | None:
+        """Make a group of some ranks. All ranks call it, with the same arguments.
+
+        Args:
+            ranks: The members, by their ranks in the job.
+            name: A name by which `group` finds it later, and errors call it.
+
+        Returns:
+            The group, or None on a rank outside it.
+        """
+        return self._state.groups.new_group(ranks, name)
+
+    def group(self, which: str | dist.ProcessGroup) -> Group | None:
+        """The group of that name, mesh dimension or ProcessGroup; None outside a named group."""
+        return self._state.groups.find(which)
+
+    def device_mesh(self, **sizes: int) -> DeviceMesh:
+        """A mesh over all ranks, as in `device_mesh(dp=-1, tp=2)`. All ranks call it."""
+        return self._state.groups.device_mesh(sizes)
+
+    def _member_of(self, group: _GroupLike) -> Group:
+        groups = self._state.groups
+        found = groups.world if group is None else groups.find(group)
+        if found is None:
+            raise ConfigError(
+                f"rank {self.rank} is not in group {group!r}: only members call this", [self.rank]
+            )
+        return found
+
+    # Modules and data
+
+    def place_module(
+        self,
+        module: _Module,
+        *,
+        dtype: torch.dtype | None = None,
+        device: _DeviceLike = None,
+        src: int = 0,
+        init: Callable[[_Module], object] | None = None,
+        name: str | None = None,
+        group: _GroupLike = None,
+    ) -> _Module:
+        """Move and cast `module`. If any rank has a meta tensor, fill every rank's from `src`.
+
+        Ties and parameter identity are kept. All ranks of the group call it.
+
+        Args:
+            module: The module, which is changed in place and returned.
+            dtype: The type to cast floating-point tensors to.
+            device: Where to put it, by default this rank's device.
+            src: The rank, within the group, whose weights the others get.
+            init: Called as `init(module)` to fill a `src` that is itself on meta.
+            name: What errors call the module.
+            group: The ranks that take part, by default all.
+
+        Raises:
+            PlacementError: The ranks cannot be given the same weights.
+        """
+        return placement.place_module(
+            module,
+            group=self._member_of(group),
+            default_device=self.device,
+            dtype=dtype,
+            device=device,
+            src=src,
+            init=init,
+            name=name,
+        )
+
+    def broadcast_parameters(
+        self,
+        target: nn.Module | Tensor | Iterable[Tensor],
+        *,
+        src: int = 0,
+        group: _GroupLike = None,
+    ) -> None:
+        """Overwrite a module's parameters and buffers, a tensor, or several, with `src`'s."""
+        placement.broadcast_parameters(target, group=self._member_of(group), src=src)
+
+    def wrap_ddp(
+        self, module: nn.Module, *, group: _GroupLike = None, **kwargs: Any
+    ) -> DistributedDataParallel:
+        """torch's DistributedDataParallel, with one rank too. `kwargs` go to it."""
+        if group is None:
+            group = kwargs.pop("process_group", None)
+        return ddp.wrap_ddp(module, self._member_of(group), **kwargs)
+
+    def wrap_fsdp(
+        self,
+        module: _Module,
+        *,
+        blocks: type[nn.Module] | Iterable[type[nn.Module]] = (),
+        mesh: DeviceMesh | None = None,
+        src: int = 0,
+        init: Callable[[_Module], object] | None = None,
+        **kwargs: Any,
+    ) -> _Module:
+        """Apply `fully_shard` to each of the `blocks`, then to `module`, with `src`'s weights.
+
+        Make the optimizer afterwards.
+
+        Args:
+            module: The module, which is changed in place and returned.
+            blocks: The classes of the submodules to shard one by one.
+            mesh: The ranks to shard over, by default all.
+            src: The rank whose weights the others get.
+            init: Called as `init(module)` to fill a `src` that is itself on meta.
+            **kwargs: For `fully_shard`.
+        """
+        groups = self._state.groups
+        if mesh is None:
+            mesh = groups.device_mesh({"fsdp": -1}, named=False)
+        return fsdp.wrap_fsdp(
+            module,
+            group=groups.of_mesh(mesh),
+            mesh=mesh,
+            device=self.device,
+            blocks=blocks,
+            src=src,
+            init=init,
+            **kwargs,
+        )
+
+    def unwrap(self, module: nn.Module) -> nn.Module:
+        """The module inside any DDP and `torch.compile` wrappers."""
+        return ddp.unwrap(module)
+
+    def to_device(self, batch: _T) -> _T:
+        """Move the tensors in any nesting, dataclasses included, to `device`."""
+        moved: _T = batches.to_device(batch, self.device)
+        return moved
+
+    def seed_everything(self, seed: int, *, per_rank: bool = False) -> None:
+        """Seed Python, NumPy and torch. With `per_rank`, no two ranks share a stream."""
+        seeding.seed_everything(seed, self.rank if per_rank else 0)
+
+    # The main rank
+
+    def print(self, *args: object, **kwargs: Any) -> None:
+        """`print`, on the main rank only. Flushes, since a launcher's pipe would hold it back."""
+        if self.is_main:
+            builtins.print(*args, **{"flush": True, **kwargs})
+
+    def main_only(self, fn: Callable[_P, _T]) -> Callable[_P, _T | None]:
+        """Decorate `fn` to run on the main rank, and to return None elsewhere."""
+
+        @functools.wraps(fn)
+        def on_main(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
+            return fn(*args, **kwargs) if self.is_main else None
+
+        return on_main
+
+    @contextlib.contextmanager
+    def main_first(self, local: bool = False) -> Iterator[None]:
+        """Run the block on the main rank (of each host, if `local`), and then on the others."""
+        with main_rank.main_first(self._state.groups, local):
+            yield
+
+    def run_on_main(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        """Run `fn` on the main rank, however long it takes, and give every rank its result."""
+        return main_rank.run_on_main(self._state.groups, lambda: fn(*args, **kwargs))
+
+    @contextlib.contextmanager
+    def quiet_workers(self) -> Iterator[None]:
+        """Raise logging to WARNING on every rank but the main one."""
+        with contextlib.nullcontext() if self.is_main else logs.warnings_only():
+            yield
+
+    @property
+    def log_filter(self) -> logging.Filter:
+        """Add it to a handler, and use `%(rank)s` in the format."""
+        return self._log_filter
+
+    # Precision
+
+    def pin_fp32(self) -> None:
+        """Force full float32 precision for good. Call it before CUDA starts."""
+        precision.pin_fp32()
+
+    def pinned_fp32(self) -> precision.Pin:
+        """Force full float32 precision for a block or, as a decorator, a function."""
+        return precision.Pin()
+
+    def is_reduced_precision(self, device: _DeviceLike = None) -> bool:
+        """Measure whether float32 products on `device` lose precision, as with TF32."""
+        return precision.is_reduced_precision(self._device_or_own(device))
+
+    def warn_if_reduced_precision(self, device: _DeviceLike = None) -> bool:
+        """Probe once a device, and warn at most once a process. A failed probe raises nothing."""
+        try:
+            probed = self._device_or_own(device)
+        except RuntimeError:  # There is no such device, or none yet.
+            return False
+        return precision.warn_if_reduced_precision(probed)
+
+    def _device_or_own(self, device: _DeviceLike) -> torch.device:
+        return self.device if device is None else torch.device(device)
+
+    # Preemption
+
+    def request_stop(self) -> None:
+        """Make the next `should_stop` true on all ranks. Safe in any thread or signal handler."""
+        self._life.stop.request()
+
+    @eager_only
+    def should_stop(self, *, key: object = None) -> bool:
+        """Collective: whether any rank has had one of `stop_signals`, or called `request_stop`."""
+        channel = self._channel or self._open_channel()
+        return find_flag(channel, "should_stop", key, self._life.stop.requested)
+
+    def worker_init_fn(self, worker_id: int) -> None:
+        """For a DataLoader: shield its workers from `stop_signals`.
+
+        Workers that start during a run are shielded already, so only earlier ones need this.
+        """
+        if inherited := children.inherited():
+            inherited.shield()
+        else:
+            children.shield_before_run(self.config.stop_signals)
+
+
+# Pickles that earlier releases made name the modules in which these classes were then.
+sys.modules.update({f"{__name__}.manager": sys.modules[__name__], f"{__name__}.logs": logs})

@@ -1,0 +1,60 @@
+"""Each use of what is private to CPython, so that a new Python that breaks one is noticed here."""
+
+import gc
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+import weakref
+
+from runtime_manager.compat import cpython
+
+
+def test_the_raw_environment_follows_os_environ(monkeypatch):
+    before = dict(cpython.RAW_ENVIRON)
+    assert type(cpython.RAW_ENVIRON) is dict and before == cpython.RAW_ENVIRON
+    monkeypatch.setenv("A_NEW_VARIABLE", "1")
+    assert before != cpython.RAW_ENVIRON
+
+
+def exit_with_what_was_inherited():
+    os._exit(cpython.inherited_by_children()["status"])
+
+
+def test_a_spawned_child_inherits(monkeypatch):
+    monkeypatch.setitem(cpython.inherited_by_children(), "status", 7)
+    child = multiprocessing.get_context("spawn").Process(target=exit_with_what_was_inherited)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 7
+
+
+def test_a_leaked_object_is_never_freed():
+    value = {1}
+    reference = weakref.ref(value)
+    cpython.leak(value)
+    del value
+    gc.collect()
+    assert reference() == {1}
+
+
+def status_seen_by_a_finalizer():
+    def main():
+        status = cpython.watch_exit_status()
+
+        def report():  # Before Python 3.12.4, the exception is still in flight.
+            os._exit(10 + (status() or sys.exc_info()[1].code))
+
+        multiprocessing.util.Finalize(None, report, exitpriority=0)
+        sys.exit(7)
+
+    child = multiprocessing.get_context("fork").Process(target=main)
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+def test_the_exit_status_is_known_to_a_finalizer(ranks):
+    assert cpython.watch_exit_status()() is None
+    assert ranks.run(status_seen_by_a_finalizer, nproc=1, quick_exit=True)[0].value == 17
