@@ -33,3 +33,8 @@ def watch_exit_status() -> Callable[[], int | None]:
     while frame is not None and frame.f_code.co_name != "_bootstrap":
         frame = frame.f_back
     return lambda: frame.f_locals.get("exitcode") if frame else None
+
+
+def top_frames() -> dict[int, FrameType]:
+    """The innermost Python frame of every thread, by the thread's identifier."""
+    return sys._current_frames()

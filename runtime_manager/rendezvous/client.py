@@ -17,15 +17,16 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 
 import torch.distributed as dist
 
 from runtime_manager.cluster import MeetingPoint
 from runtime_manager.errors import StartupError
-from runtime_manager.rendezvous import membership, network, store
-from runtime_manager.rendezvous.link import Link, Message
-from runtime_manager.rendezvous.membership import RankInfo
+from runtime_manager.rendezvous import membership, messages, network, store
+from runtime_manager.rendezvous.link import Link
+from runtime_manager.rendezvous.membership import Membership
+from runtime_manager.rendezvous.messages import Message, RankInfo
 from runtime_manager.rendezvous.server import LINKING_TIME, RendezvousServer
 from runtime_manager.rendezvous.tree import FAN_OUT, Tree
 
@@ -33,27 +34,12 @@ _GRACE = 2.0  # For an answer from a process that is known to be there.
 _TWIN_TIME = 1.0  # For a process that has just taken the port to open its rendezvous.
 
 
-@dataclass
-class Membership:
-    """A job that has formed. `store` has a prefix that no other run has used."""
-
-    infos: list[RankInfo]
-    tree: Tree
-    links: dict[int, Link]
-    store: dist.Store
-
-
 def rendezvous(
     me: RankInfo, place: MeetingPoint | dist.Store, timeout: float, *, one_host: bool = False
 ) -> Membership:
     """Meet at `place`: an address, or the store of an existing group, where rank 0 leads."""
-    with leaving_nothing(), ExitStack() as cleanup:
-        client = RendezvousClient(me, place, timeout, one_host, cleanup)
-        try:
-            return client.run()
-        except BaseException:
-            client.abandon()
-            raise
+    with leaving_nothing():
+        return RendezvousClient(me, place, timeout, one_host).run()
 
 
 @contextlib.contextmanager
@@ -74,13 +60,10 @@ def leaving_nothing() -> Iterator[None]:
 
 
 class RendezvousClient:
+    """One rank's way into the job: it finds the store, and then leads or follows."""
+
     def __init__(
-        self,
-        me: RankInfo,
-        place: MeetingPoint | dist.Store,
-        timeout: float,
-        one_host: bool,
-        cleanup: ExitStack,
+        self, me: RankInfo, place: MeetingPoint | dist.Store, timeout: float, one_host: bool
     ) -> None:
         self._me = me
         self._meeting = place if isinstance(place, MeetingPoint) else None
@@ -90,7 +73,7 @@ class RendezvousClient:
         self._began = time.monotonic()
         self._deadline = self._began + timeout
         self._one_host = one_host or bool(self._meeting and self._meeting.loopback)
-        self._cleanup = cleanup
+        self._cleanup = ExitStack()
         self._key = f"runtime_manager/{self._meeting.job if self._meeting else ''}/rendezvous"
         self._leads = self._meeting.leads if self._meeting else me.rank == 0
         self._serves = bool(self._meeting and self._meeting.serves)
@@ -98,12 +81,17 @@ class RendezvousClient:
         self._refusal: str | None = None
         self._listener: socket.socket | None = None
 
-    def abandon(self) -> None:
-        for link in self._links.values():
-            link.close()
-        self._finder.forget()
-
     def run(self) -> Membership:
+        with self._cleanup:
+            try:
+                return self._search()
+            except BaseException:
+                for link in self._links.values():
+                    link.close()
+                self._finder.forget()
+                raise
+
+    def _search(self) -> Membership:
         if self._meeting and self._serves:
             self._serve(self._meeting)
         cutting = network.cutting_after(self._deadline + _GRACE, lambda: self._finder.port_in_use)
@@ -120,9 +108,9 @@ class RendezvousClient:
                 raise
             except (RuntimeError, OSError) as error:
                 self._finder.forget()
-                self._finder.problem = str(error).partition("\n")[0]
+                self._finder.note(str(error))
                 if time.monotonic() > self._deadline + _GRACE:
-                    self._finder.problem = "the store has stopped answering: frozen, or cut off"
+                    self._finder.note("the store has stopped answering: frozen, or cut off")
             now = time.monotonic()
             if late or now > self._deadline + _GRACE / 2:
                 raise self._not_found(left_out)
@@ -178,10 +166,10 @@ class RendezvousClient:
     def _attend(self, found: dist.Store) -> Membership | None:
         # Never deleted, so it cannot vanish between the two calls, which would block the second.
         posted = found.get(self._key).decode() if found.check([self._key]) else ""
-        if notice := json.loads(posted or "{}"):
+        if isinstance(invitation := messages.decode(posted), messages.Invitation):
             with self._finder.resting():
-                if link := self._greet(found, notice):
-                    return self._follow(found, link, notice)
+                if link := self._greet(found, invitation):
+                    return self._follow(found, link, invitation)
         return self._lead(found, posted) if self._leads else None
 
     def _listen(self, found: dist.Store) -> tuple[socket.socket, list[str]]:
@@ -205,19 +193,21 @@ class RendezvousClient:
         listener, hosts = self._listen(found)
         token = secrets.token_hex(16)
         port = listener.getsockname()[1]
-        notice = json.dumps({"hosts": hosts, "port": port, "token": token, "by": asdict(self._me)})
-        if found.compare_set(self._key, stale, notice).decode() != notice:
+        invitation = messages.encode(messages.Invitation(hosts, port, token, self._me))
+        if found.compare_set(self._key, stale, invitation).decode() != invitation:
             return None
         place = "on any port"
         if hosts == [network.LOOPBACK]:
             place = "on loopback, which other hosts cannot"
         try:
             with self._finder.resting():
-                server = RendezvousServer(self._me, listener, token, place + self._where)
-                infos, self._links = server.gather(self._began, self._deadline)
+                server = RendezvousServer(
+                    self._me, listener, token, place + self._where, self._deadline
+                )
+                infos, self._links = server.gather(self._timeout)
         finally:
             with contextlib.suppress(RuntimeError):
-                found.compare_set(self._key, notice, "{}")
+                found.compare_set(self._key, invitation, "{}")
         if self._serves:  # Any other store may outlive this job, and the record would mislead.
             found.set(f"{self._key}/formed", json.dumps([info.process for info in infos]))
         tree = Tree(len(infos), self._me.rank)
@@ -225,37 +215,41 @@ class RendezvousClient:
             self._links.pop(rank).close()
         return Membership(infos, tree, self._links, dist.PrefixStore(token, found))
 
-    def _greet(self, found: dist.Store, notice: Message) -> Link | None:
+    def _greet(self, found: dist.Store, invitation: messages.Invitation) -> Link | None:
         # The leader is usually on the store's host, and this rank knows that it can reach that.
         address = store.address_of(found)
-        near = [address[0]] if address and notice["hosts"] != [network.LOOPBACK] else []
+        near = [address[0]] if address and invitation.hosts != [network.LOOPBACK] else []
         problems = []
-        for host in dict.fromkeys(near + notice["hosts"]):
+        for host in dict.fromkeys(near + invitation.hosts):
             try:
-                link = Link(network.dial(host, notice["port"]))
+                link = Link(network.dial(host, invitation.port))
             except OSError as error:
-                problems.append(f"{host}:{notice['port']}: {error}")
+                problems.append(f"{host}:{invitation.port}: {error}")
                 continue
-            if link.receive(time.monotonic() + _GRACE) == {"token": notice["token"][:16]}:
+            if _hello(link, invitation.token[:16]):
                 return link
-            problems.append(f"{host}:{notice['port']} does not answer")
+            problems.append(f"{host}:{invitation.port} does not answer")
             link.close()
-        self._finder.problem = f"its roll call at {problems[0]}"
+        self._finder.note(f"its roll call at {problems[0]}")
         return None
 
-    def _follow(self, found: dist.Store, link: Link, notice: Message) -> Membership | None:
-        leader, token = RankInfo(**notice["by"]), notice["token"]
+    def _follow(
+        self, found: dist.Store, link: Link, invitation: messages.Invitation
+    ) -> Membership | None:
+        leader, token = invitation.leader, invitation.token
         self._links[leader.rank] = link
         me = replace(self._me, address=network.plain_address(link.socket.getsockname()[0]))
         if me.world_size > FAN_OUT + 1:
-            me.port = self._listen(found)[0].getsockname()[1]
-        link.send({"token": token, "info": asdict(me)})
+            me = replace(me, port=self._listen(found)[0].getsockname()[1])
+        link.send(messages.Hello(token, me))
         # A twin that lost the port has only moments left, but the leader hears others out first.
         answer = self._await(leader, self._began + self._timeout)
-        if "infos" not in answer:  # That rendezvous is over, and this is a retry.
+        if not isinstance(
+            answer, messages.Members
+        ):  # That rendezvous is over, and this is a retry.
             self._links.pop(leader.rank).close()
             return None
-        infos = [RankInfo(**info) for info in answer["infos"]]
+        infos = answer.infos
         tree = Tree(len(infos), leader.rank)
         self._join_tree(tree, infos, token)
         return Membership(infos, tree, self._links, dist.PrefixStore(token, found))
@@ -266,12 +260,12 @@ class RendezvousClient:
         answer = link.receive(deadline)
         if answer is None and not link.ended:
             # Should the job form this instant, the leader's watchdog takes it for a heartbeat.
-            link.send({"waited": self._timeout, "linking": linking, "type": "beat"})
+            link.send(messages.Overdue(self._timeout, linking))
             answer = link.receive(time.monotonic() + _GRACE)
         if answer is None:
             raise membership.lost_error(leader) if link.ended else membership.silent_error([leader])
-        if "error" in answer:
-            raise StartupError(answer["error"], answer["ranks"])
+        if isinstance(answer, messages.Refusal):
+            raise StartupError(answer.text, answer.ranks)
         return answer
 
     def _join_tree(self, tree: Tree, infos: list[RankInfo], token: str) -> None:
@@ -293,9 +287,8 @@ class RendezvousClient:
                 link = Link(self._listener.accept()[0])
             except OSError as error:
                 raise membership.lost_error(infos[min(awaited)]) from error
-            hello = link.receive(time.monotonic() + _GRACE) or {}
-            if hello.get("token") == token and hello.get("rank") in awaited:
-                self._links[hello["rank"]] = link
+            if (hello := _hello(link, token)) and hello.info and hello.info.rank in awaited:
+                self._links[hello.info.rank] = link
             else:
                 link.close()
 
@@ -305,7 +298,13 @@ class RendezvousClient:
             link = Link(network.dial(parent.address, parent.port, LINKING_TIME - 1))
         except OSError as error:
             fault = membership.unreachable_error(self._me, parent, str(error))
-            return {"error": str(fault), "ranks": fault.ranks}
+            return messages.Refusal(str(fault), fault.ranks)
         self._links[parent.rank] = link
-        link.send({"token": token, "rank": self._me.rank})
-        return {"linked": True}
+        link.send(messages.Hello(token, self._me))
+        return messages.Linked()
+
+
+def _hello(link: Link, token: str) -> messages.Hello | None:
+    """The first words from the other end, if they have `token`."""
+    hello = link.receive(time.monotonic() + _GRACE)
+    return hello if isinstance(hello, messages.Hello) and hello.token == token else None

@@ -1,15 +1,12 @@
-"""A connection between two ranks that carries JSON messages, and never blocks the sender."""
+"""A connection between two ranks that carries messages, and never blocks the sender."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import select
 import socket
 import time
-from typing import Any
 
-Message = dict[str, Any]
+from runtime_manager.rendezvous.messages import Message, decode, encode
 
 
 class Link:
@@ -22,23 +19,19 @@ class Link:
         self._outbox = bytearray()
 
     def send(self, message: Message) -> None:
-        self._outbox += json.dumps(message, separators=(",", ":")).encode() + b"\n"
+        self._outbox += encode(message).encode() + b"\n"
         self.flush()
 
-    def flush(self) -> bool:
-        """Send what the kernel takes. Return whether all is gone."""
-        try:
-            while self._outbox:
+    def flush(self, deadline: float = 0.0) -> None:
+        """Send what the kernel takes by `deadline`."""
+        while self._outbox:
+            try:
                 del self._outbox[: self.socket.send(self._outbox, socket.MSG_NOSIGNAL)]
-        except BlockingIOError:
-            return False
-        except OSError:  # The end is noticed by reading, after the peer's last words.
-            self._outbox.clear()
-        return True
-
-    def drain(self, deadline: float) -> None:
-        while not self.flush() and time.monotonic() < deadline:
-            self._poll(select.POLLOUT, deadline)
+            except BlockingIOError:
+                if not self._wait(select.POLLOUT, deadline):
+                    return
+            except OSError:  # The end is noticed by reading, after the peer's last words.
+                self._outbox.clear()
 
     def receive(self, deadline: float = 0.0) -> Message | None:
         """The next message; None if there is none by `deadline`, or if the link has `ended`."""
@@ -46,25 +39,26 @@ class Link:
             try:
                 data = self.socket.recv(1 << 16)
             except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    return None
-                self._poll(select.POLLIN, deadline)
-                continue
+                if self._wait(select.POLLIN, deadline):
+                    continue
+                return None
             except OSError:
                 data = b""
             self._inbox += data
             self.ended = not data
         line, complete, self._inbox = self._inbox.partition(b"\n")
-        with contextlib.suppress(ValueError):
-            if complete and isinstance(message := json.loads(line), dict):
-                return message
+        if complete and (message := decode(line)):
+            return message
         self.ended, self._inbox = True, b""  # Closed, or not one of us.
         return None
 
-    def _poll(self, event: int, deadline: float) -> None:
-        poller = select.poll()
-        poller.register(self.socket, event)
-        poller.poll(min(max(deadline - time.monotonic(), 0.0), 60.0) * 1000)
+    def _wait(self, event: int, deadline: float) -> bool:
+        """Wait a while for `event`, unless `deadline` has passed. Return whether it waited."""
+        if (left := deadline - time.monotonic()) > 0:
+            poller = select.poll()
+            poller.register(self.socket, event)
+            poller.poll(min(left, 60.0) * 1000)
+        return left > 0
 
     def is_unacknowledged(self) -> bool:
         """Whether the peer's kernel has stopped answering. That of a frozen process goes on."""
@@ -78,7 +72,7 @@ class Link:
 
     def part(self, deadline: float) -> None:
         """Before `close`: with unread data, that would reset the link and drop the last words."""
-        self.drain(deadline)
+        self.flush(deadline)
         while self.receive():
             pass
 

@@ -1,63 +1,49 @@
-"""Who answered the rendezvous, and whether they make one job."""
+"""Who came to the rendezvous, and whether they make one job."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from runtime_manager.errors import StartupError, name_ranks
+import torch.distributed as dist
+
+from runtime_manager.errors import StartupError, group_ranks, name_ranks, outliers
+from runtime_manager.rendezvous.link import Link
+from runtime_manager.rendezvous.messages import RankInfo
+from runtime_manager.rendezvous.tree import Tree
 
 
-@dataclass
-class RankInfo:
-    """What a rank says about itself. Every rank must have the same `terms`."""
+@dataclass(frozen=True)
+class Membership:
+    """A job that has formed. `store` has a prefix that no other run has used."""
 
-    rank: int
-    world_size: int
-    host: str
-    pid: int
-    terms: dict[str, str] = field(default_factory=dict)
-    node: str | None = None
-    local_rank: int | None = None
-    local_world_size: int | None = None
-    cores: str = ""  # A digest of the CPU affinity.
-    address: str = ""
-    port: int = 0  # Where it awaits its children in the watchdogs' tree.
-    device_index: int | None = None  # Of the current device, if the user may have chosen it.
-
-    @property
-    def process(self) -> str:
-        return f"host {self.host}, pid {self.pid}"
+    infos: list[RankInfo]
+    tree: Tree
+    links: dict[int, Link]
+    store: dist.Store
 
 
 def find_conflict(infos: Sequence[RankInfo]) -> StartupError | None:
-    """The first reason why these processes cannot be in one job. The leader's info is first."""
-    claims = defaultdict(list)
-    for info in infos:
-        claims[info.rank].append(info.process)
-    repeated = {rank: processes for rank, processes in claims.items() if len(processes) > 1}
-    if repeated:
-        lines = [f"  rank {rank}: {' and '.join(who)}" for rank, who in sorted(repeated.items())]
+    """The first reason why these processes cannot be in one job. The leader is the first."""
+    claims = group_ranks(enumerate(info.rank for info in infos))
+    if repeated := sorted(rank for rank, claimants in claims.items() if len(claimants) > 1):
+        who = {rank: " and ".join(infos[i].process for i in claims[rank]) for rank in repeated}
+        lines = [f"  rank {rank}: {processes}" for rank, processes in who.items()]
         return StartupError(
             f"more than one process claims {name_ranks(repeated)}\n" + "\n".join(lines) + "\n"
             "Give each process its own rank (look for a stale RANK, or a rank in the config), "
             "and each job its own MASTER_PORT.",
             repeated,
         )
-    settings = [{"world size": str(info.world_size), **info.terms} for info in infos]
-    for name in settings[0]:
-        values = [setting.get(name, "unknown") for setting in settings]
-        usual = Counter(values).most_common(1)[0][0]
-        sides = defaultdict(list)
-        for info, value in zip(infos, values, strict=True):
-            sides[value].append(info.rank)
+    settings = {info.rank: {"world size": str(info.world_size), **info.terms} for info in infos}
+    for name in settings[infos[0].rank]:
+        sides = group_ranks((rank, said.get(name, "unknown")) for rank, said in settings.items())
         if len(sides) > 1:
             lines = [f"  {name_ranks(ranks)}: {value}" for value, ranks in sides.items()]
             return StartupError(
                 f"ranks disagree on the {name}\n" + "\n".join(lines) + "\n"
                 "Start every rank with the same launcher settings and config.",
-                [rank for value, ranks in sides.items() if value != usual for rank in ranks],
+                outliers(sides.values()),
             )
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import selectors
 import socket
 import time
@@ -10,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from runtime_manager.errors import StartupError
-from runtime_manager.rendezvous import membership, network
-from runtime_manager.rendezvous.link import Link, Message
-from runtime_manager.rendezvous.membership import RankInfo
+from runtime_manager.rendezvous import membership, messages, network
+from runtime_manager.rendezvous.link import Link
+from runtime_manager.rendezvous.messages import Message, RankInfo
 from runtime_manager.rendezvous.tree import Tree
 
 LINKING_TIME = 5.0  # The least that ranks get to reach their parents, however late they came.
@@ -23,7 +24,11 @@ _SEND_TIMEOUT = 10.0
 
 
 class RendezvousServer:
-    def __init__(self, me: RankInfo, listener: socket.socket, token: str, place: str) -> None:
+    """Takes every rank's call, so that it can name who is missing, repeated or different."""
+
+    def __init__(
+        self, me: RankInfo, listener: socket.socket, token: str, place: str, deadline: float
+    ) -> None:
         self._me = replace(me, address=network.LOOPBACK)
         self._listener = listener
         self._token = token
@@ -36,22 +41,15 @@ class RendezvousServer:
         self._in_conflict = False
         self._unlinked: set[Link] | None = None  # Once all are there: yet to reach their parents.
         self._error: StartupError | None = None
-        self._deadline = 0.0
-
-    def gather(self, began: float, deadline: float) -> tuple[list[RankInfo], dict[int, Link]]:
-        """Return every rank's info and the links to the others, or tell all why not."""
         self._deadline = deadline
+
+    def gather(self, timeout: float) -> tuple[list[RankInfo], dict[int, Link]]:
+        """Return every rank's info and the links to the others, or tell all why not."""
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ)
         kept: dict[int, Link] = {}
         try:
-            self._listen_while(lambda: self._error is None and self._someone_is_due(), _HEARING)
-            if self._error is None:
-                self._give_up(deadline - began)
-            if self._error is not None:
-                self._deadline = min(self._deadline, time.monotonic() + _LINGER)
-                self._listen_while(self._someone_is_due)
-                raise self._error
+            self._await(self._someone_is_due, timeout)
             infos = self._announce()
             self._await_tree(Tree(len(infos), self._me.rank))
             kept = {info.rank: link for link, info in self._present.items()}
@@ -62,7 +60,17 @@ class RendezvousServer:
                 link.close()
             self._selector.close()
 
-    def _listen_while(self, due: Callable[[], bool], hearing: float | None = None) -> None:
+    def _await(self, due: Callable[[], bool], timeout: float) -> None:
+        """Listen until nobody is `due`, or raise the fault once all who can be told have been."""
+        self._listen_while(lambda: self._error is None and due(), _HEARING)
+        if self._error is None:
+            self._give_up(timeout)
+        if self._error is not None:
+            self._deadline = min(self._deadline, time.monotonic() + _LINGER)
+            self._listen_while(self._someone_is_due)
+            raise self._error
+
+    def _listen_while(self, due: Callable[[], bool], hearing: float = math.inf) -> None:
         deadline = self._deadline
         while due() and (left := min(deadline, self._deadline) - time.monotonic()) > 0:
             for key, _ in self._selector.select(min(left, 1.0)):
@@ -71,7 +79,7 @@ class RendezvousServer:
                 elif key.data.socket.fileno() >= 0:
                     self._hear(key.data)
             self._check_descriptors()
-            if hearing is not None and self._in_conflict:
+            if self._in_conflict:
                 deadline = min(deadline, time.monotonic() + hearing)
 
     def _infos(self) -> list[RankInfo]:
@@ -84,7 +92,7 @@ class RendezvousServer:
         with contextlib.suppress(OSError):
             link = Link(self._listener.accept()[0])
             self._selector.register(link.socket, selectors.EVENT_READ, link)
-            link.send({"token": self._token[:16]})  # The other half proves the caller.
+            link.send(messages.Hello(self._token[:16]))
 
     def _check_descriptors(self) -> None:
         """Without any, the store turns ranks away in silence, and they would seem missing."""
@@ -102,13 +110,14 @@ class RendezvousServer:
     def _hear(self, link: Link) -> None:
         while link.socket.fileno() >= 0 and (message := link.receive()):
             if link not in self._present:
-                if message.get("token") == self._token:
-                    self._admit(link, RankInfo(**message["info"]))
-            elif "waited" in message:
-                if message["linking"] == (self._unlinked is not None):  # Else it has its answer.
-                    self._give_up(message["waited"])
-            elif "error" in message:
-                self._fail(StartupError(message["error"], message["ranks"]))
+                if isinstance(message, messages.Hello) and message.token == self._token:
+                    assert message.info is not None
+                    self._admit(link, message.info)
+            elif isinstance(message, messages.Overdue):
+                if message.linking == (self._unlinked is not None):  # Else it has its answer.
+                    self._give_up(message.waited)
+            elif isinstance(message, messages.Refusal):
+                self._fail(StartupError(message.text, message.ranks))
             elif self._unlinked:
                 self._unlinked.discard(link)
         if link.ended and link.socket.fileno() >= 0:
@@ -119,7 +128,7 @@ class RendezvousServer:
 
     def _admit(self, link: Link, info: RankInfo) -> None:
         if self._unlinked is not None:  # The job is complete, and it will find that out.
-            self._dismiss(link, {"retry": True})
+            self._dismiss(link, messages.Retry())
         elif self._error is None:
             self._present[link] = info
             self._largest_world = max(self._largest_world, info.world_size)
@@ -128,7 +137,7 @@ class RendezvousServer:
                 self._in_conflict = True
             self._ranks.add(info.rank)
         elif any((info.process, info.rank) == (old.process, old.rank) for old in self._told):
-            self._dismiss(link, {"retry": True})
+            self._dismiss(link, messages.Retry())
         else:
             self._tell(link, info, self._error)
 
@@ -151,7 +160,7 @@ class RendezvousServer:
 
     def _tell(self, link: Link, info: RankInfo, error: StartupError) -> None:
         self._told.append(info)
-        self._dismiss(link, {"error": str(error), "ranks": error.ranks})
+        self._dismiss(link, messages.Refusal(str(error), error.ranks))
 
     def _dismiss(self, link: Link, farewell: Message | None) -> None:
         if farewell:
@@ -160,7 +169,6 @@ class RendezvousServer:
         link.close()
 
     def _announce(self) -> list[RankInfo]:
-        infos = sorted(self._infos(), key=lambda info: info.rank)
         own = network.own_addresses()
 
         def is_here(info: RankInfo) -> bool:
@@ -169,10 +177,13 @@ class RendezvousServer:
         # The leader's host is known by the address that the ranks of other hosts dialled.
         remote = [link for link, info in self._present.items() if not is_here(info)]
         dialled = {network.plain_address(link.socket.getsockname()[0]) for link in remote}
-        for info in filter(is_here, infos):
-            info.address = min(dialled, default=network.LOOPBACK)
+        here = min(dialled, default=network.LOOPBACK)
         # Every rank gets every info, so the terms, which are all the same, stay here.
-        self._tell_all({"infos": [{**vars(info), "terms": {}} for info in infos]})
+        infos = [
+            replace(info, terms={}, address=here if is_here(info) else info.address)
+            for info in sorted(self._infos(), key=lambda info: info.rank)
+        ]
+        self._tell_all(messages.Members(infos))
         return infos
 
     def _await_tree(self, tree: Tree) -> None:
@@ -182,16 +193,12 @@ class RendezvousServer:
         }
         if self._unlinked:
             self._deadline = max(self._deadline, time.monotonic() + LINKING_TIME)
-            self._listen_while(lambda: self._error is None and bool(self._unlinked))
-            if self._error is None:
-                self._give_up(0.0)
-            if self._error is not None:
-                raise self._error
-            self._tell_all({"linked": True})
+            self._await(lambda: bool(self._unlinked), 0.0)
+            self._tell_all(messages.Linked())
 
     def _tell_all(self, message: Message) -> None:
         for link in self._present:
             link.send(message)
         deadline = time.monotonic() + _SEND_TIMEOUT
         for link in self._present:
-            link.drain(deadline)
+            link.flush(deadline)

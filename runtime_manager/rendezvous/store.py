@@ -130,6 +130,10 @@ class Finder:
         self.problem = ""
         self.port_in_use: int | None = None  # Of the store that a call may be waiting for.
 
+    def note(self, problem: str) -> None:
+        """Keep the first line of why the likeliest store is of no use, for the error."""
+        self.problem = problem.partition("\n")[0]
+
     def look_only_at(self, address: tuple[str, int]) -> None:
         self._only = address
 
@@ -163,7 +167,7 @@ class Finder:
                     client = self._connect(address)
                 except (OSError, RuntimeError, UnicodeError) as error:
                     if index == 0:
-                        self.problem = f"{address[0]}:{address[1]}: {error}".partition("\n")[0]
+                        self.note(f"{address[0]}:{address[1]}: {error}")
                     continue
                 if index == 0:
                     self.problem = ""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from runtime_manager.errors import name_ranks
-from runtime_manager.rendezvous.link import Message
-from runtime_manager.rendezvous.membership import RankInfo
+from runtime_manager.rendezvous.messages import RankInfo
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog.failure import Failure
+from runtime_manager.watchdog.messages import Complaint, Notice, Status, Wait
 
 _STACKS_SHOWN = 3
 _LIBRARY = re.compile(r"/(torch|runtime_manager|lib/python3[.\d]+)/")
@@ -20,55 +21,72 @@ _ADVICE = (
 
 
 def find_laggards(
-    wait: Message, statuses: Mapping[int, Message], tree: Tree
-) -> tuple[Message, list[int]]:
-    """The wait to report, and the ranks that it is for. A waiting rank passes the blame on."""
-    direct = _absent(wait, statuses, tree)
-    ends, seen, queue = [], set(direct), list(direct)
-    while queue:
-        rank = queue.pop()
-        others = statuses[rank]["waits"] if rank in statuses else ()
-        causes = {cause for other in others for cause in _absent(other, statuses, tree)}
-        if not causes:
-            ends.append(rank)
-        queue += causes - seen
-        seen |= causes
-    if direct and not ends:  # They wait for each other. The smaller side has likely gone astray.
-        theirs = {**wait, **statuses[direct[0]]["waits"][0], "rank": direct[0]}
-        if 0 < len(strays := _absent(theirs, statuses, tree)) < len(direct):
-            return theirs, strays
-    return wait, sorted(ends or direct)
+    complaint: Complaint, statuses: Mapping[int, Status], tree: Tree
+) -> tuple[Complaint, list[int]]:
+    """The complaint to report, and the ranks that it is about."""
+
+    def absent(wait: Wait) -> list[int]:
+        # A rank below a silent one in the tree was never asked.
+        silent = [r for r in wait.ranks if r not in statuses and tree.parent(r) in statuses]
+        late = [r for r in wait.ranks if r in statuses and wait.is_beyond(statuses[r].progress)]
+        return sorted(silent + late)
+
+    def culprits(laggards: list[int]) -> list[int]:
+        """A laggard that waits in its turn passes the blame on. Empty if they all do."""
+        ends, seen, queue = [], set(laggards), list(laggards)
+        while queue:
+            rank = queue.pop()
+            waits = statuses[rank].waits if rank in statuses else ()
+            causes = {cause for wait in waits for cause in absent(wait)}
+            if not causes:
+                ends.append(rank)
+            queue += causes - seen
+            seen |= causes
+        return sorted(ends)
+
+    wait, direct = complaint.wait, absent(complaint.wait)
+    if ends := culprits(direct):
+        return complaint, ends
+    # Any member may be held up by its device: of a group's complaints, only one gets here.
+    for rank, status in sorted(statuses.items()):
+        for earlier in _on_device_before(wait, status):
+            if behind := absent(earlier):
+                held_up = replace(wait, call=f"{wait.call}, behind {earlier.call}")
+                return replace(complaint, rank=rank, wait=held_up), culprits(behind) or behind
+    if direct:  # They wait for each other. The smaller side has likely gone astray.
+        theirs = replace(statuses[direct[0]].waits[0], limit=wait.limit)
+        if 0 < len(strays := absent(theirs)) < len(direct):
+            return replace(complaint, rank=direct[0], wait=theirs), strays
+    return complaint, direct
 
 
-def _absent(wait: Message, statuses: Mapping[int, Message], tree: Tree) -> list[int]:
-    absent = []
-    for rank in wait["ranks"]:
-        status = statuses.get(rank)
-        if status is None:
-            # A rank below a silent one in the tree was never asked.
-            if tree.parent(rank) in statuses:
-                absent.append(rank)
-        elif status["progress"].get(wait["group"], 0) < wait["number"]:
-            absent.append(rank)
-    return absent
+def _on_device_before(wait: Wait, status: Status) -> list[Wait]:
+    """Torch's collectives that a rank's device must finish before `wait`, if it is still in it."""
+    if wait.ours and any((w.group, w.number) == (wait.group, wait.number) for w in status.waits):
+        return [other for other in status.waits if not other.ours and not other.on_gloo]
+    return []
 
 
-def notice(wait: Message, laggards: Collection[int], statuses: Mapping[int, Message]) -> str:
-    text = f"rank {wait['rank']} has waited {wait['waited']:.0f} s in {wait['call']}"
-    lines = statuses.get(min(laggards), {}).get("stack", "").splitlines()
+def notice(complaint: Complaint, laggards: Sequence[int], statuses: Mapping[int, Status]) -> Notice:
+    """Whom a wait is for, and the line of the user's code that the first of them is at."""
+    rank, first = complaint.rank, laggards[0]
+    text = f"rank {rank} has waited {complaint.waited:.0f} s in {complaint.wait.call}"
+    lines = statuses[first].stack.splitlines() if first in statuses else []
     places = [line.strip() for line in lines if line.startswith("  File ")]
     places = [place for place in places if not _LIBRARY.search(place)] or places
-    where = f" (rank {min(laggards)}: {places[-1]})" if places else ""
-    return f"{text}, waiting for {name_ranks(laggards)}{where}"
+    where = f" (rank {first}: {places[-1]})" if places else ""
+    return Notice(rank, f"{text}, waiting for {name_ranks(laggards)}{where}")
 
 
 def timed_out(
-    wait: Message,
+    complaint: Complaint,
     laggards: Sequence[int],
-    statuses: Mapping[int, Message],
+    statuses: Mapping[int, Status],
     infos: Sequence[RankInfo],
 ) -> Failure:
-    waited = f"rank {wait['rank']} timed out after {wait['waited']:.3g} s in {wait['call']}"
+    """The failure for an expired wait, with the stacks of the first few laggards."""
+    call = complaint.wait.call
+    waited = f"rank {complaint.rank} timed out after {complaint.waited:.3g} s in {call}"
     if not laggards:
         return Failure(f"{waited}; the rank at fault is not known\n{_ADVICE}", [], timed_out=True)
     lines = [f"{name_ranks(laggards)} did not arrive: {waited}"]
@@ -77,7 +95,7 @@ def timed_out(
         if rank not in statuses:
             lines.append(f"{who} does not answer: it is frozen, or a call holds the GIL.")
             continue
-        calls = [other["call"] for other in statuses[rank]["waits"]]
-        doing = f"is waiting in {calls[0]} instead" if calls else "is alive"
-        lines.append(f"{who} {doing}, at:\n{statuses[rank]['stack']}")
+        waits = statuses[rank].waits
+        doing = f"is waiting in {waits[0].call} instead" if waits else "is alive"
+        lines.append(f"{who} {doing}, at:\n{statuses[rank].stack}")
     return Failure("\n".join([*lines, _ADVICE]), laggards, timed_out=True)

@@ -12,13 +12,15 @@ from runtime_manager.errors import (
     PeerError,
     name_ranks,
 )
-from runtime_manager.rendezvous.membership import RankInfo
+from runtime_manager.rendezvous.messages import Message, RankInfo
 
 _LONGEST_TRACEBACK = 16_000
 
 
 @dataclass(frozen=True)
-class Failure:
+class Failure(Message):
+    """What went wrong, and the ranks at fault."""
+
     message: str
     ranks: Sequence[int]
     timed_out: bool = False

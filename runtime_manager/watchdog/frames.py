@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import traceback
 from types import FrameType
 
 import torch
 from torch.distributed import distributed_c10d
+
+from runtime_manager.compat.cpython import top_frames
 
 Position = tuple[int, int]  # Equal for as long as a thread stays inside one call.
 
@@ -44,10 +45,10 @@ class Frames:
         return self._position((distributed_c10d.__file__,))
 
     def any_in_collective(self) -> bool:
-        """A channel may seem busy though no thread is in it: Ctrl-C can cut its exit short."""
+        """A communicator may seem busy though no thread is in it: Ctrl-C can cut its exit short."""
         return any(
             frame.f_code.co_filename.startswith(_OWN_WAITING_CODE + _TORCH_WAITING_CODE)
-            for thread, frame in sys._current_frames().items()
+            for thread, frame in top_frames().items()
             if thread != threading.get_ident()
         )
 
@@ -70,4 +71,4 @@ class Frames:
         # The frames include this one, so a variable for them would make a cycle, and keep the
         # user's tensors alive until the next garbage collection.
         main = threading.main_thread().ident or 0
-        return sys._current_frames().get(self._thread) or sys._current_frames().get(main)
+        return top_frames().get(self._thread) or top_frames().get(main)

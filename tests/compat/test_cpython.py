@@ -5,6 +5,8 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
+import threading
+import time
 import weakref
 
 from runtime_manager.compat import cpython
@@ -58,3 +60,20 @@ def status_seen_by_a_finalizer():
 def test_the_exit_status_is_known_to_a_finalizer(ranks):
     assert cpython.watch_exit_status()() is None
     assert ranks.run(status_seen_by_a_finalizer, nproc=1, quick_exit=True)[0].value == 17
+
+
+def test_a_thread_blocked_in_c_shows_the_frame_that_called_it():
+    lock = threading.Lock()
+
+    def blocked():
+        lock.acquire()
+
+    thread = threading.Thread(target=blocked)
+    with lock:
+        thread.start()
+        deadline = time.monotonic() + 10
+        while cpython.top_frames()[thread.ident].f_code is not blocked.__code__:
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+    thread.join()
+    assert thread.ident not in cpython.top_frames()

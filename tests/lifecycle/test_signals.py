@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from runtime_manager import ConfigError, DistributedRuntime, PeerError
-from runtime_manager.watchdog import thread as watchdog_thread
+from runtime_manager.watchdog import aborting
 from tests.watchdog.faults import DEADLINE, assert_blamed, await_file, concurrently, values
 
 
@@ -23,7 +23,7 @@ def interrupt_later(*delays):
 
 
 def interrupted_while_waiting(place, stop_signals, folder):
-    watchdog_thread._STUCK = 0.5
+    aborting._STUCK = 0.5
     manager = DistributedRuntime(shared_memory=place == "shared", stop_signals=stop_signals)
 
     @manager.on_shutdown

@@ -25,7 +25,7 @@ from runtime_manager import (
     StartupError,
 )
 from runtime_manager.compat import torch_api
-from runtime_manager.watchdog import thread as watchdog_thread
+from runtime_manager.watchdog import aborting
 from tests.watchdog.faults import DEADLINE, LIMIT, assert_blamed, await_file, concurrently, values
 
 both_transports = pytest.mark.parametrize("shared", [True, False], ids=["shared", "torch"])
@@ -229,7 +229,7 @@ def test_a_barrier_may_have_its_own_timeout(ranks, tmp_path):
 
 def unwakeable(log):
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    watchdog_thread._STUCK = 1.0
+    aborting._STUCK = 1.0
     torch_api.abort_gloo = lambda gloo: None  # As for a backend that nothing can interrupt.
     with DistributedRuntime(heartbeat_timeout=LIMIT, shared_memory=False) as manager:
         manager.barrier()

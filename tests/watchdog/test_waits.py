@@ -1,0 +1,97 @@
+"""Sampling a rank's waits, and freeing them, beside a stand-in for one NCCL group."""
+
+import math
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch.distributed as dist
+
+from runtime_manager import CollectiveTimeoutError
+from runtime_manager.comm.abort import AbortToken
+from runtime_manager.compat import torch_api
+from runtime_manager.watchdog import Failure, Waits
+from runtime_manager.watchdog.aborting import Aborter
+
+
+class Group:
+    group_name = "0"
+
+    def __init__(self):
+        self.token = AbortToken()
+        self.aborted = threading.Event()
+        self.token_at_abort = []
+
+    def abort(self):
+        self.token_at_abort.append(self.token.make_error)
+        self.aborted.set()
+
+
+@pytest.fixture
+def stuck_group(monkeypatch):
+    """A group of the user's making, whose first collective never ends."""
+    group = Group()
+    answers = {
+        "registered_groups": [group],
+        "common_names": {group: "0"},
+        "collectives_issued": {"nccl": 1},
+        "can_abort": True,
+        "gloo_of": None,
+        "recorded_nothing": False,
+        "recorder_status": [],
+        "all_completed": False,
+        "unfinished_collectives": [torch_api.Unfinished("0", "nccl", 1, "nccl:all_reduce")],
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch_api, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(dist, "get_process_group_ranks", lambda group: [0, 1])
+    return group
+
+
+def in_barrier(timeout):
+    waits = Waits(600)
+    waiter = SimpleNamespace(label="", ranks=(0, 1), calls=1, call="barrier()", timeout=timeout)
+    waits.add_waiter("world", waiter)
+    return waits, waiter
+
+
+@pytest.mark.parametrize("limit", [1.0, math.inf])
+def test_a_wait_keeps_its_start_and_its_limit_whenever_that_is_set_or_cleared(limit):
+    waits, waiter = in_barrier(None)
+    seen = []
+    for now, timeout in enumerate([None, limit, None]):
+        waiter.timeout = timeout
+        seen.append(waits.sample(now, False)[0])
+    assert [(wait.began, wait.limit) for wait in seen] == [(0, 600), (0, limit), (0, limit)]
+    waiter.calls += 1
+    wait = waits.sample(3, False)[0]
+    assert (wait.call, wait.began, wait.limit) == ("barrier() (collective 2)", 3, 600)
+    waiter.call = None
+    assert not any(wait.ours for wait in waits.sample(4, False))
+
+
+@pytest.mark.parametrize("limit", [0.3, 1.0])
+def test_torch_s_waits_are_known_before_a_short_wait_of_ours_expires(stuck_group, limit):
+    waits, _ = in_barrier(limit)
+    assert [wait.group for wait in waits.sample(0.0, False)] == ["world"]
+    assert [wait.group for wait in waits.sample(limit / 2, False)] == ["world", "torch:0:nccl"]
+
+
+def test_the_group_that_holds_up_a_barrier_is_aborted_once_and_after_the_token(stuck_group):
+    waits, _ = in_barrier(1.0)
+    waits.sample(0.0, False)
+    aborter = Aborter(0, Failure("late", [1], timed_out=True), stuck_group.token, waits, 1.0)
+    aborter.free_or_exit(waits.sample(1.1, True), 1.1)
+    assert not stuck_group.aborted.is_set(), "data in flight may still land"
+    for now in (1.2, 1.3):
+        aborter.free_or_exit(waits.sample(now, True), now)
+    assert stuck_group.aborted.wait(10)
+    (make_error,) = stuck_group.token_at_abort
+    assert type(make_error()) is CollectiveTimeoutError
+
+
+def test_a_group_of_the_user_s_is_spared_unless_it_blocks(stuck_group):
+    waits = Waits(600)
+    assert waits.groups_to_abort([]) == []
+    waits.own_group(stuck_group)
+    assert waits.groups_to_abort([]) == [stuck_group]
