@@ -325,7 +325,7 @@ def parse_variable(field: str, name: str, text: str) -> Any:
 def effective_config(config: RuntimeConfig, environ: Mapping[str, str]) -> RuntimeConfig:
     """Return `config` with the fields that it does not set taken from their variables."""
     settled = _RESOLVED | {f for f in config.model_fields_set if getattr(config, f) is not None}
-    # The meeting place has two spellings, and an explicit one outranks both in the environment.
+    # The endpoint has two spellings, and an explicit one outranks both in the environment.
     if config.init_method not in (None, "env://"):
         settled |= {"master_addr", "master_port"}
     if config.master_addr is not None or config.master_port is not None:

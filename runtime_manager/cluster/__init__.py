@@ -1,23 +1,23 @@
 """Decisions: config, process group and environment in; who and where this rank is out."""
 
 from runtime_manager.cluster.devices import backend_for, collective_device, has_device_backend
-from runtime_manager.cluster.meeting import MeetingPoint, meeting_point
+from runtime_manager.cluster.endpoint import Endpoint, find_endpoint
 from runtime_manager.cluster.model import Accelerators, GroupSnapshot, Member, Topology
 from runtime_manager.cluster.nodes import locate
 from runtime_manager.cluster.resolution import check_against_group, check_against_running, resolve
 
 __all__ = [
     "Accelerators",
+    "Endpoint",
     "GroupSnapshot",
-    "MeetingPoint",
     "Member",
     "Topology",
     "backend_for",
     "check_against_group",
     "check_against_running",
     "collective_device",
+    "find_endpoint",
     "has_device_backend",
     "locate",
-    "meeting_point",
     "resolve",
 ]

@@ -18,9 +18,9 @@ from runtime_manager.cluster import (
     backend_for,
     check_against_group,
     collective_device,
+    find_endpoint,
     has_device_backend,
     locate,
-    meeting_point,
     nccl,
 )
 from runtime_manager.comm import signature
@@ -181,7 +181,7 @@ class Session:
         timeout = config.start_timeout.total_seconds()
         if self._adopted:
             return rendezvous(me, torch_api.default_store(), timeout, one_host=topology.one_host)
-        return rendezvous(me, meeting_point(config, os.environ, topology), timeout)
+        return rendezvous(me, find_endpoint(config, os.environ, topology), timeout)
 
     def _watch(self, stack: ExitStack, membership: Membership) -> Watchdog:
         config = self.config

@@ -21,7 +21,7 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from runtime_manager.cluster import MeetingPoint
+from runtime_manager.cluster import Endpoint
 from runtime_manager.errors import StartupError
 from runtime_manager.rendezvous import membership, messages, network, store
 from runtime_manager.rendezvous.link import Link
@@ -35,7 +35,7 @@ _TWIN_TIME = 1.0  # For a process that has just taken the port to open its rende
 
 
 def rendezvous(
-    me: RankInfo, place: MeetingPoint | dist.Store, timeout: float, *, one_host: bool = False
+    me: RankInfo, place: Endpoint | dist.Store, timeout: float, *, one_host: bool = False
 ) -> Membership:
     """Meet at `place`: an address, or the store of an existing group, where rank 0 leads."""
     with leaving_nothing():
@@ -63,20 +63,20 @@ class RendezvousClient:
     """One rank's way into the job: it finds the store, and then leads or follows."""
 
     def __init__(
-        self, me: RankInfo, place: MeetingPoint | dist.Store, timeout: float, one_host: bool
+        self, me: RankInfo, place: Endpoint | dist.Store, timeout: float, one_host: bool
     ) -> None:
         self._me = me
-        self._meeting = place if isinstance(place, MeetingPoint) else None
-        self._where = f" ({self._meeting.origin})" if self._meeting else ""
+        self._endpoint = place if isinstance(place, Endpoint) else None
+        self._where = f" ({self._endpoint.origin})" if self._endpoint else ""
         self._finder = store.Finder(place, me.rank)
         self._timeout = timeout
         self._began = time.monotonic()
         self._deadline = self._began + timeout
-        self._one_host = one_host or bool(self._meeting and self._meeting.loopback)
+        self._one_host = one_host or bool(self._endpoint and self._endpoint.loopback)
         self._cleanup = ExitStack()
-        self._key = f"runtime_manager/{self._meeting.job if self._meeting else ''}/rendezvous"
-        self._leads = self._meeting.leads if self._meeting else me.rank == 0
-        self._serves = bool(self._meeting and self._meeting.serves)
+        self._key = f"runtime_manager/{self._endpoint.job if self._endpoint else ''}/rendezvous"
+        self._leads = self._endpoint.leads if self._endpoint else me.rank == 0
+        self._serves = bool(self._endpoint and self._endpoint.serves)
         self._links: dict[int, Link] = {}
         self._refusal: str | None = None
         self._listener: socket.socket | None = None
@@ -92,8 +92,8 @@ class RendezvousClient:
                 raise
 
     def _search(self) -> Membership:
-        if self._meeting and self._serves:
-            self._serve(self._meeting)
+        if self._endpoint and self._serves:
+            self._serve(self._endpoint)
         cutting = network.cutting_after(self._deadline + _GRACE, lambda: self._finder.port_in_use)
         self._cleanup.enter_context(cutting)
         while True:
@@ -116,9 +116,9 @@ class RendezvousClient:
                 raise self._not_found(left_out)
             time.sleep(min(0.002 + (now - self._began) / 10, 0.25))
 
-    def _serve(self, meeting: MeetingPoint) -> None:
+    def _serve(self, endpoint: Endpoint) -> None:
         try:
-            self._finder.look_only_at(store.serve(meeting))
+            self._finder.look_only_at(store.serve(endpoint))
         except OSError as error:
             advice = "Check MASTER_ADDR, and set MASTER_PORT to a free port above 1023."
             if error.errno == errno.EADDRINUSE:
@@ -128,7 +128,7 @@ class RendezvousClient:
                 )
             self._refusal = (
                 f"rank {self._me.rank} ({self._me.process}) cannot listen on port "
-                f"{meeting.ports[-1]}{self._where}: {os.strerror(error.errno or 0)}. {advice}"
+                f"{endpoint.ports[-1]}{self._where}: {os.strerror(error.errno or 0)}. {advice}"
             )
             # If a twin of this rank has the port, reporting to it lets every rank name the fault.
             self._leads = False
@@ -177,7 +177,7 @@ class RendezvousClient:
         address = store.address_of(found)
         bound = None
         # An adopted store listens everywhere, so "localhost" counts unless the launcher objects.
-        adopted_here = not self._meeting and address and network.is_loopback(address[0])
+        adopted_here = not self._endpoint and address and network.is_loopback(address[0])
         several_hosts = self._me.local_world_size not in (None, self._me.world_size)
         if self._one_host or (adopted_here and not several_hosts):
             bound, hosts = network.LOOPBACK, [network.LOOPBACK]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import ipaddress
 import os
 import socket
 import stat
@@ -13,7 +12,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-LOOPBACK = "127.0.0.1"
+from runtime_manager.cluster.endpoint import LOOPBACK as LOOPBACK
+from runtime_manager.cluster.endpoint import is_loopback as is_loopback
+
 _IFF_UP = 1
 _ADDRESS_BYTES = {socket.AF_INET: (4, 8), socket.AF_INET6: (8, 24)}  # Within a sockaddr.
 
@@ -27,14 +28,6 @@ class _InterfaceAddress(ctypes.Structure):
         ("flags", ctypes.c_uint),
         ("address", ctypes.c_void_p),
     )
-
-
-def is_loopback(host: str) -> bool:
-    """Whether `host` says loopback. A name that merely resolves to it here may not elsewhere."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def listen(host: str | None, port: int = 0) -> socket.socket:

@@ -13,7 +13,7 @@ from itertools import islice
 
 import torch.distributed as dist
 
-from runtime_manager.cluster import MeetingPoint
+from runtime_manager.cluster import Endpoint
 from runtime_manager.compat import torch_api
 from runtime_manager.errors import StartupError
 from runtime_manager.rendezvous import network
@@ -34,25 +34,25 @@ def stop_serving() -> None:
     _server = None
 
 
-def serve(meeting: MeetingPoint) -> tuple[str, int]:
+def serve(endpoint: Endpoint) -> tuple[str, int]:
     """Host the store on the first free port, and return this process's way to it."""
     global _server
-    host = next(iter(meeting.hosts))
+    host = next(iter(endpoint.hosts))
     bound = None
-    if meeting.loopback:
+    if endpoint.loopback:
         bound = host if network.is_loopback(host) and host != "localhost" else network.LOOPBACK
     own = bound or network.LOOPBACK
-    if _server and _server[0] == bound and _server[1].port in meeting.ports:
+    if _server and _server[0] == bound and _server[1].port in endpoint.ports:
         return own, _server[1].port
     _server = None
-    for port in meeting.ports:
+    for port in endpoint.ports:
         try:
             # Given only an address, TCPStore would listen on every interface.
             descriptor = network.listen(bound, port).detach()
         except OSError as error:
             if error.errno == errno.EADDRINUSE and _is_our_store(own, port):
                 descriptor = None  # The user's, from an earlier init_process_group: share it.
-            elif port == meeting.ports[-1]:
+            elif port == endpoint.ports[-1]:
                 raise
             else:
                 continue
@@ -120,7 +120,7 @@ def address_of(store: dist.Store) -> tuple[str, int] | None:
 class Finder:
     """Yields the stores that may be the job's. `problem` says why the likeliest was not reached."""
 
-    def __init__(self, place: MeetingPoint | dist.Store, rank: int) -> None:
+    def __init__(self, place: Endpoint | dist.Store, rank: int) -> None:
         self._place = place
         self._rank = rank
         self._only: tuple[str, int] | None = None
@@ -173,7 +173,7 @@ class Finder:
                     self.problem = ""
                 yield client
 
-    def _addresses(self, place: MeetingPoint) -> list[tuple[str, int]]:
+    def _addresses(self, place: Endpoint) -> list[tuple[str, int]]:
         if self._only:
             return [self._only]
         hosts = list(islice(place.hosts, 1))

@@ -83,10 +83,10 @@ def test_more_ranks_than_the_leader_has_children(run):
 
 def test_two_jobs_whose_first_choice_of_port_is_the_same(run):
     def rank():
-        from runtime_manager.cluster import meeting
+        from runtime_manager.cluster import endpoint
 
-        derive, shared = meeting._derive_ports, int(os.environ.pop("MASTER_PORT"))
-        meeting._derive_ports = lambda job: (shared, *derive(job))
+        derive, shared = endpoint._derive_ports, int(os.environ.pop("MASTER_PORT"))
+        endpoint._derive_ports = lambda job: (shared, *derive(job))
         with DistributedRuntime(start_timeout=60) as manager:
             return manager.all_gather_object(os.environ["_RUNTIME_MANAGER_LAUNCH"])
 

@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from runtime_manager.cli.doctor import diagnosis, examine
 from runtime_manager.cli.doctor.report import render
@@ -32,13 +31,9 @@ def run_doctor(nproc: int | None, *, as_json: bool) -> int:
             if not is_main:  # The main rank may be the one that is missing.
                 sys.stderr.write(render(report))
     if is_main:
-        _print(report, as_json)
+        sys.stdout.write(json.dumps(report, indent=2) + "\n" if as_json else render(report))
+        sys.stdout.flush()
     return 0 if report["ok"] else 1
-
-
-def _print(report: dict[str, Any], as_json: bool) -> None:
-    sys.stdout.write(json.dumps(report, indent=2) + "\n" if as_json else render(report))
-    sys.stdout.flush()
 
 
 @contextmanager

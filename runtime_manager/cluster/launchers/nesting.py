@@ -33,7 +33,7 @@ _VARIABLES = (
 
 
 def is_launcher_variable(name: str) -> bool:
-    """Whether identity or the meeting point can depend on this launcher's variable."""
+    """Whether identity or the endpoint can depend on this launcher's variable."""
     return name in _VARIABLES
 
 

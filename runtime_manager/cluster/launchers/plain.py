@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from runtime_manager.cluster.launchers.base import Environment, Launch
 
-LAUNCH_VARIABLE = "_RUNTIME_MANAGER_LAUNCH"
+_LAUNCH = "_RUNTIME_MANAGER_LAUNCH"
 
 VARIABLES = frozenset(
     {
         *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
-        *("NODE_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE", LAUNCH_VARIABLE),
+        *("NODE_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE", _LAUNCH),
         *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_USE_AGENT_STORE"),
         *("LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE", "PET_NNODES", "PET_NODE_RANK"),
     }
@@ -50,7 +50,7 @@ def read_torchrun(env: Environment) -> Launch | None:
 
 def read_launch(env: Environment) -> Launch | None:
     """Our own `launch`."""
-    job = env.text(LAUNCH_VARIABLE)
+    job = env.text(_LAUNCH)
     return replace(_identity(env, "launch"), job=job) if job and _has_identity(env) else None
 
 

@@ -14,7 +14,7 @@ from runtime_manager.cluster.resolution import is_whole_job
 from runtime_manager.config import RuntimeConfig, parse_variable
 from runtime_manager.errors import ConfigError
 
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 _TORCH_PORT = 29500
 # Below the kernel's ephemeral range, Kubernetes' node ports and torch's own defaults.
 _DERIVED_PORTS = range(20000, 29000)
@@ -22,7 +22,7 @@ _CANDIDATES = 8
 
 
 @dataclass(frozen=True)
-class MeetingPoint:
+class Endpoint:
     """Where the job's store is: in `file`, or on one of `ports` on one of `hosts`."""
 
     file: str | None
@@ -42,9 +42,9 @@ class MeetingPoint:
     """What gave the address, in words for errors and `describe`."""
 
 
-def meeting_point(
+def find_endpoint(
     config: RuntimeConfig, environ: Mapping[str, str], topology: Topology
-) -> MeetingPoint:
+) -> Endpoint:
     """Find where to meet. `config` is the effective one."""
     env = Environment(environ)
     launch = _own_launch(environ, topology)
@@ -57,7 +57,7 @@ def meeting_point(
     if method.startswith("file://"):
         path = method.removeprefix("file://")
         origin = f"init_method={method}"
-        return MeetingPoint(path, (), (), False, leads, topology.one_host, job, origin)
+        return Endpoint(path, (), (), False, leads, topology.one_host, job, origin)
     if method.startswith("tcp://"):
         url = urlsplit(method)
         host, port, origins = url.hostname, url.port, [f"init_method={method}"]
@@ -66,15 +66,15 @@ def meeting_point(
 
     # The agent holds its port on rank 0's host, by whatever name the user calls that host.
     agent = launch.agent_store and str(port) == env.text("MASTER_PORT")
-    loopback = topology.one_host or (host is not None and _is_loopback(host))
+    loopback = topology.one_host or (host is not None and is_loopback(host))
     if agent and topology.local_world_size not in (None, topology.world_size):
         loopback = False  # It listens everywhere, so only its own host need say "localhost".
     hosts: Iterable[str]
     if host is not None and (agent or not loopback):
         hosts = (host,)
     elif topology.one_host or host is not None:
-        literal = host is not None and host.lower() != "localhost" and _is_loopback(host)
-        hosts = (host if host and literal else _LOOPBACK,)
+        literal = host is not None and host.lower() != "localhost" and is_loopback(host)
+        hosts = (host if host and literal else LOOPBACK,)
         if topology.one_host and not literal:
             origins.append("loopback, as all ranks are on one host")
     else:
@@ -91,7 +91,7 @@ def meeting_point(
         ports = _derive_ports(job) if job else (_TORCH_PORT,)
         origins.append(f"a port derived from the job {job}" if job else "the default port")
     serves = leads and not agent
-    return MeetingPoint(None, hosts, ports, serves, leads, loopback, job, ", ".join(origins))
+    return Endpoint(None, hosts, ports, serves, leads, loopback, job, ", ".join(origins))
 
 
 def _own_launch(environ: Mapping[str, str], topology: Topology) -> Launch:
@@ -129,7 +129,8 @@ def _check_one_place(config: RuntimeConfig) -> None:
         )
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
+    """Whether `host` says loopback. A name that merely resolves to it here may not elsewhere."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from runtime_manager.cluster import Accelerators, meeting_point, resolve
+from runtime_manager.cluster import Accelerators, find_endpoint, resolve
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import ConfigError
 
@@ -15,7 +15,7 @@ TORCHRUN_0 = ENVS["torchrun_standalone"] | {"RANK": "0", "LOCAL_RANK": "0"}
 
 def point(environ, **fields):
     config = RuntimeConfig(**fields)
-    return meeting_point(config, environ, resolve(config, environ, None, Accelerators(None, 0)))
+    return find_endpoint(config, environ, resolve(config, environ, None, Accelerators(None, 0)))
 
 
 @pytest.mark.parametrize(
