@@ -27,7 +27,7 @@ def demo(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The test suite. Tests that lack their launcher skip, unless CI is set."""
+    """The test suite. Tests that lack their launcher or a compiler skip, unless CI is set."""
     install(session, extra="test")
     session.run(*SUITE, *session.posargs)
 
@@ -51,7 +51,7 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """The tests that need one CUDA device or more."""
+    """The tests on real GPUs. One is enough: ranks share it."""
     install(session, extra="test")
     check = "import torch; assert torch.cuda.device_count(), 'this torch sees no CUDA device'"
     session.run("python", "-c", check)

@@ -88,6 +88,7 @@ def runs_on(*devices):
     return decorate
 
 
+on_every_device = pytest.mark.usefixtures("device")
 on_accelerators = runs_on(SIM, GPU)
 on_simulator = runs_on(SIM)
 

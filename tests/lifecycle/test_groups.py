@@ -5,9 +5,11 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import ConfigError, DistributedRuntime, MismatchError, NotStartedError
+from tests.devices import on_every_device
 from tests.watchdog.faults import values
 
 
+@on_every_device
 @pytest.mark.distributed(world_size=3)
 def test_a_group_is_for_its_members(manager):
     group = manager.new_group([2, 0], name="ends")
@@ -20,15 +22,17 @@ def test_a_group_is_for_its_members(manager):
     assert list(group.ranks) == dist.get_process_group_ranks(group.process_group) == [0, 2]
     assert manager.group(group.process_group) is group
     assert group.broadcast(manager.rank, src=1) == 2
+    assert group.all_gather(manager.to_device(torch.tensor([manager.rank]))).tolist() == [0, 2]
     assert list(group.shard(range(3))) == [[0, 1], [2]][rank]
 
 
+@on_every_device
 @pytest.mark.distributed(world_size=[1, 2])
 def test_the_local_group_and_groups_of_torchs(manager):
     size = manager.world_size
     assert list(manager.local_group.ranks) == list(range(size))
     for group in (manager.local_group, *map(manager.group, (dist.new_group(), dist.group.WORLD))):
-        assert group.all_reduce(torch.ones(100_000)).eq(size).all()
+        assert group.all_reduce(torch.ones(100_000, device=manager.device)).eq(size).all()
 
 
 @pytest.mark.distributed(world_size=[1, 2])
@@ -54,8 +58,8 @@ def keeps_a_group():
         return manager.new_group([0, 1], name="all").all_reduce(1)
 
 
-def test_a_group_ends_with_its_run(ranks):
-    assert values(ranks.run(keeps_a_group, nproc=2, quick_exit=True)) == [2, 2]
+def test_a_group_ends_with_its_run(ranks, device):
+    assert values(ranks.run(device.wrap(keeps_a_group), nproc=2, quick_exit=True)) == [2, 2]
 
 
 @pytest.mark.distributed(world_size=2)

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from runtime_manager import DistributedRuntime
+
 
 class Block(nn.Module):
     def __init__(self):
@@ -52,8 +54,10 @@ def tensors(module):
 
 
 def assert_same(module, expected, **tolerance):
+    """`module` is on this rank's device, and has the values that `expected` has on the CPU."""
+    assert {tensor.device for tensor in tensors(module).values()} == {DistributedRuntime().device}
     whole = {
-        name: tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        name: (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).cpu()
         for name, tensor in tensors(module).items()
     }
     torch.testing.assert_close(whole, tensors(expected), **(tolerance or {"rtol": 0, "atol": 0}))

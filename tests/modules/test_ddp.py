@@ -8,6 +8,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 from runtime_manager import MismatchError, PlacementError
+from tests.devices import CPU, GPU, SIM, on_every_device, runs_on
 
 cpu = {"device": "cpu"}
 
@@ -30,22 +31,33 @@ def train(module, batches):
     optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
     for inputs in batches:
         optimizer.zero_grad()
-        module(inputs).square().mean().backward()
+        module(inputs.to(next(module.parameters()).device)).square().mean().backward()
         optimizer.step()
-    return list(module.parameters())
+    return [parameter.cpu() for parameter in module.parameters()]
 
 
-@pytest.mark.distributed(world_size=[1, 2, 3], config=cpu)
+@on_every_device
+@pytest.mark.distributed(world_size=[1, 2, 3])
 @pytest.mark.parametrize(
     "options",
     [{}, {"gradient_as_bucket_view": True, "bucket_cap_mb": 0.001}, {"static_graph": True}],
     ids=["plain", "views", "static"],
 )
 def test_training_matches_one_process(manager, options):
-    ddp = manager.wrap_ddp(model(manager.rank), **options)
+    ddp = manager.wrap_ddp(model(manager.rank).to(manager.device), **options)
     assert type(ddp) is DistributedDataParallel
     whole = [torch.cat([batch(r, step) for r in range(manager.world_size)]) for step in range(3)]
     mine = [batch(manager.rank, step) for step in range(3)]
+    torch.testing.assert_close(train(ddp, mine), train(model(), whole))
+
+
+@runs_on(CPU.on(hosts=2), SIM.on(hosts=2), GPU.on(hosts=2))
+@pytest.mark.distributed(world_size=4)
+def test_training_on_two_hosts_matches_one_process(manager):
+    ddp = manager.wrap_ddp(manager.place_module(model(manager.rank)))
+    whole = [torch.cat([batch(rank, step) for rank in range(4)]) for step in range(3)]
+    mine = [batch(manager.rank, step) for step in range(3)]
+    assert manager.num_nodes == 2
     torch.testing.assert_close(train(ddp, mine), train(model(), whole))
 
 
@@ -61,9 +73,10 @@ def test_the_users_hook_wins_even_after_a_step(manager):
         ddp.register_comm_hook(None, allreduce_hook)
 
 
-@pytest.mark.distributed(world_size=2, config=cpu)
+@on_every_device
+@pytest.mark.distributed(world_size=2)
 def test_a_copy_is_a_plain_ddp(manager):
-    ddp = manager.wrap_ddp(model())
+    ddp = manager.wrap_ddp(model().to(manager.device))
     for twin in (copy.deepcopy(ddp), pickle.loads(pickle.dumps(ddp))):
         calls = []
         twin.register_comm_hook(calls, noting_hook)
@@ -71,12 +84,13 @@ def test_a_copy_is_a_plain_ddp(manager):
         assert calls == [1]
 
 
-@pytest.mark.distributed(world_size=3, config=cpu)
+@on_every_device
+@pytest.mark.distributed(world_size=3)
 @pytest.mark.parametrize("divide", [True, False])
 def test_join_matches_plain_ddp(manager, divide):
     results = []
     for wrap in (manager.wrap_ddp, DistributedDataParallel):
-        ddp = wrap(model())
+        ddp = wrap(model().to(manager.device))
         with ddp.join(divide_by_initial_world_size=divide):
             results.append(train(ddp, [batch(manager.rank, s) for s in range(manager.rank * 2)]))
     torch.testing.assert_close(*results)
@@ -102,10 +116,11 @@ def test_sparse_and_unused_gradients_match_plain_ddp(manager, heads):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.distributed(world_size=3, config=cpu)
+@on_every_device
+@pytest.mark.distributed(world_size=3)
 def test_in_a_sub_group(manager):
     if group := manager.new_group([1, 2]):
-        ddp = manager.wrap_ddp(model(manager.rank), group=group)
+        ddp = manager.wrap_ddp(model(manager.rank).to(manager.device), group=group)
         expected = train(model(1), [torch.cat([batch(1), batch(2)])])
         torch.testing.assert_close(train(ddp, [batch(manager.rank)]), expected)
 

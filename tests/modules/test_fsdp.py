@@ -6,11 +6,13 @@ import pytest
 import torch
 from torch import nn
 
+from runtime_manager import DistributedRuntime
 from runtime_manager.errors import MismatchError, PlacementError
+from tests.devices import GPU, SIM, on_every_device, runs_on
 from tests.modules.models import Block, assert_same, build, copy_reference, in_double, tensors
 
 two_ranks = pytest.mark.distributed(world_size=2)
-BATCHES = torch.randint(11, (4, 12, 3), generator=torch.Generator().manual_seed(0))
+BATCHES = torch.randint(11, (4, 24, 3), generator=torch.Generator().manual_seed(0))
 CLOSE = {"rtol": 1e-9, "atol": 1e-9}
 MIB = 2**20
 
@@ -26,6 +28,10 @@ def train(model, optimizer, batches, share=lambda batch: batch):
         optimizer.zero_grad()
 
 
+def my_share(group):
+    return lambda batch: group.shard(batch).to(DistributedRuntime().device)
+
+
 def trained_alone(batches):
     model = in_double()
     train(model, adam(model), batches)
@@ -34,11 +40,12 @@ def trained_alone(batches):
 
 def assert_trains_like_one_process(manager, model):
     assert_same(model, in_double())
-    train(model, adam(model), BATCHES, manager.shard)
+    train(model, adam(model), BATCHES, my_share(manager))
     assert_same(model, trained_alone(BATCHES), **CLOSE)
     assert model.head.weight is model.embedding.weight and model.head.scale is model.scale
 
 
+@on_every_device
 @pytest.mark.distributed(world_size=[1, 2, 3])
 @pytest.mark.parametrize("blocks", [(), (Block, nn.Linear, nn.Embedding)], ids=["root", "nested"])
 def test_training_matches_one_process(manager, blocks):
@@ -53,16 +60,18 @@ def test_training_matches_one_process(manager, blocks):
     assert_trains_like_one_process(manager, model)
 
 
+@on_every_device
 @two_ranks
 @pytest.mark.parametrize("blocks", [(), (Block,)], ids=["root", "blocks"])
 def test_an_optimizer_made_after_an_evaluation_trains_the_shards(manager, blocks):
     model = manager.wrap_fsdp(in_double(meta=not manager.is_main), blocks=blocks)
     with torch.no_grad():
-        model(BATCHES[0])
-    train(model, adam(model), BATCHES, manager.shard)
+        model(manager.to_device(BATCHES[0]))
+    train(model, adam(model), BATCHES, my_share(manager))
     assert_same(model, trained_alone(BATCHES), **CLOSE)
 
 
+@on_every_device
 @pytest.mark.distributed(world_size=4)
 def test_a_two_dimensional_mesh(manager):
     mesh = manager.device_mesh(replicate=2, shard=2)
@@ -75,6 +84,16 @@ def test_a_two_dimensional_mesh(manager):
     assert_same(model, build(seed=manager.rank // 2 * 2 + 1))
 
 
+@runs_on(SIM.on(hosts=2), GPU.on(hosts=2))
+@pytest.mark.distributed(world_size=8)
+def test_sharding_within_each_of_two_hosts(manager):
+    mesh = manager.device_mesh(replicate=2, shard=4)
+    model = manager.wrap_fsdp(in_double(meta=not manager.is_main), blocks=[Block], mesh=mesh)
+    assert manager.group("shard").ranks == manager.local_group.ranks
+    assert_trains_like_one_process(manager, model)
+
+
+@on_every_device
 @two_ranks
 def test_real_ranks_get_the_sources_values_and_old_parameters_keep_theirs(manager):
     model = nn.Linear(1, 2, bias=False)
@@ -83,6 +102,7 @@ def test_real_ranks_get_the_sources_values_and_old_parameters_keep_theirs(manage
     assert old.tolist() == [[manager.rank + 1]] * 2
 
 
+@on_every_device
 @pytest.mark.distributed(world_size=[1, 2])
 def test_init(manager):
     model = build(meta=True)
@@ -157,6 +177,7 @@ def test_bad_arguments_leave_the_model_usable(manager):
             again(model)
 
 
+@on_every_device
 @pytest.mark.distributed(world_size=3)
 def test_a_checkpoint_of_two_ranks_resumes_on_three(manager, tmp_path):
     import torch.distributed.checkpoint as checkpoint
@@ -173,8 +194,10 @@ def test_a_checkpoint_of_two_ranks_resumes_on_three(manager, tmp_path):
 
     folder = manager.broadcast(str(tmp_path))
     if (pair := manager.new_group([0, 1])) is not None:
-        model, optimizer = start(mesh=DeviceMesh.from_group(pair.process_group, "cpu"))
-        train(model, optimizer, BATCHES[:2], pair.shard)
+        model, optimizer = start(
+            mesh=DeviceMesh.from_group(pair.process_group, manager.device.type)
+        )
+        train(model, optimizer, BATCHES[:2], my_share(pair))
         state = state_of(model, optimizer)
         checkpoint.save(state, checkpoint_id=folder, process_group=pair.process_group)
     manager.barrier()
@@ -185,7 +208,7 @@ def test_a_checkpoint_of_two_ranks_resumes_on_three(manager, tmp_path):
     set_state_dict(
         model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
-    train(model, optimizer, BATCHES[2:], manager.shard)
+    train(model, optimizer, BATCHES[2:], my_share(manager))
     assert_same(model, trained_alone(BATCHES), **CLOSE)
 
 

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from runtime_manager.errors import PlacementError
+from tests.devices import on_every_device
 from tests.modules.models import assert_same, build, copy_reference, tensors
 
 ranks = pytest.mark.distributed(world_size=[1, 2])
@@ -19,6 +20,7 @@ def reallocate(module):
     copy_reference(module.to_empty(device="cpu"))
 
 
+@on_every_device
 @ranks
 @pytest.mark.parametrize("init", [copy_reference, assign_reference, reallocate])
 def test_init_runs_on_the_source_before_the_cast(manager, init):
@@ -26,7 +28,7 @@ def test_init_runs_on_the_source_before_the_cast(manager, init):
     before = tensors(model)
     manager.place_module(model, init=init if manager.is_main else pytest.fail, dtype=torch.bfloat16)
     assert_same(model, build().bfloat16())
-    assert torch.equal(model.shift, build().shift)
+    assert torch.equal(model.shift.cpu(), build().shift)
     assert all(tensor is before[name] for name, tensor in tensors(model).items())
 
 
@@ -46,6 +48,7 @@ def test_torchs_own_initialisers_pass(manager):
     assert_same(model, build(make))
 
 
+@on_every_device
 @ranks
 def test_a_source_partly_on_meta_keeps_its_values(manager):
     model = build(seed=manager.rank)
@@ -84,6 +87,7 @@ def test_a_faulty_init_fails_on_all_ranks_and_leaves_them_on_meta(manager, messa
     assert model.head.weight is model.embedding.weight
 
 
+@on_every_device
 @pytest.mark.distributed(world_size=1)
 def test_partial_writes_are_caught_and_any_value_is_allowed(manager):
     def holder(dtype, size):

@@ -4,6 +4,7 @@ from torch import nn
 
 from runtime_manager.errors import ConfigError
 from runtime_manager.modules.mesh import mesh_shape
+from tests.devices import on_every_device
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,7 @@ def test_sizes_that_do_not(sizes, message):
         mesh_shape(sizes, 6)
 
 
+@on_every_device
 @pytest.mark.distributed(world_size=4)
 def test_tensor_and_data_parallelism_match_one_process(manager):
     from torch.distributed.tensor.parallel import (
@@ -59,10 +61,10 @@ def test_tensor_and_data_parallelism_match_one_process(manager):
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.5) for m in (model, alone)]
     for batch in inputs:
         alone(batch).square().mean().backward()
-        model(data.shard(batch)).square().mean().backward()
+        model(manager.to_device(data.shard(batch))).square().mean().backward()
         data.all_reduce([p.grad.to_local() for p in model.parameters()], "mean", inplace=True)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
     for ours, expected in zip(model.parameters(), alone.parameters(), strict=True):
-        torch.testing.assert_close(ours.full_tensor(), expected)
+        torch.testing.assert_close(ours.full_tensor().cpu(), expected)

@@ -3,13 +3,16 @@ import torch
 from torch import nn
 
 from runtime_manager.errors import MismatchError, PlacementError
+from tests.devices import GPU, on_every_device, runs_on
 from tests.modules.models import assert_same, build, tensors
 
 any_size = pytest.mark.distributed(world_size=[1, 2, 3])
 two_ranks = pytest.mark.distributed(world_size=2)
 TOKENS = torch.arange(11)
+ROUNDING = {"cpu": {}, "sim": {}, "cuda": {"rtol": 1e-5, "atol": 1e-5}}  # Against the CPU.
 
 
+@on_every_device
 @any_size
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_meta_ranks_get_the_sources_model(manager, dtype):
@@ -20,9 +23,9 @@ def test_meta_ranks_get_the_sources_model(manager, dtype):
 
     assert manager.place_module(model, src=src, dtype=dtype) is model
 
-    expected = build().to(dtype=dtype)
+    expected, tokens = build().to(dtype=dtype), manager.to_device(TOKENS)
     assert_same(model, expected)
-    assert torch.equal(model(TOKENS), expected(TOKENS))
+    assert torch.equal(model(tokens), expected.to(manager.device)(tokens))
     assert model.head.weight is model.embedding.weight and model.head.scale is model.scale
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     assert model.head.weight.no_decay and type(model.head.weight) is nn.Parameter
@@ -30,6 +33,7 @@ def test_meta_ranks_get_the_sources_model(manager, dtype):
     assert "scale" not in model.state_dict()
 
 
+@on_every_device
 @two_ranks
 def test_an_earlier_optimizer_trains_it_even_if_placed_in_inference_mode(manager):
     model, expected = build(meta=not manager.is_main), build()
@@ -37,11 +41,12 @@ def test_an_earlier_optimizer_trains_it_even_if_placed_in_inference_mode(manager
     with torch.inference_mode():
         manager.place_module(model)
     for module, optimizer in zip((model, expected), optimizers, strict=True):
-        module(TOKENS).square().mean().backward()
+        module(TOKENS.to(module.scale.device)).square().mean().backward()
         optimizer.step()
-    assert_same(model, expected)
+    assert_same(model, expected, **ROUNDING[manager.device.type])
 
 
+@on_every_device
 @any_size
 def test_without_meta_stages_may_differ(manager):
     def stage():
@@ -53,6 +58,7 @@ def test_without_meta_stages_may_differ(manager):
     assert model.head.scale is model.scale
 
 
+@on_every_device
 @pytest.mark.distributed(world_size=3)
 def test_one_meta_tensor_anywhere_fills_everything_and_grads_follow(manager):
     model = build(seed=manager.rank)
@@ -62,7 +68,7 @@ def test_one_meta_tensor_anywhere_fills_everything_and_grads_follow(manager):
         model.order = model.order.to("meta")
     manager.place_module(model, dtype=torch.float64)
     assert_same(model, build().double())
-    assert torch.equal(model.head.weight.grad, grad)
+    assert torch.equal(model.head.weight.grad.cpu(), grad)
 
 
 def channels_last():
@@ -80,6 +86,7 @@ def odd_buffers():
     return module
 
 
+@on_every_device
 @pytest.mark.distributed(world_size=3)
 @pytest.mark.parametrize("make", [channels_last, odd_buffers])
 def test_layouts(manager, make):
@@ -109,6 +116,7 @@ def test_modules_that_hold_references_to_their_weights(manager, make):
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, expected)))
 
 
+@on_every_device
 @two_ranks
 @pytest.mark.parametrize("dtype", [None, torch.float64])
 def test_ties_through_memory_are_kept(manager, dtype):
@@ -125,6 +133,7 @@ def test_ties_through_memory_are_kept(manager, dtype):
     assert torch.equal(model.row, model[0].weight[1])
 
 
+@on_every_device
 @two_ranks
 def test_neighbours_in_a_flat_buffer_are_not_ties(manager):
     model = build(meta=not manager.is_main)
@@ -134,6 +143,7 @@ def test_neighbours_in_a_flat_buffer_are_not_ties(manager):
     assert_same(manager.place_module(model), build())
 
 
+@on_every_device
 @two_ranks
 def test_plain_attributes_on_meta_are_filled_and_others_left(manager):
     model = nn.Module()
@@ -250,6 +260,7 @@ def test_ranks_must_agree_on_src_and_name(manager):
         manager.place_module(model, name=["actor", "critic"][manager.rank])
 
 
+@on_every_device
 @pytest.mark.distributed(world_size=3)
 def test_src_counts_within_the_group_and_errors_name_ranks_of_the_world(manager):
     group = manager.new_group([1, 2])
@@ -261,19 +272,20 @@ def test_src_counts_within_the_group_and_errors_name_ranks_of_the_world(manager)
         assert_same(manager.place_module(model, group=group, src=1), build())
 
 
+@on_every_device
 @any_size
 def test_broadcast_parameters(manager):
     src = manager.world_size - 1
-    model = build(seed=manager.rank)
+    model = build(seed=manager.rank).to(manager.device)
     manager.broadcast_parameters(model, src=src)
     assert_same(model, build(seed=src))
 
     for pick in (nn.Module.parameters, nn.Module.state_dict):
-        model = build(seed=manager.rank)
+        model = build(seed=manager.rank).to(manager.device)
         manager.broadcast_parameters(pick(model))
-        torch.testing.assert_close(list(model.parameters()), list(build().parameters()))
+        torch.testing.assert_close(list(model.cpu().parameters()), list(build().parameters()))
 
-    grid = torch.full((2, 2), manager.rank)
+    grid = torch.full((2, 2), manager.rank, device=manager.device)
     manager.broadcast_parameters(grid[:, 1], src=src)
     assert grid.tolist() == [[manager.rank, src]] * 2
     manager.broadcast_parameters([])
@@ -295,8 +307,7 @@ def test_broadcast_parameters_refuses_on_all_ranks(manager):
     assert tensor.tolist() == [manager.rank] * 2
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@runs_on(GPU)
 @pytest.mark.distributed(world_size=1)
 def test_a_recurrent_layer_goes_from_meta_to_the_gpu(manager):
     def make():
@@ -306,5 +317,5 @@ def test_a_recurrent_layer_goes_from_meta_to_the_gpu(manager):
     manager.place_module(
         model, device="cuda", init=lambda m: m.load_state_dict(expected.state_dict())
     )
-    assert_same(model, expected.cuda())
+    assert_same(model, expected)
     assert len({p.untyped_storage().data_ptr() for p in model.parameters()}) == 1

@@ -125,6 +125,9 @@ class Communicator:
                     f"{due} bytes of {kernel.signature}, and rank {peer} sent {len(data)} of "
                     f"{signature}"
                 )
+        if collective:
+            # A ring takes several steps, so a late rank cannot finish on what an aborted one sent.
+            self._data.all_gather(None)
         parts = [(out, _like(out, heard[peer][1])) for peer, out in kernel.receives.items()]
         if kernel.op and parts:
             total = functools.reduce(_COMBINE[kernel.op], [part for _, part in parts])

@@ -37,16 +37,14 @@ def touched_devices():
 
 @contextlib.contextmanager
 def busy_stream():
-    """Keep the stream from running what is queued in the block.
-
-    Collectives, copies and operators that write into an argument are queued. Any other operator
-    waits for the stream, which `host_syncs` does not count, so inside the block it never returns.
-    """
+    """Keep the stream from running what the block queues. A host synchronisation never returns."""
     released = threading.Event()
     load().push(released.wait)
+    load().set_held(True)
     try:
         yield
     finally:
+        load().set_held(False)
         released.set()
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +12,20 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from runtime_manager import DistributedRuntime
+from runtime_manager import CollectiveTimeoutError, DistributedRuntime, PeerError
+from tests.devices import CPU
 
 DEADLINE = 60.0
 LIMIT = 2.0  # Of the timeout that a case is about.
+SYMPTOMS = {
+    "raise": "ValueError: a bad batch",
+    "exit": "exited with status 3",
+    "hard_exit": "died",
+    "leave": "left early",
+    "kill": "killed",
+    "freeze": "no heartbeat",
+    "absent": "in await_file",
+}
 
 
 def concurrently(function, cases, at_once=5):
@@ -66,28 +77,32 @@ class Case:
     adopted: bool = False
     nproc: int = 3
     recorder: bool = True
+    hosts: int = 1
+    then: str = ""  # On an accelerator, where the rank waits: "item", "barrier" or "shutdown".
 
     def __str__(self):
         words = [self.fault, self.place, f"rank{self.victim}of{self.nproc}", self.transport]
+        words += [self.then] * bool(self.then) + [f"{self.hosts}hosts"] * (self.hosts > 1)
         return "-".join(words + ["adopted"] * self.adopted + ["blind"] * (not self.recorder))
 
 
 def prepare(manager, place, victim):
     """Return the call in which the ranks will wait."""
+    ones = torch.ones(100_000, device=manager.device)
     if place == "collective":
-        return lambda: manager.all_reduce(torch.ones(100_000))
+        return lambda: manager.all_reduce(ones)
     if place in ("subgroup", "fresh_subgroup"):
         # The last rank waits one step further off, for the ranks of the group.
         group = manager.new_group([victim, (victim + 1) % manager.world_size])
         if group and place == "subgroup":
-            group.all_reduce(torch.ones(100_000))
-        return lambda: (group and group.all_reduce(torch.ones(100_000)), manager.barrier())
+            group.all_reduce(ones)
+        return lambda: (group and group.all_reduce(ones), manager.barrier())
     if place in ("ddp", "fsdp"):
-        model = torch.nn.Linear(8, 8)
+        model = torch.nn.Linear(8, 8, device=manager.device)
         model = manager.wrap_ddp(model) if place == "ddp" else manager.wrap_fsdp(model)
 
         def step():
-            model(torch.ones(2, 8)).sum().backward()
+            model(ones[:16].view(2, 8)).sum().backward()
 
         step()
         step()  # DDP has rebuilt its buckets now, and next waits in backward.
@@ -117,7 +132,9 @@ def faulty_rank(case, release):
     if not case.recorder:
         os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     if case.adopted:
-        dist.init_process_group("gloo", timeout=timedelta(minutes=5))
+        if case.then:
+            torch.accelerator.set_device_index(DistributedRuntime().device.index)
+        dist.init_process_group("nccl" if case.then else "gloo", timeout=timedelta(minutes=5))
     limits = {"absent": {"timeout": LIMIT}, "freeze": {"heartbeat_timeout": LIMIT}}
     config = {"shared_memory": case.transport == "shared", **limits.get(case.fault, {})}
     with DistributedRuntime(config) as manager:
@@ -130,13 +147,22 @@ def faulty_rank(case, release):
         elif manager.rank == case.victim and not strike(case.fault, release):
             return
         wait()
+        if case.then == "item":
+            torch.ones((), device=manager.device).item()
+        elif case.then == "barrier":
+            manager.barrier()
 
 
-def run_case(ranks, case, folder):
+def run_case(ranks, case, folder, device=CPU):
     release = folder / str(case)
     others = [rank for rank in range(case.nproc) if rank != case.victim]
     with ranks.start(
-        faulty_rank, case, release, nproc=case.nproc, quick_exit=True, print_errors=False
+        device.on(hosts=case.hosts).wrap(faulty_rank),
+        case,
+        release,
+        nproc=case.nproc,
+        quick_exit=True,
+        print_errors=False,
     ) as job:
         if job.wait(DEADLINE, others):
             release.touch()
@@ -144,3 +170,20 @@ def run_case(ranks, case, folder):
         if not job.wait(DEADLINE / 4):
             job.collect_stacks()
         return job.finish()
+
+
+def assert_all_name_the_victim(outcomes, case):
+    others = list(outcomes)
+    victim = others.pop(case.victim)
+    kind = CollectiveTimeoutError if case.fault == "absent" else PeerError
+    assert_blamed(others, kind, case.victim, SYMPTOMS[case.fault])
+    for outcome in others:
+        assert f"host {socket.gethostname()}, pid {victim.pid}" in str(outcome.error)
+        if case.fault in ("raise", "exit"):
+            assert "in strike" in str(outcome.error)
+    codes = {"exit": 3, "hard_exit": 3, "leave": 0, "kill": -signal.SIGKILL}
+    if case.place != "recv":
+        assert victim.exit_code == codes.get(case.fault, 1), victim
+    assert not victim.unfinished
+    if case.fault == "raise":
+        assert type(victim.error) is ValueError

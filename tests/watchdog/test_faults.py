@@ -1,22 +1,9 @@
 """The fault matrix: each fault, on rank 0 and on another, wherever the others wait."""
 
-import signal
-import socket
-
 import pytest
 
-from runtime_manager import CollectiveTimeoutError, PeerError
-from tests.watchdog.faults import Case, assert_blamed, concurrently, run_case, selected
+from tests.watchdog.faults import Case, assert_all_name_the_victim, concurrently, run_case, selected
 
-SYMPTOMS = {
-    "raise": "ValueError: a bad batch",
-    "exit": "exited with status 3",
-    "hard_exit": "died",
-    "leave": "left early",
-    "kill": "killed",
-    "freeze": "no heartbeat",
-    "absent": "in await_file",
-}
 FAULTS = ("raise", "exit", "leave", "kill", "freeze", "absent")
 PLACES = ("collective", "subgroup", "ddp", "fsdp")
 
@@ -61,20 +48,9 @@ def jobs(request, ranks, tmp_path_factory):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_rank_names_the_victim_and_ends(jobs, case):
-    others = jobs[case].result()
-    victim = others.pop(case.victim)
-    kind = CollectiveTimeoutError if case.fault == "absent" else PeerError
-    assert_blamed(others, kind, case.victim, SYMPTOMS[case.fault])
-    for outcome in others:
-        assert f"host {socket.gethostname()}, pid {victim.pid}" in str(outcome.error)
-        if case.fault in ("raise", "exit"):
-            assert "in strike" in str(outcome.error)
-        if case.place == "fsdp" or (case.place, case.transport) == ("ddp", "torch"):
+    outcomes = jobs[case].result()
+    assert_all_name_the_victim(outcomes, case)
+    if case.place == "fsdp" or (case.place, case.transport) == ("ddp", "torch"):
+        for outcome in outcomes[: case.victim] + outcomes[case.victim + 1 :]:
             cause = outcome.traceback.rpartition("direct cause")[0]
             assert "\nRuntimeError: " in cause, outcome.traceback
-    codes = {"exit": 3, "hard_exit": 3, "leave": 0, "kill": -signal.SIGKILL}
-    if case.place != "recv":
-        assert victim.exit_code == codes.get(case.fault, 1), victim
-    assert not victim.unfinished
-    if case.fault == "raise":
-        assert type(victim.error) is ValueError

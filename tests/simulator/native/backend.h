@@ -11,7 +11,6 @@
 
 namespace sim {
 
-using Tensors = std::vector<Tensor>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 // Runs a Python function on another thread. So, as when NCCL blocks, the caller's stack shows no

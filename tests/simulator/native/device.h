@@ -11,18 +11,25 @@
 namespace sim {
 
 using at::Tensor;
+using Tensors = std::vector<Tensor>;
 
-// Device memory is host memory behind an address whose use by the host is a SIGSEGV.
+// Device memory is host memory, with a bit set in its address so that the host's use is a SIGSEGV.
+constexpr uintptr_t kHiddenBit = 1ULL << 62;
+
+inline void release_host_storage(void* context) { delete static_cast<c10::Storage*>(context); }
+
 inline c10::DataPtr hide(c10::Storage host) {
   touched_devices |= 1ULL << current_device;
-  auto address = host.nbytes() ? reinterpret_cast<uintptr_t>(host.data()) | 1ULL << 62 : 0;
-  auto release = [](void* held) { delete static_cast<c10::Storage*>(held); };
-  return {reinterpret_cast<void*>(address), new c10::Storage(std::move(host)), release,
-          {kDeviceType, current_device}};
+  auto address = host.nbytes() ? reinterpret_cast<uintptr_t>(host.data()) | kHiddenBit : 0;
+  return {reinterpret_cast<void*>(address), new c10::Storage(std::move(host)),
+          release_host_storage, {kDeviceType, current_device}};
 }
 
-inline c10::Storage& host_storage(const c10::Storage& storage) {
-  return *static_cast<c10::Storage*>(storage.data_ptr().get_context());
+inline c10::Storage host_storage(const c10::Storage& storage) {
+  if (auto* host = storage.data_ptr().cast_context<c10::Storage>(release_host_storage)) return *host;
+  // It was made from a bare address, as when a storage is pickled.
+  auto address = reinterpret_cast<uintptr_t>(storage.data()) & ~kHiddenBit;
+  return {{}, storage.nbytes(), c10::DataPtr(reinterpret_cast<void*>(address), c10::kCPU)};
 }
 
 struct Allocator : c10::Allocator {

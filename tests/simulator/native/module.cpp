@@ -17,6 +17,7 @@ PYBIND11_MODULE(_simulator, module) {
   module.def("touched_devices", [] { return touched_devices.load(); });
   module.def("on_host", on_host);
   module.def("push", push_python);
+  module.def("set_held", [](bool held) { stream_is_held = held; });
   module.def("ticket", [] { return stream.ticket(); });
   module.def("wait", [](uint64_t ticket) { stream.wait(ticket); });
 

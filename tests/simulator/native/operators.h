@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_as_complex_native.h>
@@ -86,25 +87,61 @@ inline void follow_resize(const Tensor& tensor, const Tensor& host) {
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides());
 }
 
+inline Stack run_on_host(const c10::OperatorHandle& op, Stack arguments) {
+  at::AutoDispatchBelowADInplaceOrView below_autograd;
+  op.callBoxed(arguments);
+  return arguments;
+}
+
+// Queues any operator, by learning the sizes of its results from its meta kernel. That is slow,
+// so it is kept for when waiting would never end. Returns the results as the host sees them.
+inline Stack queue_by_sizes(const c10::OperatorHandle& op, const Stack& given) {
+  HostCall call(op.schema(), given);
+  auto blank = [](const Tensor& like, c10::Device device) {
+    if (!like.defined()) return like;
+    return at::empty_strided(like.sizes(), like.strides(), like.options().device(device));
+  };
+  Stack meta;
+  for (const auto& argument : call.arguments) {
+    auto to_meta = [&](const Tensor& tensor) { return blank(tensor, c10::kMeta); };
+    meta.push_back(argument.isDevice() ? c10::Device(c10::kMeta) : map_tensors(argument, to_meta));
+  }
+  Stack results;
+  Tensors promised;
+  for (const auto& sized : run_on_host(op, meta)) {
+    results.push_back(map_tensors(sized, [&](const Tensor& tensor) {
+      return promised.emplace_back(blank(tensor, c10::kCPU));
+    }));
+  }
+  for (auto i : call.written) given[i].toTensor().resize_(meta[i].toTensor().sizes());
+  stream.push([op, promised, arguments = HostCall(op.schema(), given).arguments] {
+    c10::InferenceMode without_autograd;
+    auto next = promised.begin();
+    for (const auto& result : run_on_host(op, arguments)) {
+      map_tensors(result, [&](const Tensor& tensor) {
+        if (auto target = *next++; target.defined()) target.copy_(tensor);
+        return tensor;
+      });
+    }
+  });
+  return results;
+}
+
 inline void fallback(const c10::OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   auto given = torch::jit::pop(*stack, schema.arguments().size());
   HostCall call(schema, given);
   c10::OptionalDeviceGuard guard(call.device);
-  auto run = [op, arguments = call.arguments] {
-    at::AutoDispatchBelowADInplaceOrView below_autograd;
-    auto results = arguments;
-    op.callBoxed(results);
-    return results;
-  };
 
   Stack results;
   bool synchronizes = needs_result(op, given);
   if (!synchronizes && !stream.idle() && can_queue(op, call)) {
-    stream.push(run);
+    stream.push([op, arguments = call.arguments] { run_on_host(op, arguments); });
+  } else if (!synchronizes && stream_is_held) {
+    results = queue_by_sizes(op, given);
   } else {
     synchronizes ? stream.synchronize(stream.ticket()) : stream.wait(stream.ticket());
-    results = run();
+    results = run_on_host(op, call.arguments);
     for (auto i : call.written) follow_resize(given[i].toTensor(), call.arguments[i].toTensor());
   }
   for (size_t i = 0, next = 0; i < schema.returns().size(); ++i) {

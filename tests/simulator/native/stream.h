@@ -19,6 +19,7 @@ constexpr int kFatalExitCode = 70;
 inline thread_local c10::DeviceIndex current_device = 0;
 inline std::atomic<int> device_count{1};
 inline std::atomic<int> host_syncs{0};
+inline std::atomic<bool> stream_is_held{false};
 inline std::atomic<uint64_t> touched_devices{0};  // One bit for each device.
 
 // Runs tasks in order on a thread of its own. A ticket is the number of tasks queued so far.
