@@ -5,10 +5,12 @@ import io
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from runtime_manager import DistributedRuntime
 from runtime_manager.cli import main
@@ -61,21 +63,24 @@ def test_the_command_starts_its_own_ranks_on_the_simulator(cpu_loss):
 
 def die_while_saving(out):
     """The peer dies after the last step, with a collective on the weights still to run."""
-    state_dict = torch.optim.AdamW.state_dict
+    should_stop, optimizers = DistributedRuntime.should_stop, []
 
-    def with_a_last_collective(optimizer):
-        if os.environ["RANK"] == "1":
+    def with_a_last_collective(manager):
+        stopping = should_stop(manager)
+        if manager.rank == 1:
+            time.sleep(0.3)
             die()
-        weight = optimizer.param_groups[0]["params"][0].detach()
+        weight = optimizers[0].param_groups[0]["params"][0].detach()
         torch.distributed.broadcast(weight.fill_(torch.nan), src=1)
-        return state_dict(optimizer)
+        return stopping
 
-    torch.optim.AdamW.state_dict = with_a_last_collective
+    register_optimizer_step_post_hook(lambda optimizer, *_: optimizers.append(optimizer))
+    DistributedRuntime.should_stop = with_a_last_collective
     return main(["demo", "--steps", "1", "--out", str(out)])
 
 
 @on_simulator
 def test_no_checkpoint_holds_what_an_aborted_collective_left(ranks, device, tmp_path):
     survivor, _ = run(ranks, device, die_while_saving, tmp_path)
-    assert (survivor.value, survivor.unfinished) == (1, False)
     assert list(tmp_path.iterdir()) == []
+    assert (survivor.value, survivor.unfinished) == (1, False)

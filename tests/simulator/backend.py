@@ -118,13 +118,15 @@ class ProcessGroupNCCL(load().Backend):
                 "Attempt to perform collective on tensor not on device passed to init_process_group"
             )
         torch.empty(0, device=torch.device("sim", index))  # NCCL makes a context there.
-        parent = self._options.split_from
-        if parent is not None and not pair and index in parent._communicators:
-            parent._communicators[index].split()
         rank, size = (pair.index(self.rank()), 2) if pair else (self.rank(), self.size())
-        if not pair:
+        parent = self._options.split_from
+        if pair:
+            unique_id = self._share_unique_id(str(pair), rank)
+        elif parent is not None and index in parent._communicators:
+            unique_id = parent._communicators[index].split(self._options.split_color)
+        else:
             self._unique_ids += 1
-        unique_id = self._share_unique_id(str(pair or self._unique_ids), rank)
+            unique_id = self._share_unique_id(str(self._unique_ids), rank)
         communicator = Communicator(unique_id, rank, size, index, self._options.group_name)
         with self._mutex:
             self._communicators[pair or index] = communicator
@@ -144,7 +146,11 @@ class ProcessGroupNCCL(load().Backend):
 
     def on_nocolor_split(self, device):
         """performNocolorSplit, which a rank calls for a group that it is not in."""
-        return self._communicators[device.index].split
+
+        def split():
+            self._communicators[device.index].split(color=None)
+
+        return split
 
     def on_split(self, store, ranks, name):
         """split."""
@@ -157,7 +163,7 @@ class ProcessGroupNCCL(load().Backend):
             # empty vector (pytorch pull request 192109).
             raise SystemError("SIGSEGV in ProcessGroupNCCL::split")
         options = self.Options()
-        options.split_from, options.group_name = self, name
+        options.split_from, options.split_color, options.group_name = self, ranks[0], name
         options.global_ranks_in_group = [members[rank] for rank in ranks] if members else ranks
         child = ProcessGroupNCCL(store, ranks.index(self.rank()), len(ranks), options)
         connect = child.on_connect(device)

@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import uuid
 from typing import NamedTuple
 
 import torch
@@ -60,13 +61,17 @@ class Communicator:
         load().push(functools.partial(self._run, kernels, finish, collective))
         self._last_ticket = load().ticket()
 
-    def split(self):
-        """ncclCommSplit blocks until every rank of the parent has called it."""
+    def split(self, color):
+        """Return the unique id of those with this color.
+
+        ncclCommSplit blocks until every rank of the parent has called it, and uses no store.
+        """
         self.check()
         try:
-            self._bootstrap.all_gather("split")
+            offers = self._bootstrap.all_gather((color, uuid.uuid4().hex))
         except Aborted:
             raise dist.DistBackendError("NCCL communicator was aborted in a split. ") from None
+        return next(unique_id for theirs, unique_id in offers if theirs == color)
 
     def capture_in_graph(self):
         """Act as if a CUDA graph that is never freed held one of the collectives."""

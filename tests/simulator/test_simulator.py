@@ -162,6 +162,22 @@ def test_calls_that_differ_end_the_process(ranks, capfd):
     assert "calls differ" in capfd.readouterr().err
 
 
+def split_after_a_group_of_some():
+    rank = int(os.environ["RANK"])
+    torch.sim.set_device(rank)
+    dist.init_process_group("nccl", device_id=torch.device("sim", rank))
+    dist.new_group([0, 1])
+    column = dist.split_group(split_ranks=[[0, 2], [1, 3]])
+    dist.all_reduce(x := torch.tensor(rank, device="sim"), group=column)
+    return x.item(), [connection.size for connection in simulator.connections()]
+
+
+@on_simulator
+def test_with_a_device_id_every_group_is_split_off_at_once(ranks):
+    found = values(run(ranks, split_after_a_group_of_some, nproc=4))
+    assert found == [(2, [4, 2, 2]), (4, [4, 2, 2]), (2, [4, 2]), (4, [4, 2])]
+
+
 def share_a_device(nccl_version):
     rank, device = init(index=0)
     os.environ.update(gpu_sharing_variables(rank, nccl_version) if nccl_version else {})
