@@ -19,7 +19,9 @@ from typing_extensions import Self
 
 from runtime_manager import logs, precision, seeding
 from runtime_manager.cluster import collective_device
-from runtime_manager.comm import Channel, Collectives, Group, find_flag
+from runtime_manager.comm import Collectives, Communicator, Group, Signature
+from runtime_manager.comm.backends.shm.segment import missing_kernel
+from runtime_manager.comm.ops.flags import any_equals
 from runtime_manager.compat.torch_api import eager_only
 from runtime_manager.config import RuntimeConfig, merge
 from runtime_manager.errors import ConfigError, NotStartedError
@@ -38,6 +40,7 @@ _GroupLike = Group | dist.ProcessGroup | str | None
 _DeviceLike = torch.device | str | int | None
 _Hook = TypeVar("_Hook", bound=Hook)
 
+_SHOULD_STOP = Signature("should_stop()")
 _DESCRIBED = (
     *("rank", "world_size", "local_rank", "local_world_size", "node_rank", "num_nodes"),
     *("backend", "device", "collective_device", "launcher"),
@@ -91,10 +94,10 @@ class DistributedRuntime(Collectives):
     def _set_state(self, state: State) -> None:
         self._state = state
         # So that a collective of a running job reads one attribute.
-        self._channel = state.groups.channel if isinstance(state, Session) else None
+        self._comm = state.groups.comm if isinstance(state, Session) else None
 
-    def _open_channel(self) -> Channel:
-        return self._state.groups.channel
+    def _idle_comm(self) -> Communicator:
+        return self._state.groups.comm
 
     def _position(self) -> tuple[int, int]:
         return self.rank, self.world_size
@@ -267,11 +270,12 @@ class DistributedRuntime(Collectives):
                 filter(None, (topology.sources.get(name), topology.origins.get(name)))
             )
             rows.append((name, f"{value}  ({': '.join(why)})" if why else value))
-        wiring = self._state.groups.wiring if self.is_running else None
-        if wiring is not None:
-            rows.append(("transport", wiring.summary))
+        if isinstance(self._state, Session) and self._state.connections:
+            transport = self._state.connections.summary
         else:
-            rows.append(("transport", "chosen at start" if topology.world_size > 1 else "local"))
+            transport = "chosen at start" if topology.world_size > 1 else "local"
+            transport += f" ({problem})" if (problem := missing_kernel()) else ""
+        rows.append(("transport", transport))
         changed = self.config.model_dump(mode="json", exclude_defaults=True)
         rows.append(("config", ", ".join(f"{k}={v}" for k, v in changed.items()) or "defaults"))
         rows += [("hint", hint) for hint in topology.hints]
@@ -304,13 +308,15 @@ class DistributedRuntime(Collectives):
         """Make a group of some ranks. All ranks call it, with the same arguments.
 
         Args:
-            ranks: The members, by their ranks in the job.
+            ranks: The members, by their ranks in the job. The group orders them, and warns if
+                that changes their order.
             name: A name by which `group` finds it later, and errors call it.
 
         Returns:
             The group, or None on a rank outside it.
         """
-        return self._state.groups.new_group(ranks, name)
+        groups = self._state.groups
+        return groups.comm.run("new_group", groups.new_group, ranks, name)
 
     def group(self, which: str | dist.ProcessGroup) -> Group | None:
         """The group of that name, mesh dimension or ProcessGroup; None outside a named group."""
@@ -318,7 +324,8 @@ class DistributedRuntime(Collectives):
 
     def device_mesh(self, **sizes: int) -> DeviceMesh:
         """A mesh over all ranks, as in `device_mesh(dp=-1, tp=2)`. All ranks call it."""
-        return self._state.groups.device_mesh(sizes)
+        groups = self._state.groups
+        return groups.comm.run("device_mesh", groups.device_mesh, sizes, True)
 
     def _member_of(self, group: _GroupLike) -> Group:
         groups = self._state.groups
@@ -359,8 +366,8 @@ class DistributedRuntime(Collectives):
             PlacementError: The ranks cannot be given the same weights.
         """
         return placement.place_module(
+            self._member_of(group),
             module,
-            group=self._member_of(group),
             default_device=self.device,
             dtype=dtype,
             device=device,
@@ -375,9 +382,20 @@ class DistributedRuntime(Collectives):
         *,
         src: int = 0,
         group: _GroupLike = None,
+        key: object = None,
     ) -> None:
-        """Overwrite a module's parameters and buffers, a tensor, or several, with `src`'s."""
-        placement.broadcast_parameters(target, group=self._member_of(group), src=src)
+        """Overwrite a module's parameters and buffers, a tensor, or several, with `src`'s.
+
+        Args:
+            target: What to overwrite. All ranks of the group pass the same names and shapes.
+            src: The rank, within the group, whose values the others get.
+            group: The ranks that take part, by default all.
+            key: A label that must agree across ranks, and appears in errors.
+
+        Raises:
+            MismatchError: The ranks' tensors differ in name, shape, dtype or ties.
+        """
+        placement.broadcast_parameters(self._member_of(group), target, src=src, key=key)
 
     def wrap_ddp(
         self, module: nn.Module, *, group: _GroupLike = None, **kwargs: Any
@@ -385,7 +403,7 @@ class DistributedRuntime(Collectives):
         """torch's DistributedDataParallel, with one rank too. `kwargs` go to it."""
         if group is None:
             group = kwargs.pop("process_group", None)
-        return ddp.wrap_ddp(module, self._member_of(group), **kwargs)
+        return ddp.wrap_ddp(self._member_of(group), module, kwargs)
 
     def wrap_fsdp(
         self,
@@ -411,16 +429,16 @@ class DistributedRuntime(Collectives):
         """
         groups = self._state.groups
         if mesh is None:
-            mesh = groups.device_mesh({"fsdp": -1}, named=False)
+            mesh = groups.comm.run("wrap_fsdp", groups.device_mesh, {"fsdp": -1}, False)
         return fsdp.wrap_fsdp(
+            groups.of_mesh(mesh),
             module,
-            group=groups.of_mesh(mesh),
             mesh=mesh,
             device=self.device,
             blocks=blocks,
             src=src,
             init=init,
-            **kwargs,
+            options=kwargs,
         )
 
     def unwrap(self, module: nn.Module) -> nn.Module:
@@ -507,8 +525,10 @@ class DistributedRuntime(Collectives):
     @eager_only
     def should_stop(self, *, key: object = None) -> bool:
         """Collective: whether any rank has had one of `stop_signals`, or called `request_stop`."""
-        channel = self._channel or self._open_channel()
-        return find_flag(channel, "should_stop", key, self._life.stop.requested)
+        comm = self._comm or self._idle_comm()
+        return comm.run(
+            "should_stop", any_equals, key, _SHOULD_STOP, self._life.stop.requested, True
+        )
 
     def worker_init_fn(self, worker_id: int) -> None:
         """For a DataLoader: shield its workers from `stop_signals`.

@@ -1,4 +1,4 @@
-"""Pins the public names and signatures. Lines may be added to the file; none may change."""
+"""Pins the public names and signatures. Names and optional keywords may be added, and no more."""
 
 import inspect
 import pickle

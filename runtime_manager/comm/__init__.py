@@ -1,25 +1,7 @@
-"""Checked collectives. A call flows one way: flatten, describe, agree, move, rebuild."""
+"""Checked collectives: `Group` has the methods, `Communicator` the protocol, `ops` the rest."""
 
-from runtime_manager.comm.calls import signature
-from runtime_manager.comm.channel import Channel
-from runtime_manager.comm.group import (
-    Collectives,
-    Group,
-    channel_of,
-    compare,
-    find_flag,
-    overwrite,
-)
-from runtime_manager.comm.reducing import reduce_value
+from runtime_manager.comm.communicator import Communicator
+from runtime_manager.comm.group import Collectives, Group, communicator_of
+from runtime_manager.comm.signature import Signature
 
-__all__ = [
-    "Channel",
-    "Collectives",
-    "Group",
-    "channel_of",
-    "compare",
-    "find_flag",
-    "overwrite",
-    "reduce_value",
-    "signature",
-]
+__all__ = ["Collectives", "Communicator", "Group", "Signature", "communicator_of"]

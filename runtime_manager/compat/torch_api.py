@@ -18,8 +18,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d as c10d
+from torch.utils import _python_dispatch
 
 from runtime_manager.environ import variables
 
@@ -33,6 +35,18 @@ _LOST_CONNECTION = re.compile(
     r"gloo/transport|pair closure|(closed|reset) by (remote )?peer|communicator was aborted"
 )
 _UNUSED_TAG = 0x7FFFFFFF
+
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_is_tracing = getattr(torch._C, "_is_tracing", bool)  # TorchScript is being removed.
+
+# Methods of a ProcessGroup whose one output or input is the ranks' parts end to end.
+all_gather_flat, reduce_scatter_flat = (
+    getattr(dist.ProcessGroup, new, None) or getattr(dist.ProcessGroup, old)
+    for new, old in [
+        ("all_gather_single", "_allgather_base"),
+        ("reduce_scatter_single", "_reduce_scatter_base"),
+    ]
+)
 
 
 # Compiler, autograd, DDP and DataLoader
@@ -53,15 +67,36 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the present backward pass has run all its nodes."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def may_be_intercepted() -> bool:
+    """A quick test that is true wherever `is_transformed` or `active_tracer` could be."""
+    return (
+        _python_dispatch._is_in_torch_dispatch_mode
+        or forward_ad._current_level >= 0
+        or _are_transforms_active()
+        or _is_tracing()
+    )
+
+
+def active_tracer() -> str | None:
+    """The name of what records or fakes this thread's tensor operations, if anything does."""
+    if _is_tracing():
+        return "torch.jit.trace"
+    keys = torch._C._TorchDispatchModeKey
+    if torch._C._get_dispatch_mode(keys.PROXY) or _get_dispatch_mode_pre_dispatch(keys.PROXY):
+        return "make_fx or torch.export"
+    return "FakeTensorMode" if torch._C._get_dispatch_mode(keys.FAKE) else None
 
 
 def is_transformed(tensor: Tensor) -> bool:
     """Whether the tensor has a forward-mode tangent, or is inside a transform of `torch.func`."""
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return True
-    return in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def ddp_averages_active_ranks(ddp: nn.Module) -> bool:
@@ -72,6 +107,10 @@ def ddp_averages_active_ranks(ddp: nn.Module) -> bool:
 def ddp_reduces_in_python(ddp: nn.Module) -> bool:
     """Whether compiled autograd reduces the gradients, which calls hooks another way."""
     return bool(getattr(ddp, "_use_python_reducer", False))
+
+
+def ddp_has_hook(ddp: Any) -> bool:
+    return "comm_hook" in ddp._get_ddp_logging_data()
 
 
 def ignored_by_ddp(module: nn.Module) -> set[str]:
@@ -176,6 +215,13 @@ def collectives_issued(group: dist.ProcessGroup) -> dict[str, int]:
         with contextlib.suppress(RuntimeError):  # A backend that does not count.
             counts[backend.name()] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
+
+
+def collective_counter(group: dist.ProcessGroup, device: torch.device) -> Callable[[], int]:
+    """Counts the collectives issued for `device`, and is always 0 if its backend does not."""
+    backend: Any = group._get_backend(device)
+    counts = backend.name() in collectives_issued(group)
+    return cast(Callable[[], int], backend._get_sequence_number_for_group) if counts else int
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
@@ -348,3 +394,18 @@ def is_dtensor(tensor: Tensor) -> bool:
     """Recognise a DTensor without the cost of importing its package."""
     package = sys.modules.get("torch.distributed.tensor")
     return package is not None and isinstance(tensor, package.DTensor)
+
+
+def is_sharded(tensor: Any) -> bool:
+    """Whether this is a DTensor or ShardedTensor whose ranks hold different data."""
+    if is_dtensor(tensor):
+        pairs = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+        return any(size > 1 and not placement.is_replicate() for placement, size in pairs)
+    package = sys.modules.get("torch.distributed._shard.sharded_tensor")
+    return package is not None and isinstance(tensor, package.ShardedTensor)
+
+
+def is_pending(tensor: Tensor) -> bool:
+    """Whether this is the output of a functional collective, whose data may be yet to come."""
+    package = sys.modules.get("torch.distributed._functional_collectives")
+    return package is not None and isinstance(tensor, package.AsyncCollectiveTensor)

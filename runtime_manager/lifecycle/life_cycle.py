@@ -190,7 +190,7 @@ class LifeCycle:
             else:
                 raised = session.unheard_failure()
                 self.error = raised or session.failure()
-        session.groups.begin_closing()
+        session.groups.communicators.begin_closing()
         for hook in self._shutdown_hooks[::-1]:
             try:
                 hook(self._manager)

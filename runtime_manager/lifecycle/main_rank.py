@@ -7,9 +7,9 @@ import math
 import os
 import socket
 from collections.abc import Callable, Iterator
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
-from runtime_manager.comm import signature
+from runtime_manager.comm import Communicator, Signature
 from runtime_manager.errors import DistributedRuntimeError, PeerError
 from runtime_manager.lifecycle.groups import Groups
 from runtime_manager.rendezvous import RankInfo
@@ -18,22 +18,25 @@ from runtime_manager.watchdog import failure
 _T = TypeVar("_T")
 
 
+class _Outcome(NamedTuple):
+    failure: str | None
+
+
 @contextlib.contextmanager
 def main_first(groups: Groups, local: bool, method: str = "main_first") -> Iterator[None]:
-    if groups.absent is not None:
+    if groups.communicators.absent is not None:
         yield
         return
-    topology, channel = groups.topology, groups.channel
+    topology, comm = groups.topology, groups.comm
     firsts = {node[0] for node in topology.nodes or [[0]]} if local else {0}
-    with channel:
-        channel.agree(signature(method, None, "local=True" if local else ""))
+    comm.run(method, Communicator.exchange, Signature(f"{method}({'local=True' if local else ''})"))
     if topology.rank not in firsts:
         _hand_over(groups, method, None)
-        with groups.without(firsts):
+        with groups.communicators.without(firsts):
             yield
         return
     try:
-        with groups.without(set(channel.ranks) - firsts):
+        with groups.communicators.without(set(comm.ranks) - firsts):
             yield
     except BaseException as error:
         me = RankInfo(topology.rank, topology.world_size, socket.gethostname(), os.getpid())
@@ -43,18 +46,20 @@ def main_first(groups: Groups, local: bool, method: str = "main_first") -> Itera
     _hand_over(groups, method, None)
 
 
-def _hand_over(groups: Groups, method: str, failure: str | None) -> None:
-    channel = groups.channel
-    with channel:
+def _hand_over(groups: Groups, method: str, failed: str | None) -> None:
+    def wait(comm: Communicator) -> list[_Outcome]:
         # Only heartbeats can tell a long download from a dead rank.
-        channel.timeout = math.inf if groups.config.watchdog else None
-        failures = channel.tell(signature(method, None, "the wait for the main rank"), failure)
-    if ranks := [rank for rank, text in enumerate(failures) if text]:
-        raise PeerError(failures[ranks[0]], ranks)
+        timeout = math.inf if groups.config.watchdog else None
+        signature = Signature(f"{method}(the wait for the main rank)")
+        return comm.exchange(signature, None, _Outcome(failed), timeout=timeout)
+
+    outcomes = groups.comm.run(method, wait)
+    if failures := {rank: text for rank, (text,) in enumerate(outcomes) if text}:
+        raise PeerError(failures[min(failures)], failures)
 
 
 def run_on_main(groups: Groups, function: Callable[[], _T]) -> _T:
-    if groups.absent is not None:
+    if groups.communicators.absent is not None:
         return function()
     is_main = groups.topology.rank == 0
     with main_first(groups, False, "run_on_main"):

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ from runtime_manager.cluster import (
     locate,
     nccl,
 )
-from runtime_manager.comm import signature
+from runtime_manager.comm import Communicator
 from runtime_manager.compat import torch_api
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import (
@@ -34,19 +35,24 @@ from runtime_manager.errors import (
     StartupError,
 )
 from runtime_manager.lifecycle import children, connecting, environment, signals
+from runtime_manager.lifecycle.communicators import Communicators
+from runtime_manager.lifecycle.connections import START, Connections
 from runtime_manager.lifecycle.default_group import (
     DefaultGroup,
     first_collective,
     torch_timeout,
     usable_backend,
 )
-from runtime_manager.lifecycle.groups import Groups
-from runtime_manager.lifecycle.wiring import Wiring
+from runtime_manager.lifecycle.groups import Groups, settings_for
 from runtime_manager.rendezvous import Membership, RankInfo, rendezvous
 from runtime_manager.rendezvous.client import leaving_nothing
 from runtime_manager.rendezvous.network import LOOPBACK
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import Waits, Watchdog, failure
+
+
+class _Gpu(NamedTuple):
+    identity: str
 
 
 class Session:
@@ -68,6 +74,7 @@ class Session:
         self._default = default
         self._stop = stop
         self._adopted = default.snapshot() is not None
+        self._has_spoken = False  # Of its own failure or its end, to the peers.
         self._check_before_rendezvous()
         with leaving_nothing(), ExitStack() as process, ExitStack() as members:
             membership = self._rendezvous()
@@ -78,7 +85,7 @@ class Session:
                 me = membership.infos[topology.rank]
                 sharers = sum((i.host, i.cores) == (me.host, me.cores) for i in membership.infos)
                 process.enter_context(environment.process_settings(config, topology, sharers))
-                self.groups = self._make_groups(members, membership, sharers)
+                self.groups, self.connections = self._connect(members, membership, sharers)
             members.callback(self._cut_if_failed)
             assert topology.device is not None
             self.collective_device = collective_device(topology.backend, topology.device)
@@ -98,21 +105,20 @@ class Session:
 
     def fail(self, error: BaseException) -> None:
         """Tell the peers. From here on, every collective raises."""
+        self._has_spoken = True
         self._watchdog.report(failure.raised(self._watchdog.me, error))
 
     def failure(self) -> DistributedRuntimeError | None:
         return self._watchdog.failure.error() if self._watchdog.failure else None
 
     def unheard_failure(self) -> DistributedRuntimeError | None:
-        """Another rank's failure that no call has raised yet. It must not pass for success."""
+        """The job's failure, if no call has raised it yet. It must not pass for success."""
         found = self._watchdog.failure
-        if (
-            found is None
-            or self._watchdog.abort_token.delivered
-            or self.topology.rank in found.ranks
-        ):
+        if found is None or self._watchdog.abort_token.delivered:
             return None
-        return found.error()
+        # A rank that was late or frozen may since have read what an aborted kernel left unwritten.
+        innocent = self._has_spoken or self.topology.device_type == "cpu"
+        return None if self.topology.rank in found.ranks and innocent else found.error()
 
     def await_device(self) -> None:
         """NCCL only queues its work, so a rank has not succeeded until its device is idle."""
@@ -123,6 +129,7 @@ class Session:
     def finish(self) -> DistributedRuntimeError | None:
         """Wait for the device, and for every rank to finish. Return a failure that came instead."""
         self.await_device()
+        self._has_spoken = True
         self._watchdog.finish()
         return self.unheard_failure()
 
@@ -133,7 +140,7 @@ class Session:
 
     def detach_after_fork(self) -> None:
         """In a forked child: let go of the run, and touch nothing that the parent uses."""
-        self.groups.refuse_all(partial(children.refusal, self.topology.rank))
+        self.groups.communicators.refuse_all(partial(children.refusal, self.topology.rank))
         signals.stop_waking(self._watchdog.wakeup_fd)
         self._stop.restore_handlers()
         self._watchdog.drop_sockets()
@@ -218,58 +225,56 @@ class Session:
         ]
         return locate(self.topology, os.environ, members, environment.visible_accelerators())
 
-    def _make_groups(self, stack: ExitStack, membership: Membership, sharers: int) -> Groups:
+    def _connect(
+        self, stack: ExitStack, membership: Membership, sharers: int
+    ) -> tuple[Groups, Connections | None]:
         config, topology, infos = self.config, self.topology, membership.infos
         one_address = len({info.address for info in infos}) == 1
-        groups = Groups(
-            topology,
-            config,
-            self._default,
-            self._waits,
-            self._watchdog.abort_token,
-            self._on_channel_failure if topology.world_size > 1 else None,
-            LOOPBACK if one_address else infos[topology.rank].address,
-        )
-        stack.callback(groups.close)
+        address = LOOPBACK if one_address else infos[topology.rank].address
         if config.env_defaults and not one_address:  # The user's own gloo groups must connect too.
-            stack.enter_context(groups.gloo_settings())
+            stack.enter_context(settings_for(address))
+        waits, abort_token = self._waits, self._watchdog.abort_token
+        connections = fail_job = None
         if topology.world_size > 1:
-            self._connect(groups, membership, crowded=sharers > len(environment.usable_cores()))
-        elif topology.launcher != "none":
-            groups.process_group()
-        return groups
-
-    def _connect(self, groups: Groups, membership: Membership, crowded: bool) -> None:
-        config, topology = self.config, self.topology
-        assert topology.nodes is not None and topology.device is not None
-        wiring = groups.wiring = Wiring(
-            topology.rank,
-            topology.nodes,
-            membership.store,
-            torch_timeout(max(config.timeout, config.start_timeout)),
-            groups.gloo_settings,
-            self._waits,
-            self._watchdog.abort_token,
-            crowded,
+            timeout = torch_timeout(max(config.timeout, config.start_timeout))
+            oversubscribed = sharers > len(environment.usable_cores())
+            settings, fail_job = partial(settings_for, address), self._fail_job
+            connections = Connections(
+                topology, membership.store, timeout, settings, waits, abort_token, oversubscribed
+            )
+        comms = Communicators(
+            topology, config.check_collectives, waits, abort_token, fail_job, connections
         )
-        channel = groups.channel
-        with channel:
-            channel.call = signature("start")
-            channel.timeout = config.start_timeout.total_seconds()
-            wiring.connect_world(channel, config.shared_memory)
-            if backend_for(topology.backend, topology.device_type) == "nccl":
-                gpu = environment.gpu_identity(topology.device)
-                nccl.check_own_gpus(channel.tell(signature("start"), gpu))
-            if not self._adopted:
-                with groups.gloo_settings():
-                    prefixed = dist.PrefixStore("torch", membership.store)
-                    self._default.make(topology, prefixed, config.timeout, self._connect_default)
-                self._waits.own_all_groups()
-                if has_device_backend(topology):
-                    self._connect_default(partial(first_collective, topology.device))
-            self._waits.time_group(groups.process_group())
-            channel.agree(signature("start"))  # No rank goes on while another is connecting.
-        groups.add_local_group()
+        stack.callback(comms.close)
+        if connections is not None:
+            start = comms.add("start", tuple(range(topology.world_size)), "", None)
+            seconds = config.start_timeout.total_seconds()
+            start.run("start", connections.share_memory, config.shared_memory, seconds)
+            start.run("start", self._connect_torch, membership.store, address, seconds)
+        groups = Groups(comms, config, self._default, address)
+        stack.callback(groups.close)
+        if connections is None and topology.launcher != "none":
+            groups.process_group()
+        return groups, connections
+
+    def _connect_torch(
+        self, comm: Communicator, store: dist.Store, address: str, timeout: float
+    ) -> None:
+        topology = self.topology
+        assert topology.device is not None
+        on_nccl = backend_for(topology.backend, topology.device_type) == "nccl"
+        gpu = _Gpu(environment.gpu_identity(topology.device) if on_nccl else "")
+        nccl.check_own_gpus([g.identity for g in comm.exchange(START, None, gpu, timeout=timeout)])
+        if not self._adopted:
+            with settings_for(address):
+                prefixed = dist.PrefixStore("torch", store)
+                self._default.make(topology, prefixed, self.config.timeout, self._connect_default)
+            self._waits.own_all_groups()
+            if has_device_backend(topology):
+                self._connect_default(partial(first_collective, topology.device))
+        assert dist.group.WORLD is not None
+        self._waits.time_group(dist.group.WORLD)
+        comm.exchange(START, timeout=timeout)  # No rank goes on while another is connecting.
 
     def _connect_default(self, step: Callable[[], None]) -> None:
         assert self.topology.device is not None
@@ -277,7 +282,7 @@ class Session:
         undo = (lambda: None) if dist.is_initialized() else dist.destroy_process_group
         connecting.connect(on_device, self._waits, self._watchdog.abort_token, undo)
 
-    def _on_channel_failure(self, error: BaseException) -> None:
+    def _fail_job(self, error: BaseException) -> None:
         if (ours := self.explain(error)) is not None:
             raise ours from error
         if torch_api.is_communication_error(error):

@@ -16,6 +16,7 @@ from runtime_manager.compat.cpython import RAW_ENVIRON
 from runtime_manager.config import RuntimeConfig, effective_config
 from runtime_manager.errors import NotStartedError
 from runtime_manager.lifecycle import children
+from runtime_manager.lifecycle.communicators import Communicators
 from runtime_manager.lifecycle.default_group import DefaultGroup
 from runtime_manager.lifecycle.environment import visible_accelerators
 from runtime_manager.lifecycle.groups import Groups
@@ -62,7 +63,7 @@ class Idle:
                 "Call manager.start() first, or work inside `with DistributedRuntime():`."
             )
         if groups is None or groups.topology != topology:
-            groups = Groups(topology, self.config, self._default)
+            groups = Groups(Communicators(topology, checked=True), self.config, self._default)
         self._hooks.install()
         self._groups, self._checked_for = groups, dict(RAW_ENVIRON)
         return groups

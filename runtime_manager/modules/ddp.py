@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,56 +13,72 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runtime_manager.comm import Channel, Group, channel_of, reduce_value
+from runtime_manager.comm import Communicator, Signature, gradients
+from runtime_manager.comm.communicator import EVERY_RANK
+from runtime_manager.comm.ops.all_reduce import all_reduce
+from runtime_manager.comm.signature import Origin
 from runtime_manager.compat import torch_api
 from runtime_manager.errors import CollectiveTimeoutError, PeerError, PlacementError
+from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.modules.inventory import registered
-from runtime_manager.modules.together import Call
 
 _Hook = Callable[[Any, dist.GradBucket], "torch.futures.Future[Tensor]"]
 
 
-def wrap_ddp(module: nn.Module, group: Group, **kwargs: Any) -> DistributedDataParallel:
-    call = Call(group, "wrap_ddp")
-    with call.step():
-        if not isinstance(module, nn.Module):
-            raise TypeError(f"module must be an nn.Module, not a {type(module).__name__}.")
-        if "process_group" in kwargs:
-            raise TypeError("pass the process group as group=.")
-        entries = registered(module)
-        for entry in entries:
-            if entry.tensor.is_meta:
-                raise PlacementError(f"{entry.name!r} is on meta. Call place_module first.")
-        # DDP pairs tensors by position, and checks neither buffers nor order.
-        ignored = torch_api.ignored_by_ddp(module)
-        layout = {
-            entry.name: f"{entry.tensor.dtype} {list(entry.tensor.shape)} at position {position}, "
-            f"requires_grad={entry.tensor.requires_grad}"
-            for position, entry in enumerate(e for e in entries if ignored.isdisjoint(e.names))
-        }
-    call.require_same_tensors(layout, 0)
+_routers: dict[Communicator, list[_GradientRouter]] = {}  # Of each model wrapped in this run.
+_BACKWARD = Signature("backward()")
 
+
+@collective
+def wrap_ddp(
+    call: ModuleCall, module: nn.Module, kwargs: dict[str, Any]
+) -> DistributedDataParallel:
+    call.require_same_tensors(_check_module(module, kwargs), 0)
     devices = {parameter.device for parameter in module.parameters()}
     on_cpu = all(device.type == "cpu" for device in devices)
     if len(devices) == 1 and not on_cpu:
         kwargs.setdefault("device_ids", list(devices))
     if "device_mesh" not in kwargs:
-        kwargs["process_group"] = group.process_group
+        kwargs["process_group"] = call.group.process_group
+    comm = call.comm
+    comm.confirm()  # The constructor communicates, so an error in it cannot wait for an exchange.
     ddp = DistributedDataParallel(module, **kwargs)
-    channel = channel_of(group)
+
     plain = kwargs.keys().isdisjoint(("device_mesh", "mixed_precision"))
-    # With unused parameters, ranks reach a bucket at different points of backward. A hook that
-    # waits there could deadlock with the model's own collectives, and gloo's does not wait.
-    in_step = not (ddp.find_unused_parameters or ddp.static_graph)
-    if (
-        on_cpu
-        and plain
-        and in_step
-        and channel.in_shared_memory
-        and not torch_api.ddp_reduces_in_python(ddp)
-    ):
-        _GradientRouter(ddp, channel)
+    if comm.size > 1 and plain and not torch_api.ddp_reduces_in_python(ddp):
+        # With unused parameters, ranks reach a bucket at different points of backward. A hook that
+        # waits there could deadlock with the model's own collectives, and torch's does not wait.
+        in_step = not (ddp.find_unused_parameters or ddp.static_graph)
+        if comm not in _routers:
+            comm.on_close(functools.partial(_routers.pop, comm))
+        routers = _routers.setdefault(comm, [])
+        routers.append(_GradientRouter(ddp, comm, len(routers) + 1, on_cpu and in_step))
+        for router in routers if len(routers) > 1 or routers[0].in_shared_memory else ():
+            router.install()
     return ddp
+
+
+def _check_module(module: object, kwargs: dict[str, Any]) -> dict[str, str]:
+    """Refuse what DDP would, and describe what must agree: it pairs tensors by position alone."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be an nn.Module, not a {type(module).__name__}.")
+    if "process_group" in kwargs:
+        raise TypeError("pass the process group as group=.")
+    inspect.signature(DistributedDataParallel).bind(module, **kwargs)
+    ignored, entries = torch_api.ignored_by_ddp(module), registered(module)
+    for entry in entries:
+        if entry.tensor.is_meta:
+            raise PlacementError(f"{entry.name!r} is on meta. Call place_module first.")
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise PlacementError(
+            "DistributedDataParallel is not needed when a module doesn't have any parameter that "
+            "requires a gradient. Use the module as it is."
+        )
+    return {
+        entry.name: f"{entry.tensor.dtype} {list(entry.tensor.shape)} at position {position}, "
+        f"requires_grad={entry.tensor.requires_grad}"
+        for position, entry in enumerate(e for e in entries if ignored.isdisjoint(e.names))
+    }
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -76,14 +93,26 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 class _GradientRouter:
-    """Takes DDP's only place for a communication hook, and gives it up to a hook of the user's."""
+    """Takes DDP's only place for a communication hook, and gives it up to a hook of the user's.
 
-    def __init__(self, ddp: DistributedDataParallel, channel: Channel) -> None:
+    It sends CPU gradients through shared memory. Where a group has several models, it also checks
+    that all ranks reduce the same one: torch pairs buckets by order, and would mix their gradients.
+    """
+
+    def __init__(
+        self, ddp: DistributedDataParallel, comm: Communicator, number: int, may_wait: bool
+    ) -> None:
+        self.in_shared_memory = may_wait and comm.in_shared_memory
         self._ddp = weakref.ref(ddp)
-        self._channel = channel
+        self._comm = comm
+        self._origin = Origin(f"DDP's gradient all-reduce of model {number}")
         self._user: tuple[_Hook, Any] | None = None
-        ddp.register_comm_hook(self, _route)
-        ddp.register_comm_hook = self  # type: ignore[method-assign]
+
+    def install(self) -> None:
+        """Does nothing if the model has a hook already, this one or the user's."""
+        if (ddp := self._ddp()) is not None and not torch_api.ddp_has_hook(ddp):
+            ddp.register_comm_hook(self, _route)
+            ddp.register_comm_hook = self  # type: ignore[method-assign]
 
     def __call__(self, state: Any, hook: _Hook) -> None:
         if self._user is not None:
@@ -97,24 +126,44 @@ class _GradientRouter:
         return functools.partial, (_register_with_torch, self._ddp())
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        if self._user is not None:
-            return self._user[0](self._user[1], bucket)
-        ddp, gradients = self._ddp(), bucket.buffer()
+        ddp, buffer = self._ddp(), bucket.buffer()
         assert ddp is not None
-        if gradients.is_sparse or not self._channel.in_shared_memory:
-            work = ddp.process_group.allreduce([gradients / ddp.process_group.size()])
-            return work.get_future().then(lambda done: done.value()[0])
-        weight = None
-        if torch_api.ddp_averages_active_ranks(ddp):
-            weight = float(torch_api.in_backward())  # A rank that has joined only shadows it.
+        by_active = torch_api.ddp_averages_active_ranks(ddp)
+        # A model may outlive the run, on a process group that the runtime only adopted.
+        running = self._comm in _routers
+        if (
+            running
+            and (by_active or self.in_shared_memory)
+            and self._user is None
+            and not buffer.is_sparse
+        ):
+            # A rank that has joined only shadows the backward.
+            weight = float(torch_api.in_backward()) if by_active else None
+            arguments = buffer.detach(), "mean", weight, True, EVERY_RANK, gradients.of_all_reduce
+            self._run(bucket.index(), all_reduce, *arguments)
+            done: torch.futures.Future[Tensor] = torch.futures.Future()
+            done.set_result(buffer)
+            return done
+        if self._user is not None:
+            future = self._user[0](self._user[1], bucket)
+        else:
+            work = ddp.process_group.allreduce([buffer.div_(ddp.process_group.size())])
+            future = work.get_future().then(lambda done: done.value()[0])
+        if running and len(_routers[self._comm]) > 1 and bucket.is_last():
+            # At the end of backward, the one point that all ranks reach in the same order.
+            check = functools.partial(self._run, bucket.index(), _check_model)
+            torch_api.after_backward(check) if torch_api.in_backward() else check()
+        return future
+
+    def _run(self, index: int, operation: Callable[..., object], *args: object) -> None:
         try:
-            method = "DDP's gradient all-reduce"
-            reduce_value(self._channel, method, None, gradients.detach(), "mean", weight, True)
+            self._comm.run(self._origin.text, operation, self._origin, *args)
         except (PeerError, CollectiveTimeoutError) as error:
-            raise error from RuntimeError(f"DDP could not reduce bucket {bucket.index()}")
-        done: torch.futures.Future[Tensor] = torch.futures.Future()
-        done.set_result(gradients)
-        return done
+            raise error from RuntimeError(f"DDP could not reduce bucket {index}")
+
+
+def _check_model(comm: Communicator, origin: Origin) -> None:
+    comm.exchange(_BACKWARD, origin)
 
 
 def _register_with_torch(ddp: DistributedDataParallel, state: Any, hook: _Hook) -> None:

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from runtime_manager.comm import Group, overwrite
-from runtime_manager.comm.backends.buffers import buckets, padded
+from runtime_manager.comm.buckets import runs
 from runtime_manager.compat.torch_api import convert_tensors, is_dtensor
 from runtime_manager.errors import PlacementError
+from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.modules.inventory import (
     Entry,
     describe,
@@ -27,8 +27,7 @@ from runtime_manager.modules.inventory import (
     put_back,
 )
 from runtime_manager.modules.memory import lend, relocate
-from runtime_manager.modules.source import Source, report_on
-from runtime_manager.modules.together import Call
+from runtime_manager.modules.source import Source
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -37,63 +36,56 @@ if TYPE_CHECKING:
 _Module = TypeVar("_Module", bound=nn.Module)
 
 _BUCKET_BYTES = 8 * 2**20
+_ALIGNMENT = 16  # The widest element, complex128.
 
 
+@collective
 def wrap_fsdp(
+    call: ModuleCall,
     module: _Module,
     *,
-    group: Group,
     mesh: DeviceMesh,
     device: torch.device,
-    blocks: type[nn.Module] | Iterable[type[nn.Module]] = (),
-    src: int = 0,
-    init: Callable[[_Module], object] | None = None,
-    **kwargs: Any,
+    blocks: type[nn.Module] | Iterable[type[nn.Module]],
+    src: int,
+    init: Callable[[_Module], object] | None,
+    options: dict[str, Any],
 ) -> _Module:
     """Apply `fully_shard` to each submodule of a class in `blocks`, then to `module`."""
-    call = Call(group, "wrap_fsdp")
     if mesh.device_type == "cpu":
         device = torch.device("cpu")
-    with call.step() as reports:
-        reports.mine = report_on(module, group, src, init)
-        classes = _check_blocks(blocks, module)
-        kwargs = _check_options(kwargs)
-    source = Source.agree(call, reports.by_rank)
+    source = Source.agree(call, module, src, init)
+    classes, kwargs = _check_blocks(blocks, module), _check_options(options)
     ignored = kwargs.get("ignored_params") or set()
 
     def is_sharded(entry: Entry) -> bool:
         return entry.kind == "parameter" and entry.tensor not in ignored
 
-    with call.step() as reports:
-        entries = source.tensors(module, init)
-        _refuse_unshardable(module, entries, is_sharded)
-        reports.mine = _describe_arguments(mesh, classes, kwargs)
-    call.require_same("the arguments", reports.by_rank)
+    entries = source.tensors(module, init)
+    _refuse_unshardable(module, entries, is_sharded)
+    call.require_same("the arguments", call.all_gather(_describe_arguments(mesh, classes, kwargs)))
     call.require_same_tensors(describe(entries), source.rank)
     call.require_same_tensors(_describe_layout(filter(is_sharded, entries)), source.rank)
 
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
-        with call.step():
-            entries = source.fill(module, entries, init, undo)
+        entries = source.fill(module, entries, init, undo)
+        call.all_gather(None)  # torch shards a module only once, so none may begin if init failed.
         sharded = [entry for entry in entries if is_sharded(entry)]
         whole = sorted((e for e in entries if not is_sharded(e)), key=lambda entry: entry.name)
         undo.callback(put_back, module, sharded)
-        with call.step():
-            relocate(whole, lambda e: (source.device_for(e, device), e.tensor.dtype), undo)
-            _shard_empty(module, _units(module, classes, sharded), sharded, mesh, device, kwargs)
-            sizes = [padded(entry.tensor.nbytes) for entry in sharded]
-            capacity = max([min(sum(sizes), _BUCKET_BYTES), *sizes])
-            buffer = torch.empty(capacity, dtype=torch.uint8, device=device)
+        relocate(whole, lambda e: (source.device_for(e, device), e.tensor.dtype), undo)
+        _shard_empty(module, _units(module, classes, sharded), sharded, mesh, device, kwargs)
+        sizes = [_padded(entry.tensor.nbytes) for entry in sharded]
+        capacity = max([min(sum(sizes), _BUCKET_BYTES), *sizes])
+        buffer = torch.empty(capacity, dtype=torch.uint8, device=device)
 
-        overwrite(group, [entry.tensor for entry in whole], src=source.rank, key=call.title)
-        for run in buckets(sizes, capacity):
-            bucket = sharded[run.start : run.stop]
-            values = _carve(buffer, bucket)
-            if group.rank == source.rank:
-                for entry, value in zip(bucket, values, strict=True):
-                    value.copy_(entry.tensor)
-            overwrite(group, values, src=source.rank, key=call.title)
-            for entry, value in zip(bucket, values, strict=True):
+        call.overwrite([entry.tensor for entry in whole], source.rank)
+        for run in runs(sizes, capacity):
+            values = _carve(buffer, sharded[run])
+            for entry, value in zip(sharded[run], values, strict=True) if source.is_here else ():
+                value.copy_(entry.tensor)
+            call.overwrite(values, source.rank)
+            for entry, value in zip(sharded[run], values, strict=True):
                 _keep_shard(cast("DTensor", module.get_parameter(entry.name)), value)
         undo.pop_all()
     if kwargs.get("reshard_after_forward") is None:
@@ -230,13 +222,17 @@ def _shard_empty(
     )
 
 
+def _padded(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
 def _carve(buffer: Tensor, bucket: list[Entry]) -> list[Tensor]:
     """Return views of `buffer` with the dtypes and shapes of the bucket's tensors."""
     views, start = [], 0
     for entry in bucket:
         tensor = entry.tensor
         views.append(buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape))
-        start += padded(tensor.nbytes)
+        start += _padded(tensor.nbytes)
     return views
 
 

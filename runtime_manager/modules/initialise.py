@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from runtime_manager.errors import CollectiveTimeoutError, MismatchError, PeerError, PlacementError
+from runtime_manager.modules.agreement import list_names
 from runtime_manager.modules.inventory import Entry, describe, put_back, registered, survey
 from runtime_manager.modules.memory import relocate
-from runtime_manager.modules.together import list_names
 
 Init = Callable[[Any], object]
 

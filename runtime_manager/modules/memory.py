@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from runtime_manager.comm.backends.buffers import is_expanded
+from runtime_manager.comm.tensors import is_expanded
 from runtime_manager.compat.torch_api import swap_contents
 from runtime_manager.modules.inventory import Entry, extent, overlapping
 

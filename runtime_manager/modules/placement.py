@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from runtime_manager.comm import Group, overwrite
 from runtime_manager.errors import MismatchError, PlacementError
+from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.modules.inventory import (
     Entry,
     describe,
@@ -19,16 +19,16 @@ from runtime_manager.modules.inventory import (
     registered,
 )
 from runtime_manager.modules.memory import relocate
-from runtime_manager.modules.source import Source, check_src, report_on
-from runtime_manager.modules.together import Call
+from runtime_manager.modules.source import Source
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
+@collective
 def place_module(
+    call: ModuleCall,
     module: _Module,
     *,
-    group: Group,
     default_device: torch.device,
     dtype: torch.dtype | None = None,
     device: torch.device | str | int | None = None,
@@ -37,34 +37,22 @@ def place_module(
     name: str | None = None,
 ) -> _Module:
     """Move and cast `module`; if any rank has a meta tensor, fill all ranks' tensors from `src`."""
-    call = Call(group, "place_module", name)
-    with call.step() as reports:
-        _check_dtype(dtype)
-        target = default_device if device is None else _check_device(device, default_device)
-        reports.mine = report_on(module, group, src, init)
-    source = Source.agree(call, reports.by_rank)
+    _check_dtype(dtype)
+    target = default_device if device is None else _check_device(device, default_device)
+    source = Source.agree(call, module, src, init)
 
     # Tensors made in inference mode could never be trained.
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
         if not source.any_meta:
-            with call.step():
-                _move(module, target, dtype)
+            _move(module, target, dtype)
             return module
-
-        with call.step() as reports:
-            entries = source.tensors(module, init)
-            reports.mine = f"name={name!r}"
-        call.require_same("name", reports.by_rank)
+        entries = source.tensors(module, init)
+        call.require_same("name", call.all_gather(f"name={name!r}"))
         call.require_same_tensors(describe(entries, dtype), source.rank)
-
-        with ExitStack() as undo:
-            with call.step():
-                entries = source.fill(module, entries, init, undo)
-                relocate(
-                    entries, lambda e: (source.device_for(e, target), e.dtype_after(dtype)), undo
-                )
-            overwrite(group, _in_name_order(entries), src=source.rank, key=call.title)
-            undo.pop_all()
+        entries = source.fill(module, entries, init, undo)
+        relocate(entries, lambda e: (source.device_for(e, target), e.dtype_after(dtype)), undo)
+        call.overwrite(_in_name_order(entries), source.rank)
+        undo.pop_all()
 
     for submodule in module.modules():
         if isinstance(submodule, nn.RNNBase):
@@ -72,23 +60,22 @@ def place_module(
     return module
 
 
+@collective
 def broadcast_parameters(
-    target: nn.Module | Tensor | Iterable[Tensor], *, group: Group, src: int = 0
+    call: ModuleCall, target: nn.Module | Tensor | Iterable[Tensor], *, src: int, key: object
 ) -> None:
     """Overwrite a module's parameters and buffers, a tensor, or several, with `src`'s."""
-    call = Call(group, "broadcast_parameters")
-    with call.step() as reports:
-        reports.mine = f"src={check_src(src, group)}"
-        entries = _entries_of(target)
-        refuse_unfillable(entries)
-        for entry in entries:
-            if entry.tensor.is_meta:
-                raise PlacementError(
-                    f"{entry.name!r} is on meta, and has no memory to overwrite. Use place_module."
-                )
-    call.require_same("src", reports.by_rank)
+    src = call.comm.require_rank("src", src)
+    entries = _entries_of(target)
+    refuse_unfillable(entries)
+    for entry in entries:
+        if entry.tensor.is_meta:
+            raise PlacementError(
+                f"{entry.name!r} is on meta, and has no memory to overwrite. Use place_module."
+            )
+    call.require_same("src", call.all_gather(f"src={src}"))
     call.require_same_tensors(describe(entries), src, MismatchError)
-    overwrite(group, _in_name_order(entries), src=int(src), key=call.title)
+    call.overwrite(_in_name_order(entries), src)
 
 
 def _in_name_order(entries: list[Entry]) -> list[Tensor]:

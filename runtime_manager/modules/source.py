@@ -2,71 +2,61 @@
 
 from __future__ import annotations
 
-import numbers
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from runtime_manager.comm import Group
 from runtime_manager.compat.torch_api import is_scripted
 from runtime_manager.errors import PlacementError
+from runtime_manager.modules.agreement import ModuleCall, list_names
 from runtime_manager.modules.initialise import Init, initialise
 from runtime_manager.modules.inventory import Entry, refuse_unfillable, refuse_unplaceable, survey
-from runtime_manager.modules.together import Call, list_names
 
 
-def check_src(src: object, group: Group) -> int:
-    """Return `src` as an int, if it is a rank of `group`."""
-    if isinstance(src, bool) or not isinstance(src, numbers.Integral):
-        raise TypeError(f"src must be an integer, not {src!r}.")
-    if not 0 <= int(src) < group.world_size:
-        raise ValueError(f"src must be from 0 to {group.world_size - 1} in this group, not {src}.")
-    return int(src)
+class _Report(NamedTuple):
+    """What the other ranks must know of this one's module."""
 
-
-def report_on(module: object, group: Group, src: object, init: object) -> dict[str, Any]:
-    """Check the arguments, and return what the other ranks must know of this one's module."""
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be a torch.nn.Module, not a {type(module).__name__}.")
-    if init is not None and not callable(init):
-        raise TypeError(f"init must be a function that fills the module, not {init!r}.")
-    entries = survey(module)
-    refuse_unplaceable(entry for entry in entries if entry.is_registered)
-    return {
-        "src": check_src(src, group),
-        "meta": any(entry.tensor.is_meta for entry in entries),
-        "attributes": {
-            entry.name: entry.tensor.device.type
-            for entry in entries
-            if not entry.is_registered and not entry.tensor.is_cpu
-        },
-    }
+    src: int
+    on_meta: bool
+    attributes: dict[str, str]  # The device type of each plain attribute that is off the CPU.
 
 
 @dataclass(frozen=True)
 class Source:
     """The rank whose values all get, and the plain attributes that some rank has on meta."""
 
-    call: Call
     rank: int
+    is_here: bool
     any_meta: bool
     attributes: frozenset[str]
     on_accelerator: frozenset[str]
 
     @classmethod
-    def agree(cls, call: Call, reports: list[dict[str, Any]]) -> Source:
-        """Combine every rank's `report_on`."""
-        call.require_same("src", (f"src={report['src']}" for report in reports))
-        src = reports[0]["src"]
+    def agree(cls, call: ModuleCall, module: object, src: object, init: object) -> Source:
+        """Check the arguments, and combine what every rank holds."""
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"module must be a torch.nn.Module, not a {type(module).__name__}.")
+        if init is not None and not callable(init):
+            raise TypeError(f"init must be a function that fills the module, not {init!r}.")
+        entries = survey(module)
+        refuse_unplaceable(entry for entry in entries if entry.is_registered)
+        plain = [e for e in entries if not e.is_registered and not e.tensor.is_cpu]
+        mine = _Report(
+            call.comm.require_rank("src", src),
+            any(entry.tensor.is_meta for entry in entries),
+            {entry.name: entry.tensor.device.type for entry in plain},
+        )
+        reports = [_Report(*report) for report in call.all_gather(mine[:])]
+        call.require_same("src", (f"src={report.src}" for report in reports))
         return cls(
-            call,
-            src,
-            any(report["meta"] for report in reports),
-            frozenset(n for r in reports for n, kind in r["attributes"].items() if kind == "meta"),
-            frozenset(n for n, kind in reports[src]["attributes"].items() if kind != "meta"),
+            mine.src,
+            mine.src == call.comm.rank,
+            any(report.on_meta for report in reports),
+            frozenset(n for r in reports for n, kind in r.attributes.items() if kind == "meta"),
+            frozenset(n for n, kind in reports[mine.src].attributes.items() if kind != "meta"),
         )
 
     def tensors(self, module: nn.Module, init: Init | None) -> list[Entry]:
@@ -101,6 +91,4 @@ class Source:
         return device if moves else torch.device("cpu")
 
     def _lacks(self, entries: list[Entry]) -> list[str]:
-        if self.call.group.rank != self.rank:
-            return []
-        return [entry.name for entry in entries if entry.tensor.is_meta]
+        return [entry.name for entry in entries if self.is_here and entry.tensor.is_meta]

@@ -11,8 +11,6 @@ from tests.accelerator.jobs import assert_connects, mine, run
 from tests.devices import GPU, SIM, on_simulator, runs_on, touched_devices
 from tests.watchdog.faults import values
 
-pending = pytest.mark.xfail(strict=False, reason="pending")
-
 # Every kind of call that has no reason to wait for the device.
 CALLS = {
     **{
@@ -145,7 +143,6 @@ def test_only_the_groups_that_move_device_tensors_connect(ranks, device):
     assert values(run(ranks, device, use_few_of_many_groups, nproc=4)) == [[4, 2]] * 4
 
 
-@pending
 @on_simulator
 @pytest.mark.distributed(world_size=3)
 def test_each_collective_and_its_backward_is_nccls_own_primitive(manager):

@@ -13,8 +13,6 @@ from tests.accelerator.jobs import DEADLINE, assert_connects, die, mine, run
 from tests.devices import on_accelerators, on_simulator
 from tests.watchdog.faults import assert_blamed, await_file
 
-pending = pytest.mark.xfail(strict=False, reason="pending")
-
 # Each would save, or return for saving, what the host has read from the device.
 NEXT_STEPS = {
     "barrier": lambda manager, data, path: (manager.barrier(), torch.save(data, path)),
@@ -75,7 +73,6 @@ def wait_behind_a_stuck_device(which, path):
             path.write_text(str(time.monotonic() - began))
 
 
-@pending
 @on_accelerators
 @pytest.mark.parametrize("which", ["world", "subgroup"])
 def test_a_barriers_timeout_covers_its_wait_for_the_device(ranks, device, which, tmp_path):

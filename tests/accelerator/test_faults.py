@@ -31,12 +31,6 @@ def jobs(request, ranks, tmp_path_factory):
     return concurrently(lambda case: run_case(ranks, case, folder, request.param), cases)
 
 
-def marked(case):
-    # The victim resumes, reads gradients that an abort left unwritten, and must not exit with 0.
-    resumes = case.fault in ("freeze", "absent") and (case.place, case.then) == ("ddp", "item")
-    return pytest.param(case, marks=[pytest.mark.xfail(strict=False, reason="pending")] * resumes)
-
-
-@pytest.mark.parametrize("case", [*map(marked, CASES)], ids=str)
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_rank_names_the_victim_and_ends(jobs, case):
     assert_all_name_the_victim(jobs[case].result(), case)

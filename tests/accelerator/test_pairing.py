@@ -10,8 +10,6 @@ from tests.accelerator.jobs import mine, run
 from tests.devices import on_accelerators
 from tests.watchdog.faults import values
 
-pending = pytest.mark.xfail(strict=False, reason="pending")
-
 
 def assert_right_or_mismatch(outcomes, expected):
     if not all(type(outcome.error) is MismatchError for outcome in outcomes):
@@ -46,7 +44,6 @@ def gradients_in_one_process(rows, users):
     return [parameter.grad for parameter in model.parameters()]
 
 
-@pending
 @on_accelerators
 @pytest.mark.parametrize("rows", [4, 3], ids=["as-large-as-a-bucket", "smaller"])
 def test_a_layer_that_one_rank_uses_beside_a_collective_in_the_model(ranks, device, rows):
@@ -76,7 +73,6 @@ def beside_a_raw_collective():
         return raw.item(), total.item()
 
 
-@pending
 @on_accelerators
 def test_the_users_asynchronous_collective_in_another_order(ranks, device):
     assert_right_or_mismatch(run(ranks, device, beside_a_raw_collective), (3.0, 201.0))
@@ -95,13 +91,11 @@ def beside_fsdp():
         return model.weight.flatten().tolist(), gathered.tolist()
 
 
-@pending
 @on_accelerators
 def test_fsdps_gather_in_another_order(ranks, device):
     assert_right_or_mismatch(run(ranks, device, beside_fsdp), ([7.0, 7.0], [0.0, 1.0]))
 
 
-@pending
 @on_accelerators
 @pytest.mark.distributed(world_size=2, config={"timeout": 20})
 @pytest.mark.parametrize("collective", ["all_reduce", "all_gather"])

@@ -1,20 +1,8 @@
-"""Moving bytes between the ranks of a group. Nothing here checks that the ranks agree."""
+"""Moving data between the ranks of a group. Nothing here checks that the ranks agree."""
 
-from runtime_manager.comm.backends.base import COMBINE, Transport, fold
-from runtime_manager.comm.backends.distributed import Courier, TorchTransport
-from runtime_manager.comm.backends.local import LocalTransport
-from runtime_manager.comm.backends.relay import Relay
-from runtime_manager.comm.backends.segment import Segment
-from runtime_manager.comm.backends.shared_memory import SharedMemoryTransport
+from runtime_manager.comm.backends.base import Backend
+from runtime_manager.comm.backends.c10d import DeviceBackend, GlooBackend
+from runtime_manager.comm.backends.inline import InlineBackend
+from runtime_manager.comm.backends.local import LocalBackend
 
-__all__ = [
-    "COMBINE",
-    "Courier",
-    "LocalTransport",
-    "Relay",
-    "Segment",
-    "SharedMemoryTransport",
-    "TorchTransport",
-    "Transport",
-    "fold",
-]
+__all__ = ["Backend", "DeviceBackend", "GlooBackend", "InlineBackend", "LocalBackend"]

@@ -1,25 +1,30 @@
-"""The transport of a group of one."""
+"""The backend of a group of one."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
+from runtime_manager.comm.backends.base import Backend, Buffers, copy
 
-class LocalTransport:
-    def exchange(self, message: bytes) -> list[bytes]:
-        return [message]
 
-    def all_reduce(self, source: Tensor, out: Tensor, op: str) -> None:
-        if out is not source:
-            out.copy_(source)
+class LocalBackend(Backend):
+    def __init__(self) -> None:
+        super().__init__(0, 1)
 
-    def broadcast(self, tensors: Sequence[Tensor], src: int) -> None:
-        pass
+    def sequence_number(self) -> int:
+        return 0
 
-    def all_gather(self, data: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-        return [data]
+    def exchange(self, message: bytes) -> None:
+        return None
 
-    def all_to_all(self, data: Tensor, sent: Sequence[int], due: Sequence[int]) -> list[Tensor]:
-        return [data]
+    def all_to_all(self, sends: Buffers, recvs: Buffers) -> None:
+        copy(sends[0], recvs[0])
+
+    def reduce_scatter(self, send: Tensor, recv: Tensor | None, sizes: list[int], op: str) -> None:
+        copy(send, recv)
+
+    def all_reduce(self, send: Tensor, recv: Tensor, op: str) -> None:
+        copy(send, recv)
+
+    def reduce(self, send: Tensor, recv: Tensor | None, op: str, dst: int) -> None:
+        copy(send, recv)

@@ -1,6 +1,6 @@
 import os
-import platform
 import stat
+import sys
 import time
 
 import psutil
@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from runtime_manager import DistributedRuntime
-from runtime_manager.comm.backends import segment
+from runtime_manager.comm.backends.shm import segment
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="falls back off x86-64")
+pytestmark = pytest.mark.skipif(
+    bool(segment.missing_kernel()) and not os.environ.get("CI"), reason="needs the native kernel"
+)
 
 
 def segments():
@@ -25,7 +27,7 @@ def test_memory_is_fixed_private_and_nameless(manager):
     groups = [manager.new_group(range(3)) for _ in range(30)]
     for group in groups:
         assert group.all_reduce(torch.ones(100_000)).unique().tolist() == [3]
-    assert [group._channel.in_shared_memory for group in groups] == [True] * 24 + [False] * 6
+    assert [group._comm.in_shared_memory for group in groups] == [True] * 24 + [False] * 6
     assert manager.all_reduce(torch.ones(5_000_000)).unique().tolist() == [3]
 
     (found,) = segments()
@@ -42,8 +44,9 @@ def run_with(tamper):
         return manager.describe(), total, len(segments())
 
 
-def on_arm():
-    platform.machine = lambda: "aarch64"
+def no_kernel_on_rank_1():
+    if os.environ["RANK"] == "1":
+        sys.modules[f"{segment.__package__}._kernel"] = None
 
 
 def missing_on_rank_1():
@@ -63,7 +66,7 @@ def too_small():
 @pytest.mark.parametrize(
     ("tamper", "reason"),
     [
-        (on_arm, "x86-64"),
+        (no_kernel_on_rank_1, "rank 1: the native kernel is not built"),
         (missing_on_rank_1, "rank 1: [Errno 2]"),
         (other_memory_on_rank_1, "rank 1: its /proc is not"),
         (too_small, "rank 0: [Errno 28]"),

@@ -113,7 +113,7 @@ def test_two_threads_in_one_group_get_an_error(manager, tmp_path):
     waiting = threading.Thread(target=manager.barrier)
     if manager.is_main and manager.is_distributed:
         waiting.start()
-        while manager._channel.call is None:
+        while manager._comm.call is None:
             time.sleep(0.01)
         with pytest.raises(DistributedRuntimeError, match="two threads"):
             manager.all_reduce(1)

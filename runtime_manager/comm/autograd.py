@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime_manager.comm.channel import Channel
+from runtime_manager.compat import torch_api
 
 # Takes the results' gradients and the saved tensors; returns the inputs' gradients. It is made of
 # differentiable collectives, so it can be differentiated again.
 Rule = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor | None]]
+Backward = Callable[..., Sequence[Tensor]]  # A rule that first takes what its operation knew.
 
 
 def records(leaf: object) -> bool:
@@ -21,12 +22,6 @@ def records(leaf: object) -> bool:
 
 def is_differentiable(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
-
-
-def backward_of(channel: Channel, method: str, index: int | None = None) -> str:
-    """The name of the latest call's backward. It ties the backward to that very call."""
-    which = "" if index is None else f", tensor {index}"
-    return f"backward of {method.partition(' ')[0]} [collective {channel.calls}{which}] "
 
 
 class _Collective(torch.autograd.Function):
@@ -71,20 +66,32 @@ def link(
     inputs: Sequence[Tensor], results: Sequence[Tensor], rule: Rule, *, save: bool = False
 ) -> list[Tensor]:
     """Make `results` record a graph, also on a rank whose own inputs do not: peers need it."""
-    inputs = [tensor if records(tensor) else tensor.detach() for tensor in inputs]
+    inputs = [wait(tensor) if records(tensor) else wait(tensor).detach() for tensor in inputs]
     with torch.inference_mode(False), torch.enable_grad():
-        inputs = [t.clone() if t.is_inference() else t for t in inputs]
+        # A copy is saved, so that the caller stays free to overwrite the input.
+        inputs = [t.clone() if save or t.is_inference() else t for t in inputs]
         outputs = [t.clone() if t.is_inference() else t.detach() for t in results]
         anchor = torch.empty(0, device="cpu", requires_grad=True)
         linked = _Collective.apply(rule, outputs, save, anchor, *inputs)  # type: ignore[no-untyped-call]
     return list(linked[1:])
 
 
-def nothing_like(tensor: Tensor) -> Tensor:
-    """What stands for a result off `dst`, so that the rank can still call backward."""
-    return tensor.new_empty(0)
+class _Waited(torch.autograd.Function):
+    """torch's own `wait` returns the data without its graph."""
+
+    @staticmethod
+    def forward(ctx: Any, pending: Any) -> Tensor:
+        data: Tensor = pending.wait()
+        return data.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
-def zeros_from(nothing: Tensor, shape: Sequence[int]) -> Tensor:
-    """Zeros that stay in the graph of the gradient of `nothing_like`."""
-    return nothing.sum().to(nothing.dtype).expand(tuple(shape))
+def wait(tensor: Tensor) -> Tensor:
+    """The tensor itself or, for the pending output of a tensor-parallel layer, what it becomes."""
+    if type(tensor) is Tensor or not torch_api.is_pending(tensor):
+        return tensor
+    waited: Tensor = _Waited.apply(tensor)  # type: ignore[no-untyped-call]
+    return waited

@@ -2,12 +2,10 @@ import math
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from runtime_manager import MismatchError
-from runtime_manager.comm import reducing
-from runtime_manager.comm.backends import Courier, TorchTransport
-from tests.comm.ops import test_gradients, test_properties, test_values
+from runtime_manager.comm.backends import GlooBackend
+from runtime_manager.comm.backends.exchange import BruckAllGather
 
 
 class Counting:
@@ -27,18 +25,19 @@ class Counting:
 @pytest.mark.distributed(world_size=[2, 5], config={"device": "cpu"})
 def test_an_exchange_takes_log_n_rounds_at_any_length(manager):
     n, gloo = manager.world_size, Counting(manager.process_group)
-    courier = Courier(gloo, range(n), tag=1)
-    assert courier.exchange(b"x" * manager.rank) == [b"x" * r for r in range(n)]
+    exchange = BruckAllGather(gloo, range(n), tag=1)
+    assert exchange(b"x" * manager.rank) == [b"x" * r for r in range(n)]
     assert gloo.sends == math.ceil(math.log2(n))
     long = [bytes([r]) * (400_000 if r == 1 else r) for r in range(n)]
-    assert courier.exchange(long[manager.rank]) == long
+    assert exchange(long[manager.rank]) == long
 
 
 @pytest.mark.distributed(world_size=2, config={"device": "cpu", "shared_memory": False})
 def test_a_small_collective_is_one_exchange(manager):
-    channel, exchanges = manager._channel, []
-    exchange = channel.transport.exchange
-    channel.transport = TorchTransport(None, lambda data: exchanges.append(0) or exchange(data))
+    manager.barrier()
+    exchange, exchanges = GlooBackend.exchange, []
+    GlooBackend.exchange = lambda self, message: exchanges.append(0) or exchange(self, message)
+    GlooBackend._group = None  # Any other transfer would fail.
     x = torch.ones(100, requires_grad=True)
     calls = [
         manager.barrier,
@@ -57,26 +56,6 @@ def test_a_small_collective_is_one_exchange(manager):
     for call in calls:
         call()
     assert len(exchanges) == len(calls)
-
-
-@pytest.mark.distributed(world_size=3, config={"device": "cpu"})
-def test_the_accelerator_lane_with_gloo_standing_in(manager):
-    """Runs the code that NCCL would, on torch's ProcessGroup, although with no GPU."""
-    channel = manager._channel
-    channel.accelerator_type = "cpu"
-    channel.accelerator = TorchTransport(lambda: dist.group.WORLD, channel.transport.exchange)
-    reducing._reduce_tensor = lambda *_: None
-    before = dist.group.WORLD._get_sequence_number_for_group()
-    test_properties.test_reductions(manager)
-    test_properties.test_gathers(manager)
-    test_properties.test_broadcast_scatter_and_all_to_all(manager)
-    test_properties.test_nested_values(manager)
-    test_gradients.test_first_and_second_derivatives(manager)
-    test_values.test_integers_nans_and_halves(manager, 2)
-    target = torch.full((3,), manager.rank, dtype=torch.int16)
-    manager.broadcast_parameters([target, torch.ones(2)], src=2)
-    assert target.tolist() == [2, 2, 2]
-    assert dist.group.WORLD._get_sequence_number_for_group() > before + 100
 
 
 @pytest.mark.distributed(world_size=2, config={"device": "cpu", "check_collectives": False})

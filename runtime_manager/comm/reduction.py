@@ -8,17 +8,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from runtime_manager.comm.tensors import CPU
 
 OPS = ("sum", "mean", "max", "min", "product")
 
-_WIDER = {
+_HALVES = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
     torch.complex32: torch.complex64,
 }
-_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
-_INTEGERS = (*_SIGNED, torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 _FULL = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+# Each integer, with one that holds its values and that every backend can compare.
+_INTEGERS = {
+    **{dtype: dtype for dtype in (torch.int8, torch.uint8, torch.int32, torch.int64)},
+    torch.bool: torch.uint8,
+    torch.int16: torch.int32,
+    torch.uint16: torch.int32,
+    torch.uint32: torch.int64,
+}
 
 
 def _larger(a: Any, b: Any) -> Any:
@@ -51,7 +60,7 @@ def require_weight(weight: Any, op: str) -> float:
         raise ValueError(f'weight needs op="mean", not {op!r}')
     if isinstance(weight, str | bytes) or not hasattr(weight, "__float__"):
         raise TypeError(f"weight must be a number, not {weight!r}")
-    number = float(weight.detach() if isinstance(weight, torch.Tensor) else weight)
+    number = float(weight.detach() if isinstance(weight, Tensor) else weight)
     if not 0 <= number < math.inf:
         raise ValueError(f"weight must be finite and not negative, but is {weight!r}")
     return number
@@ -71,34 +80,44 @@ def reduce_numbers(
     if op == "mean":
         return [total / count for total in result]
     if len(rows) == 1 and op in ("sum", "product"):
-        return [+x for x in result]  # True counts as 1, as it does among several.
+        return list(map(operator.pos, result))  # True counts as 1, as it does among several.
     return result
 
 
 def dtypes_for(dtype: torch.dtype, op: str, accelerated: bool) -> tuple[torch.dtype, torch.dtype]:
     """The dtype to compute in, and that of the result."""
-    if op in ("max", "min"):
-        if dtype in (torch.uint16, torch.uint32):
-            return torch.int64, dtype
-        if dtype in (*_INTEGERS, *_FULL, *_WIDER) and not (
-            dtype.is_complex or dtype is torch.uint64
-        ):
-            return dtype, dtype
-    elif dtype in _INTEGERS:
+    ordering = op in ("max", "min")
+    if dtype in _INTEGERS and ordering:
+        return _INTEGERS[dtype], dtype
+    if (dtype in _INTEGERS or dtype is torch.uint64) and not ordering:
         exact = torch.float64 if op == "mean" else torch.int64
         return exact, exact
-    elif dtype in _WIDER:
+    if (dtype in _FULL or dtype in _HALVES) and not (ordering and dtype.is_complex):
         # Widening doubles the traffic, which on an accelerator is the whole cost.
-        narrow = accelerated and op == "sum" and not dtype.is_complex
-        return dtype if narrow else _WIDER[dtype], dtype
-    elif dtype in _FULL:
-        return dtype, dtype
+        narrow = accelerated and (ordering or op == "sum") and not dtype.is_complex
+        return dtype if narrow else _HALVES.get(dtype, dtype), dtype
     raise TypeError(f"{op} is not defined for {dtype}; convert the tensor first")
 
 
-def mean_scale(dtype: torch.dtype, size: int) -> float:
-    """A factor for each term of a mean. bfloat16 has float32's range, so its sum could overflow.
+class Reduction:
+    """How `op` over `size` ranks is done with a backend's sum, product, max or min.
 
-    A power of two costs no precision.
+    Attributes:
+        op: The backend's operation.
+        factors: What each rank's term is multiplied by first, if anything.
+        divisor: What the result is divided by, if anything.
     """
-    return 0.5 ** (size - 1).bit_length() if dtype is torch.bfloat16 else 1.0
+
+    def __init__(
+        self, op: str, working: torch.dtype, inputs: Sequence[torch.dtype], size: int
+    ) -> None:
+        self.op = "sum" if op == "mean" else op
+        self.factors: list[float] | None = None
+        self.divisor: Tensor | None = None
+        if op == "mean" and size > 1:
+            # bfloat16 has float32's range, so its sum could overflow. A power of two is exact.
+            scale = 0.5 ** (size - 1).bit_length() if torch.bfloat16 in inputs else 1.0
+            self.factors = None if scale == 1 else [scale] * size
+            # torch takes longer to wrap a Python number than to divide by it.
+            with torch.inference_mode(False):
+                self.divisor = torch.tensor(size * scale, dtype=working, device=CPU)

@@ -1,0 +1,388 @@
+"""The `Communicator`: the one copy of the protocol that every collective follows."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import marshal
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from runtime_manager.comm import autograd
+from runtime_manager.comm.abort import AbortToken
+from runtime_manager.comm.backends import Backend, DeviceBackend, InlineBackend, LocalBackend
+from runtime_manager.comm.backends.inline import Payload, pack_payload
+from runtime_manager.comm.buckets import Bucket, Wire
+from runtime_manager.comm.signature import (
+    DIGEST_BYTES,
+    CallRecord,
+    Origin,
+    Signature,
+    call_site,
+    explain,
+    tabulate,
+    with_key,
+)
+from runtime_manager.comm.tensors import CPU, TensorSpec
+from runtime_manager.errors import (
+    DistributedRuntimeError,
+    MismatchError,
+    group_ranks,
+    outliers,
+)
+
+_T = TypeVar("_T")
+_Error = TypeVar("_Error", bound=BaseException)
+_Metadata = TypeVar("_Metadata", bound=tuple[Any, ...])
+
+EVERY_RANK: Any = object()  # In place of `dst`, for which None must be an error.
+
+# For what plans an operation from its specs, since a loop repeats its calls.
+cached_plan = functools.lru_cache(maxsize=256)
+
+_UNCHECKED = bytes(DIGEST_BYTES)
+_FAILED = Signature("a collective with a bad argument")
+_READY = Signature("the next step of its call")
+_MARSHAL = 2  # The last version that gives equal values equal bytes.
+_MAY_NOT_FIT = 256 << 20
+_IN_STEP = "_runtime_manager_in_step"
+
+
+class PayloadError(Exception):
+    """Its cause is in what this rank sends, so it is a mismatch even if every rank has one."""
+
+
+class ModuleError(Exception):
+    """Its cause is in a call on a module: a `PlacementError`, unless it is a bad argument."""
+
+
+class Communicator:
+    """The ranks of one group, and the order of their calls.
+
+    An operation is a function that `run` calls. It *prepares* on its own, then calls `exchange`,
+    which compares signatures and shares metadata, and then moves data through `backend`. An
+    `Exception` while it prepares reaches the peers in that exchange, and all raise. Any other
+    error would leave the ranks out of step, and so fails the job.
+
+    Args:
+        ranks: The members' ranks in the job.
+        rank: This rank's index in `ranks`.
+        device: This rank's device.
+        connect: Makes the backend for the CPU, at the first exchange, which all members reach.
+        accelerator: The backend for tensors of `device`'s type. Without one they go by the CPU.
+        label: What follows "collective 7" in messages.
+        checked: Whether to compare signatures.
+        abort_token: Is set when the job has failed.
+        fail_job: Tells the peers of an error, and may raise one that explains it.
+
+    Attributes:
+        calls: How many exchanges this rank has entered.
+        call: The signature that it waits in or transfers for; None while it prepares or is idle.
+        timeout: The limit of that wait, if not the run's. The watchdog reads these three.
+    """
+
+    def __init__(
+        self,
+        ranks: tuple[int, ...],
+        rank: int,
+        device: torch.device,
+        connect: Callable[[], Backend],
+        accelerator: DeviceBackend | LocalBackend | None,
+        *,
+        label: str,
+        checked: bool,
+        abort_token: AbortToken,
+        fail_job: Callable[[BaseException], None] | None,
+    ) -> None:
+        self.ranks = ranks
+        self.rank = rank
+        self.size = len(ranks)
+        self.device = device
+        self.label = label
+        self.accelerator_type = None if accelerator is None else device.type
+        self.calls = 0
+        self.call: Signature | None = None
+        self.timeout: float | None = None
+        self._connect = connect
+        self._host: Backend | None = None
+        self._inline: InlineBackend | None = None
+        self._accelerator = accelerator
+        self._issued: Sequence[int] = ()  # By each rank on the accelerator, where they differ.
+        self._asynchronous = device.type != "cpu"
+        self._checked = checked
+        self._closing = False
+        self._abort_token = abort_token
+        self._fail_job = fail_job
+        self._disabled_reason: Callable[[], Exception] | None = None
+        self._lock = threading.RLock()  # What an operation prepares may itself call collectives.
+        self._restore = contextlib.ExitStack()
+
+    # The protocol
+
+    def run(self, name: str, operation: Callable[..., _T], *args: Any) -> _T:
+        """Return `operation(self, *args)`, as one collective call called `name`."""
+        try:
+            if self._disabled_reason or self._abort_token.make_error or not self._acquire():
+                raise self._unavailable()
+            try:
+                result = operation(self, *args)
+            except Exception as error:
+                if self.call is None and not self.is_in_step(error):
+                    self._raise_collectively(name, error)
+                raise
+            if self._asynchronous:  # What was read from the device after an abort is unwritten.
+                self._abort_token.check()
+            self.call = None
+            self._lock.release()
+            return result
+        except BaseException as error:
+            self._leave(error)
+            raise
+
+    def exchange(
+        self,
+        signature: Signature,
+        key: object = None,
+        metadata: _Metadata = (),  # type: ignore[assignment]
+        sends: Sequence[tuple[int | None, Bucket]] = (),
+        tensors: Sequence[Tensor] = (),
+        timeout: float | None = None,
+        synchronize: bool = False,
+    ) -> list[_Metadata]:
+        """Check that all ranks make this call, and return each one's metadata.
+
+        Args:
+            signature: What this rank asks for.
+            key: The user's label for the call.
+            metadata: A named tuple of plain numbers, strings, bytes and containers.
+            sends: The buckets of `tensors` that it will go on to send, in order, each to one rank
+                or to all. Where an exchange is slow and they are small, they travel with it.
+            timeout: The limit of the wait, in place of the run's.
+            synchronize: Whether to wait for this rank's device first.
+        """
+        if key is not None:
+            signature = with_key(signature, key)
+        digest = signature.digest
+        if self._closing or not self._checked:
+            digest = digest[::-1] if self._checked else _UNCHECKED
+        self.timeout, self.call = timeout, signature
+        self.calls += 1
+        host = self._host or self._connect_host()
+        payload = issued = None
+        if sends and host.inline_bytes:
+            payload = pack_payload(sends, tensors, host.inline_bytes)
+        if self._asynchronous:
+            issued = self._look_at_device(synchronize)
+        mine = digest + marshal.dumps((metadata[:], issued, payload), _MARSHAL)
+        messages = host.exchange(mine)
+        self._inline, self._issued = None, ()
+        if messages is None and payload is None:
+            return [metadata] * self.size
+        return self._read(messages or [mine] * self.size, digest, type(metadata))
+
+    def prepare(self) -> None:
+        """Go back to local work, whose errors reach the peers. An exchange must follow."""
+        self.call = None
+
+    def confirm(self) -> None:
+        """The exchange that ends local work which has nothing to tell but its success."""
+        self.exchange(_READY)
+
+    def raised_by_all(self, error: _Error) -> _Error:
+        """Mark an error that every rank raises at this point, so that the job goes on."""
+        vars(error)[_IN_STEP] = id(self), self.calls
+        return error
+
+    def is_in_step(self, error: BaseException) -> bool:
+        """Whether `raised_by_all` has marked this error, since the latest exchange."""
+        return bool(vars(error).get(_IN_STEP) == (id(self), self.calls))
+
+    def raise_mismatch(self, value: str | None = None) -> NoReturn:
+        """Show what each rank asked for, with `value` in place of what its signature says.
+
+        Every rank must have found that they differ.
+        """
+        assert self.call is not None
+        text = f"{self.call.call} {self.call.value if value is None else value}".rstrip()
+        records = self._all_gather_records(CallRecord(text, call_site()))
+        raise self.raised_by_all(explain(self._where(), records))
+
+    def _acquire(self) -> bool:
+        if not self._lock.acquire(False):
+            return False
+        if self.call is not None:  # A signal handler has interrupted a call.
+            self._lock.release()
+        return self.call is None
+
+    def _unavailable(self) -> Exception:
+        if self._disabled_reason is not None:
+            error = self._disabled_reason()
+        else:
+            self._abort_token.check()
+            rank = self.ranks[self.rank]
+            error = DistributedRuntimeError(
+                f"two threads of rank {rank} are in collectives{self.label} at once, which could "
+                "mix their data. Call them from one thread, or give each thread its own new_group.",
+                [rank],
+            )
+        vars(error)[_IN_STEP] = id(self), None  # The call was never entered.
+        return error
+
+    def _leave(self, error: BaseException) -> None:
+        if vars(error).get(_IN_STEP) == (id(self), None):
+            del vars(error)[_IN_STEP]  # To a call around this one, it is an error like any other.
+            return
+        try:
+            if self._fail_job is not None and not self.is_in_step(error):
+                self._fail_job(error)
+        finally:
+            self.call = None
+            with contextlib.suppress(RuntimeError):  # It may have come before or after the lock.
+                self._lock.release()
+
+    def _raise_collectively(self, name: str, error: Exception) -> NoReturn:
+        """Take part in the exchange that the peers wait in, and make them raise too."""
+        self.timeout, self.call = None, _FAILED
+        self.calls += 1
+        self._abort_token.check()
+        (self._host or self._connect_host()).exchange(_FAILED.digest)
+        cause = error.__cause__ or error if type(error) in (PayloadError, ModuleError) else error
+        text = f"{type(cause).__name__}: {cause}".removeprefix("PlacementError: ")
+        in_module = isinstance(error, ModuleError)
+        placement = in_module and not isinstance(cause, TypeError | ValueError)
+        record = CallRecord(name, call_site(), text, in_module, placement)
+        records = self._all_gather_records(record)
+        all_bad = all(record.error and not record.placement for record in records.values())
+        if all_bad and not isinstance(error, PayloadError):
+            raise self.raised_by_all(cause) from cause.__cause__
+        raise self.raised_by_all(explain(self._where(), records)) from cause
+
+    def _read(self, messages: list[bytes], digest: bytes, kind: type[_Metadata]) -> list[_Metadata]:
+        heard, issued, payloads = [], [], []
+        for message in messages:
+            if not message.startswith(digest):
+                self.raise_mismatch()
+            fields, count, payload = marshal.loads(message[DIGEST_BYTES:])
+            heard.append(tuple.__new__(kind, fields))
+            issued.append(count)
+            payloads.append(payload)
+        if issued.count(issued[0]) != self.size:
+            self._issued = issued
+        if payloads.count(None) != self.size:
+            self._inline = InlineBackend.of(cast(list[Payload], payloads), self.rank)
+        return heard
+
+    def _all_gather_records(self, record: CallRecord) -> dict[int, CallRecord]:
+        if self._closing:
+            record = record._replace(
+                text=f"has left the run; its shutdown hook calls {record.text}"
+            )
+        mine = marshal.dumps(record[:])
+        messages = cast(Backend, self._host).exchange(mine) or [mine] * self.size
+        pairs = zip(self.ranks, messages, strict=True)
+        return {rank: CallRecord(*marshal.loads(message)) for rank, message in pairs}
+
+    def _where(self) -> str:
+        return f"collective {self.calls}{self.label}"
+
+    def _connect_host(self) -> Backend:
+        self._host = self._connect()
+        return self._host
+
+    def _look_at_device(self, synchronize: bool) -> int | None:
+        if synchronize:
+            torch.accelerator.synchronize(self.device)
+        self._abort_token.check()  # Else this rank might pass on what an aborted kernel left.
+        return self._accelerator.sequence_number() if self._accelerator else None
+
+    # For operations
+
+    def backend(self, accelerated: bool) -> Backend:
+        """The backend for the transfers that follow an exchange. All ranks must ask alike."""
+        if not accelerated:
+            return self._inline or self._host  # type: ignore[return-value]
+        if self._issued:
+            counts = group_ranks(zip(self.ranks, map(str, self._issued), strict=True))
+            error = MismatchError(
+                f"ranks disagree on what comes before {self.call} ({self._where()}, {call_site()})."
+                f" So many collectives have been issued on its process group:\n{tabulate(counts)}\n"
+                "The accelerator pairs calls by order alone, so this one would meet one of DDP's, "
+                "FSDP's or your own. Issue those in the same order on every rank, or give this "
+                "call a new_group. With find_unused_parameters, DDP's order differs by rank.",
+                outliers(counts.values()),
+            )
+            raise self.raised_by_all(error)
+        return cast(Backend, self._accelerator)
+
+    @property
+    def in_shared_memory(self) -> bool:
+        return self._host is not None and self._host.in_shared_memory
+
+    def wire(self, dtype: torch.dtype, device: torch.device) -> Wire:
+        """How a tensor on `device` travels, as `dtype`."""
+        return Wire(dtype, self.device if device.type == self.accelerator_type else CPU)
+
+    def require_rank(self, name: str, rank: Any) -> int:
+        if type(rank) is int and 0 <= rank < self.size:
+            return rank
+        if isinstance(rank, bool) or not hasattr(rank, "__index__"):
+            raise TypeError(f"{name} must be an int, not {rank!r}")
+        if not 0 <= rank < self.size:
+            raise ValueError(f"{name}={rank} is not a rank of this group: use 0 to {self.size - 1}")
+        return int(rank)
+
+    def allocate(self, specs: Sequence[TensorSpec], nbytes: int) -> list[Tensor]:
+        """Results whose size an exchange has told. `nbytes` bounds it, and is equal on all ranks.
+
+        Where memory may well run out, that is an error on all ranks and the job goes on.
+        """
+        if nbytes < _MAY_NOT_FIT:
+            return list(map(TensorSpec.empty, specs))
+        call, inline = self.call, self._inline
+        self.prepare()
+        results = list(map(TensorSpec.empty, specs))
+        self.confirm()
+        self.call, self._inline = call, inline
+        return results
+
+    def backward_key(self, name: str, key: object, index: int | None = None) -> Origin:
+        """The key for the backward of the present call, which ties it to that very call."""
+        which = "" if index is None else f", tensor {index}"
+        key = key.key if isinstance(key, Origin) else key
+        return Origin(f"backward of {name} [collective {self.calls}{which}]", key)
+
+    def link(
+        self, inputs: list[Tensor], results: list[Tensor], rule: autograd.Rule, save: bool = False
+    ) -> list[Tensor]:
+        """Make `results` record a graph whose backward is `rule`."""
+        on_cpu = self._asynchronous and all(result.is_cpu for result in results)
+        if on_cpu and torch.autograd.is_multithreading_enabled():
+            # Autograd runs CPU and device nodes in two threads, whose order differs by rank.
+            self._restore.enter_context(torch.autograd.set_multithreading_enabled(False))
+        return autograd.link(inputs, results, rule, save=save)
+
+    # For the owner
+
+    def disable(self, reason: Callable[[], Exception] | None) -> None:
+        """Make each call raise `reason()` at once; None undoes that."""
+        self._disabled_reason = reason
+
+    def begin_closing(self) -> None:
+        """From here calls match only those of ranks that are shutting down too.
+
+        Else the barrier in the hook of a rank that left early would let the others pass theirs.
+        """
+        self._closing = True
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        self._restore.callback(callback)
+
+    def close(self) -> None:
+        """Let go of every connection, although a `Group`, a plan or a graph may still hold this."""
+        self._connect = LocalBackend
+        self._host = self._inline = self._accelerator = self._fail_job = None
+        self._restore.close()

@@ -1,0 +1,202 @@
+"""`all_reduce` and `reduce`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from runtime_manager.comm import tree
+from runtime_manager.comm.autograd import Backward
+from runtime_manager.comm.buckets import make_buckets
+from runtime_manager.comm.communicator import EVERY_RANK, Communicator, PayloadError, cached_plan
+from runtime_manager.comm.reduction import (
+    Reduction,
+    dtypes_for,
+    reduce_numbers,
+    require_op,
+    require_weight,
+)
+from runtime_manager.comm.signature import Signature
+from runtime_manager.comm.tensors import TensorSpec, require_writable
+
+_ALONE = 1 << 20  # A reduction takes more rounds than a message, so packing pays for longer.
+
+
+class _Metadata(NamedTuple):
+    numbers: list[Any]
+    weight: float | None
+    recording: tuple[int, ...]  # The positions of the tensors that record a graph.
+    inplace: bool
+
+
+@cached_plan
+class _Plan:
+    def __init__(
+        self, comm: Communicator, spec: tree.Spec, op: str, weighted: bool, dst: int | None
+    ) -> None:
+        self.op = op = require_op(op)
+        self.name = "all_reduce" if dst is None else "reduce"
+        self.keeps = dst in (None, comm.rank)
+        options = op + ", weighted" * weighted + ("" if dst is None else f", dst={dst}")
+        value = tree.render(spec, lambda leaf: leaf.render(comm.accelerator_type))
+        self.signature = Signature(f"{self.name}({options})", value)
+
+        inputs = tree.tensor_specs(spec)
+        self.recording = tuple(i for i, leaf in enumerate(inputs) if leaf.requires_grad)
+        self.results, wires = [], []
+        for leaf in inputs:
+            working, result = dtypes_for(leaf.dtype, op, leaf.device.type == comm.accelerator_type)
+            self.results.append(TensorSpec(result, leaf.shape, leaf.device))
+            wires.append(comm.wire(working, leaf.device))
+        pairs = zip(inputs, self.results, strict=True)
+        self.widened = [leaf.dtype for leaf, result in pairs if leaf.dtype is not result.dtype]
+        self.has_arrays = any(leaf.numpy for leaf in inputs)
+
+        sources = make_buckets(inputs, wires, alone=_ALONE)
+        self.sends = [(dst, source) for source in sources]
+        self.steps = []
+        for source, target in zip(
+            sources, make_buckets(self.results, wires, alone=_ALONE), strict=True
+        ):
+            dtypes = [inputs[piece.position].dtype for piece in source.pieces]
+            self.steps.append((source, target, Reduction(op, source.wire.dtype, dtypes, comm.size)))
+
+
+def all_reduce(
+    comm: Communicator,
+    key: object,
+    value: Any,
+    op: str,
+    weight: Any,
+    inplace: bool,
+    dst: Any,
+    backward: Backward,
+) -> Any:
+    dst = None if dst is EVERY_RANK else comm.require_rank("dst", dst)
+    tensors: list[Tensor] = []
+    numbers: list[Any] = []
+    spec = tree.flatten(value, tensors, numbers)
+    plan = _Plan(comm, spec, op, weight is not None, dst)
+    if weight is not None:
+        weight = require_weight(weight, plan.op)
+    if numbers and plan.op in ("max", "min") and complex in map(type, numbers):
+        raise TypeError(f"{plan.op} is not defined for complex numbers")
+    recording = plan.recording if plan.recording and torch.is_grad_enabled() else ()
+    results: list[Any] = tensors
+    if inplace and _can_overwrite(plan, value, tensors, numbers, recording):
+        pass
+    elif tensors:
+        results = list(map(TensorSpec.empty, plan.results)) if plan.keeps else [None] * len(tensors)
+
+    mine = tuple.__new__(_Metadata, (numbers, weight, recording, bool(inplace)))
+    heard = comm.exchange(plan.signature, key, mine, plan.sends, tensors)
+    rows, weights, recordings, inplaces = zip(*heard)  # noqa: B905 (the keyword costs 0.4 µs)
+    records = any(recordings)
+    if records and any(inplaces):
+        comm.prepare()
+        problem = "inplace on one rank cannot record the graph that another rank's input does"
+        raise PayloadError from ValueError(problem)
+    shares = None if weight is None else _shares(comm, weights)
+
+    for source, target, reduction in plan.steps:
+        backend = comm.backend(source.accelerated)
+        send = recv = source.pack(tensors)
+        if results is tensors:
+            target = source
+        elif plan.keeps and (source.direct or target.direct):
+            recv = target.buffer(results)
+        if factors := shares or reduction.factors:
+            send = backend.premultiply(send, factors)
+        if dst is None:
+            backend.all_reduce(send, recv, reduction.op)
+        else:
+            backend.reduce(send, recv if plan.keeps else None, reduction.op, dst)
+        if plan.keeps:
+            if reduction.divisor is not None and not shares:
+                recv.div_(reduction.divisor)
+            target.unpack(recv, results)
+
+    if plan.widened and any(inplaces):
+        comm.prepare()
+        if inplace:
+            _require_fit(tensors, results)
+        comm.confirm()
+    if inplace:
+        _overwrite(plan, value, tensors, results)
+        return value
+    for index in sorted(set().union(*recordings)) if records else ():
+        tensor, label = tensors[index], comm.backward_key(plan.name, key, index)
+        share = shares[comm.rank] if shares else 1 / comm.size
+        rule = functools.partial(backward, comm, label, plan.op, dst, share)
+        result = results[index] if plan.keeps else tensor.new_empty(0)
+        (results[index],) = comm.link([tensor], [result], rule, plan.op not in ("sum", "mean"))
+    if plan.keeps:
+        reduced = reduce_numbers(rows, plan.op, shares and weights) if numbers else ()
+        return tree.unflatten(spec, value, iter(results), iter(reduced))
+    return tree.unflatten(spec, value, iter(results), itertools.repeat(None)) if records else None
+
+
+def _shares(comm: Communicator, weights: Sequence[float]) -> list[float]:
+    if not (total := math.fsum(weights)):
+        problem = "the weights of all ranks are 0, so the mean is undefined"
+        raise comm.raised_by_all(ValueError(problem))
+    return [weight / total for weight in weights]
+
+
+# In place
+
+
+def _can_overwrite(
+    plan: _Plan, value: Any, tensors: list[Tensor], numbers: list[Any], recording: tuple[int, ...]
+) -> bool:
+    """Whether the inputs can take their results as these come. Raises if they never can."""
+    if numbers:
+        raise TypeError("inplace cannot overwrite a Python number; use the result instead")
+    if recording:
+        raise ValueError("inplace refuses a tensor that requires grad; detach it, or drop inplace")
+    require_writable(tensors)
+    if plan.has_arrays and not all(array.flags.writeable for array, _ in _arrays(value, tensors)):
+        raise ValueError("inplace cannot overwrite a read-only NumPy array")
+    for dtype in plan.widened:
+        if plan.op == "mean" or (dtype is torch.bool and plan.op == "sum"):
+            raise ValueError(f"inplace keeps the dtype, and {dtype} cannot hold a {plan.op}")
+    if plan.widened or plan.has_arrays:
+        return False
+    return len(tensors) == 1 or not _may_overlap(tensors)
+
+
+def _may_overlap(tensors: list[Tensor]) -> bool:
+    storages = (tensor.untyped_storage() for tensor in tensors)
+    spans = sorted((storage.data_ptr(), storage.nbytes()) for storage in storages)
+    return any(a + length > b for (a, length), (b, _) in itertools.pairwise(spans))
+
+
+def _arrays(value: Any, tensors: list[Tensor]) -> list[tuple[Any, Tensor]]:
+    """Each NumPy array of `value`, with the one of `tensors` that is in its place."""
+    leaves: list[Any] = []
+    tree.flatten(value, [], leaves, tree.classify_array)
+    return [pair for pair in zip(leaves, tensors, strict=True) if not isinstance(pair[0], Tensor)]
+
+
+def _require_fit(tensors: list[Tensor], results: list[Tensor]) -> None:
+    for tensor, wide in zip(tensors, results, strict=True):
+        if wide.dtype is not tensor.dtype and not wide.to(tensor.dtype).to(wide.dtype).equal(wide):
+            raise ValueError(f"inplace keeps the dtype, and the result overflows {tensor.dtype}")
+
+
+def _overwrite(plan: _Plan, value: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
+    if results is tensors:
+        increment_version(tensors)  # They were written behind autograd's back.
+        return
+    for tensor, result in zip(tensors, results, strict=True):
+        tensor.detach().copy_(result)
+    for array, result in _arrays(value, results) if plan.has_arrays else ():
+        np.copyto(array, result.numpy(), casting="unsafe")  # Its tensor may have been a copy.

@@ -1,0 +1,81 @@
+"""`all_to_all`, and its general form, by which gradients travel back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from runtime_manager.comm import autograd
+from runtime_manager.comm.communicator import Communicator, cached_plan
+from runtime_manager.comm.ops.routing import Sends, transfer
+from runtime_manager.comm.signature import Signature
+from runtime_manager.comm.tensors import TensorSpec, describe
+
+_ANY_TENSORS = Signature("all_to_all()")
+
+
+class _Metadata(NamedTuple):
+    manifest: bytes
+    records: bool
+
+
+@cached_plan
+class _Plan:
+    def __init__(self, comm: Communicator, specs: tuple[TensorSpec, ...]) -> None:
+        if len(specs) != comm.size:
+            raise ValueError(f"all_to_all needs {comm.size} tensors, but got {len(specs)}")
+        kinds = {spec._replace(shape=(-1,)).render(comm.accelerator_type) for spec in specs}
+        self.signature = Signature("all_to_all()", ", ".join(sorted(kinds)))
+        self.sends = Sends(comm, specs, (1,) * comm.size, True, comm.size)
+
+
+def all_to_all(
+    comm: Communicator, key: object, tensors: Any, backward: autograd.Backward
+) -> list[Tensor]:
+    if not isinstance(tensors, list | tuple) or not all(map(Tensor.__instancecheck__, tensors)):
+        raise TypeError("all_to_all takes a list of tensors, one for each rank")
+    tensors = list(map(autograd.wait, tensors))
+    plan = _Plan(comm, tuple(map(describe, tensors)))
+    received = _send(comm, key, plan.signature, plan.sends, tensors, backward)
+    return [
+        theirs if theirs.is_cpu and mine.is_cpu else theirs.to(mine.device)
+        for (theirs,), mine in zip(received, tensors)  # noqa: B905 (the keyword costs 0.4 µs)
+    ]
+
+
+def all_to_all_lists(
+    comm: Communicator,
+    key: object,
+    outgoing: Sequence[Sequence[Tensor]],
+    backward: autograd.Backward,
+) -> list[list[Tensor]]:
+    """Send each rank any number of tensors, of any kinds."""
+    tensors = [autograd.wait(tensor) for tensors in outgoing for tensor in tensors]
+    sends = Sends(comm, tuple(map(describe, tensors)), tuple(map(len, outgoing)), True, comm.size)
+    return _send(comm, key, _ANY_TENSORS, sends, tensors, backward)
+
+
+def _send(
+    comm: Communicator,
+    key: object,
+    signature: Signature,
+    sends: Sends,
+    tensors: list[Tensor],
+    backward: autograd.Backward,
+) -> list[list[Tensor]]:
+    mine = tuple.__new__(_Metadata, (sends.manifest, any(map(autograd.records, tensors))))
+    manifests, records = zip(*comm.exchange(signature, key, mine, sends.buckets, tensors))  # noqa: B905
+    received = transfer(comm, sends, tensors, manifests)
+    if not any(records):
+        return received
+    counts = list(map(len, received))
+    rule = functools.partial(backward, comm, comm.backward_key("all_to_all", key), counts)
+    return regroup(comm.link(tensors, [t for each in received for t in each], rule), counts)
+
+
+def regroup(tensors: Sequence[Tensor], counts: Sequence[int]) -> list[list[Tensor]]:
+    remaining = iter(tensors)
+    return [[next(remaining) for _ in range(count)] for count in counts]

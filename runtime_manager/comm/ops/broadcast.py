@@ -1,0 +1,104 @@
+"""`broadcast`, of any object into a new one, and of tensors into those that exist."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from runtime_manager.comm import autograd, tree
+from runtime_manager.comm.buckets import make_buckets, runs
+from runtime_manager.comm.communicator import Communicator, cached_plan
+from runtime_manager.comm.ops.objects import FOR_ALL, deserialize, serialize, signature_of
+from runtime_manager.comm.ops.routing import Sends, transfer
+from runtime_manager.comm.signature import Signature
+from runtime_manager.comm.tensors import CPU, TensorSpec, describe, require_writable
+
+
+class _Metadata(NamedTuple):
+    pickle: bytes | None
+    manifest: bytes
+    may_fail: bool
+    leaves: int  # How many this rank's argument has, if it is a value.
+    recording: list[int]  # The positions of those that record a graph.
+
+
+def broadcast(
+    comm: Communicator, key: object, obj: Any, src: int, backward: autograd.Backward
+) -> Any:
+    src = comm.require_rank("src", src)
+    if comm.rank == src:
+        data, tensors, specs, may_fail, leaves = serialize(obj, FOR_ALL, as_value=True)
+    else:
+        data, tensors, specs, may_fail, leaves = None, [], (), False, tree.plain_leaves(obj)
+    sends = Sends(comm, specs, (len(specs),), leaves is not None, 1)
+    leaves = leaves or []
+    recording = []
+    if any(map(autograd.records, leaves)):
+        recording = [index for index, leaf in enumerate(leaves) if autograd.records(leaf)]
+
+    mine = tuple.__new__(_Metadata, (data, sends.manifest, may_fail, len(leaves), recording))
+    heard = comm.exchange(signature_of("broadcast", "src", src), key, mine, sends.buckets, tensors)
+    pickles, manifests, risks, _, recordings = zip(*heard)  # noqa: B905 (the keyword costs 0.4 µs)
+    received = transfer(comm, sends, tensors, manifests, src)
+    (result,) = deserialize(comm, risks[src], [pickles[src]], [received[src]])
+    count = heard[src].leaves
+    if not count or not any(recordings):
+        return result
+
+    # A rank's own leaves stand for the result's if they are as many. Else each stands for all.
+    recorded = {i for other in heard for i in (other.recording if other.leaves == count else ())}
+    if any(other.recording and other.leaves != count for other in heard):
+        recorded = set(range(count))
+    results = tree.plain_leaves(result) or []
+    for index in sorted(recorded):
+        if autograd.is_differentiable(results[index]):
+            inputs = list(
+                filter(autograd.records, [leaves[index]] if len(leaves) == count else leaves)
+            )
+            label = comm.backward_key("broadcast", key, index)
+            rule = functools.partial(backward, comm, label, src, inputs)
+            (results[index],) = comm.link(inputs, [results[index]], rule)
+    return tree.replace_plain_leaves(result, results)
+
+
+class _Placement(NamedTuple):
+    accelerated: bool
+
+
+@cached_plan
+class _Plan:
+    def __init__(self, comm: Communicator, specs: tuple[TensorSpec, ...], src: int) -> None:
+        # The device is left out: src may well hold on the CPU what the others hold on a GPU.
+        value = ", ".join(spec.render(None) for spec in specs)
+        self.signature = Signature(f"broadcast_parameters(src={src})", f"[{value}]")
+        self.accelerated = any(spec.device.type == comm.accelerator_type for spec in specs)
+        self.batches = {}  # By whether they travel on the accelerator.
+        for accelerated in {False, comm.accelerator_type is not None}:
+            wires = [comm.wire(spec.dtype, comm.device if accelerated else CPU) for spec in specs]
+            buckets = make_buckets(specs, wires)
+            self.batches[accelerated] = [buckets[run] for run in runs([b.nbytes for b in buckets])]
+
+
+def broadcast_into(comm: Communicator, key: object, tensors: Sequence[Tensor], src: int) -> None:
+    """Overwrite tensors with `src`'s, with at most a bucket's worth of them copied at a time."""
+    src = comm.require_rank("src", src)
+    plan = _Plan(comm, tuple(map(describe, tensors)), src)
+    if comm.rank != src:
+        require_writable(tensors)
+    accelerated = (True,) in comm.exchange(plan.signature, key, _Placement(plan.accelerated))
+    for batch in plan.batches[accelerated] if comm.size > 1 else ():
+        backend = comm.backend(accelerated)
+        if comm.rank == src:
+            buffers = [bucket.pack(tensors) for bucket in batch]
+            backend.broadcast(buffers, buffers, src)
+        else:
+            buffers = [bucket.buffer(tensors) for bucket in batch]
+            backend.broadcast(None, buffers, src)
+            for bucket, buffer in zip(batch, buffers, strict=True):
+                bucket.unpack(buffer, tensors)
+    if comm.rank != src:
+        increment_version(tensors)  # They were written behind autograd's back.

@@ -1,0 +1,30 @@
+"""The collectives that are an exchange and nothing else: `barrier` and the flags."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from runtime_manager.comm.communicator import Communicator
+from runtime_manager.comm.signature import Signature
+from runtime_manager.config import to_duration
+
+_BARRIER = Signature("barrier()")
+
+
+class _Flag(NamedTuple):
+    value: bool
+
+
+_FLAGS = _Flag(False), _Flag(True)
+
+
+def barrier(comm: Communicator, key: object, timeout: object) -> None:
+    seconds = None if timeout is None else to_duration(timeout).total_seconds()
+    comm.exchange(_BARRIER, key, timeout=seconds, synchronize=True)
+
+
+def any_equals(
+    comm: Communicator, key: object, signature: Signature, flag: object, sought: bool
+) -> bool:
+    """Whether the truth of any rank's flag is `sought`."""
+    return _FLAGS[sought] in comm.exchange(signature, key, _FLAGS[bool(flag)])

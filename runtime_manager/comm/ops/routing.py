@@ -1,0 +1,153 @@
+"""Sending tensors that only their sender knows the specs of. It tells them in a manifest."""
+
+from __future__ import annotations
+
+import itertools
+import marshal
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from runtime_manager.comm.buckets import Bucket, Wire, make_buckets
+from runtime_manager.comm.communicator import Communicator, cached_plan
+from runtime_manager.comm.tensors import CPU, TensorSpec, decode_spec, encode_spec, require_eager
+from runtime_manager.compat import torch_api
+
+
+class _Manifest(NamedTuple):
+    specs: list[Any]
+    accelerated: list[bool]
+    counts: tuple[int, ...]
+    sharers: int
+    rounds: list[int]  # On the CPU, and on the accelerator.
+    nbytes: int
+    even: bool
+
+
+_NOTHING = _Manifest([], [], (0,), 1, [0, 0], 0, False)
+
+
+def _lane(buckets: Sequence[Bucket], accelerated: bool) -> list[Bucket]:
+    return [bucket for bucket in buckets if bucket.accelerated == accelerated]
+
+
+@cached_plan
+class Sends:
+    """What one rank sends.
+
+    Args:
+        specs: The tensors, for one destination after another.
+        counts: How many are for each rank. A single count says that all are for every rank.
+        accelerated: Whether they may travel on the accelerator.
+        sharers: How many ranks' buckets exist at once.
+    """
+
+    def __init__(
+        self,
+        comm: Communicator,
+        specs: tuple[TensorSpec, ...],
+        counts: tuple[int, ...],
+        accelerated: bool,
+        sharers: int,
+    ) -> None:
+        wires = [comm.wire(spec.dtype, spec.device if accelerated else CPU) for spec in specs]
+        spans = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        self.by_dst = [
+            make_buckets(specs[start:stop], wires[start:stop], first=start, sharers=sharers)
+            for start, stop in spans
+        ]
+        self.buckets = [
+            (dst if len(counts) > 1 else None, bucket)
+            for dst, buckets in enumerate(self.by_dst)
+            for bucket in buckets
+        ]
+        manifest = _Manifest(
+            [encode_spec(spec, None) for spec in specs],
+            [wire.device != CPU for wire in wires],
+            counts,
+            sharers,
+            [max(len(_lane(buckets, lane)) for buckets in self.by_dst) for lane in (False, True)],
+            sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs),
+            counts == (1,) * comm.size and len({spec[:3] for spec in specs}) == 1,
+        )
+        self.manifest = marshal.dumps(manifest[:], 2) if specs else b""
+
+
+@cached_plan
+class Receives:
+    """What one rank receives, given every rank's manifest, and the rounds of the transfer.
+
+    A tensor lands on the CPU if it was sent from there, else on this rank's device.
+    """
+
+    def __init__(self, comm: Communicator, sends: Sends, manifests: tuple[bytes, ...]) -> None:
+        self.specs: list[TensorSpec] = []
+        self.spans: list[slice] = []
+        self.nbytes = 0
+        by_src, rounds = [], [0, 0]
+        everyone = [_Manifest(*marshal.loads(data)) if data else _NOTHING for data in manifests]
+        senders = [rank for rank, sent in enumerate(everyone) if sent.nbytes]
+        # The rank that alone sends, if it sends every rank the like of one tensor.
+        self.scatterer = senders[0] if len(senders) == 1 and everyone[senders[0]].even else None
+        for sent in everyone:
+            place = comm.rank if len(sent.counts) > 1 else 0
+            mine = slice(start := sum(sent.counts[:place]), start + sent.counts[place])
+            specs = [decode_spec(spec, comm.device, landed=True) for spec in sent.specs[mine]]
+            wires = [
+                Wire(spec.dtype, comm.device if accelerated else CPU)
+                for spec, accelerated in zip(specs, sent.accelerated[mine], strict=True)
+            ]
+            by_src.append(make_buckets(specs, wires, first=len(self.specs), sharers=sent.sharers))
+            self.spans.append(slice(len(self.specs), len(self.specs) + len(specs)))
+            self.specs += specs
+            self.nbytes += sent.nbytes
+            rounds = list(map(max, rounds, sent.rounds))
+
+        def column(rows: list[list[Bucket]], lane: bool) -> Any:
+            """Round by round, a bucket or None from each row."""
+            padded = (itertools.chain(_lane(row, lane), itertools.repeat(None)) for row in rows)
+            return itertools.islice(zip(*padded, strict=False), rounds[lane])
+
+        self.steps = [
+            (lane, sources, targets)
+            for lane in (True, False)
+            for sources, targets in zip(
+                column(sends.by_dst, lane), column(by_src, lane), strict=True
+            )
+        ]
+
+
+def transfer(
+    comm: Communicator,
+    sends: Sends,
+    tensors: Sequence[Tensor],
+    manifests: tuple[bytes, ...],
+    src: int | None = None,
+) -> list[list[Tensor]]:
+    """Move the tensors, and return new ones from each rank. With `src`, it is a broadcast."""
+    if not any(manifests):
+        return [[]] * comm.size
+    if not tensors and torch_api.may_be_intercepted():  # Else describing them has checked.
+        require_eager()
+    plan = Receives(comm, sends, manifests)
+    results = comm.allocate(plan.specs, plan.nbytes)
+    for accelerated, sources, targets in plan.steps:
+        backend = comm.backend(accelerated)
+        if src is not None:
+            recv = targets[src].buffer(results)
+            backend.broadcast(sources[0] and [sources[0].pack(tensors)], [recv], src)
+            targets[src].unpack(recv, results)
+            continue
+        outgoing = [source and source.pack(tensors) for source in sources]
+        incoming = [target and target.buffer(results) for target in targets]
+        outgoing *= comm.size // len(outgoing)
+        if plan.scatterer is None:
+            backend.all_to_all(outgoing, incoming)
+        else:
+            backend.scatter(outgoing, incoming[plan.scatterer], plan.scatterer)
+        for target, recv in zip(targets, incoming):  # noqa: B905 (the keyword costs 0.4 µs)
+            if target and not target.direct:
+                target.unpack(recv, results)
+    return list(map(results.__getitem__, plan.spans))

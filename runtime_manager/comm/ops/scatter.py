@@ -1,0 +1,71 @@
+"""`scatter`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from runtime_manager.comm import autograd, tree
+from runtime_manager.comm.communicator import Communicator, PayloadError
+from runtime_manager.comm.ops.objects import FOR_ONE, deserialize, serialize, signature_of
+from runtime_manager.comm.ops.routing import Sends, transfer
+from runtime_manager.comm.tensors import TensorSpec
+
+
+class _Metadata(NamedTuple):
+    pickles: list[bytes | None]
+    manifest: bytes
+    may_fail: bool
+    values: list[bool]  # Whether each item is a value, and so can carry a graph.
+    records: bool
+
+
+def scatter(
+    comm: Communicator, key: object, items: Any, src: int, backward: autograd.Backward
+) -> Any:
+    src = comm.require_rank("src", src)
+    tensors: list[Tensor] = []
+    specs: tuple[TensorSpec, ...] = ()
+    own: list[Any] = []
+    pickles, counts, values, may_fail = [], [], [], False
+    if comm.rank == src:
+        for item in _one_for_each(items, comm.size):
+            data, lifted, described, risk, leaves = serialize(item, FOR_ONE, as_value=True)
+            pickles.append(data)
+            counts.append(len(lifted))
+            values.append(leaves is not None)
+            tensors, specs, may_fail = tensors + lifted, specs + described, may_fail or risk
+            own += leaves or ()
+    else:
+        own = tree.plain_leaves(items) or []
+    sends = Sends(comm, specs, tuple(counts) or (0,), all(values), comm.size)
+
+    mine = _Metadata(pickles, sends.manifest, may_fail, values, any(map(autograd.records, own)))
+    heard = comm.exchange(signature_of("scatter", "src", src), key, mine, sends.buckets, tensors)
+    _, manifests, _, _, records = zip(*heard)  # noqa: B905 (the keyword costs 0.4 µs)
+    received, sent = transfer(comm, sends, tensors, manifests), heard[src]
+    (result,) = deserialize(comm, sent.may_fail, [sent.pickles[comm.rank]], [received[src]])
+    if not any(records) or not sent.values[comm.rank]:
+        return result
+
+    results = tree.plain_leaves(result) or []
+    if indices := [index for index, leaf in enumerate(results) if autograd.is_differentiable(leaf)]:
+        inputs = list(filter(autograd.is_differentiable, own))
+        rule = functools.partial(backward, comm, comm.backward_key("scatter", key), src, inputs)
+        linked = comm.link(inputs, [results[index] for index in indices], rule)
+        for index, tensor in zip(indices, linked, strict=True):
+            results[index] = tensor
+    return tree.replace_plain_leaves(result, results)
+
+
+def _one_for_each(items: Any, size: int) -> list[Any]:
+    if isinstance(items, str | bytes | Mapping) or not hasattr(items, "__getitem__"):
+        problem = f"scatter needs a sequence of {size} items, not a {type(items).__name__}"
+        raise PayloadError from TypeError(problem)
+    if len(items) != size:
+        problem = f"scatter needs {size} items, one for each rank, but got {len(items)}"
+        raise PayloadError from ValueError(problem)
+    return [items[rank] for rank in range(size)]

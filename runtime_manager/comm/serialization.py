@@ -1,0 +1,157 @@
+"""Pickling an object with its tensors and large arrays lifted out, to travel without a copy.
+
+Pickle would send a view's whole storage, and put a tensor on the sender's GPU in every receiver.
+"""
+
+from __future__ import annotations
+
+import collections
+import io
+import pickle
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from runtime_manager.comm import autograd
+from runtime_manager.comm.tensors import describe, from_buffer, is_plain
+from runtime_manager.compat import torch_api
+
+_PROTOCOL = 5  # The first that hands out an array's memory.
+_OUT_OF_BAND = 64 << 10
+_ATOMS = frozenset((type(None), bool, int, float, complex))
+ONE_TENSOR = b""  # In place of a pickle.
+_EVERYWHERE = frozenset(("builtins", "collections", "numpy", "torch", "runtime_manager"))
+
+
+def _lifted(index: int) -> Tensor:
+    raise pickle.UnpicklingError("this pickle needs the tensors that were lifted out of it")
+
+
+def _parameter(data: Tensor, requires_grad: bool) -> nn.Parameter:
+    return nn.Parameter(data, requires_grad)
+
+
+def _attributes(tensor: Tensor) -> tuple[Any, ...]:
+    """The rest of a reduce value. `Tensor.__setstate__` reads an old format, so it is bypassed."""
+    return vars(tensor) or None, None, None, _set_attributes
+
+
+def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def _named_tuple(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)(*items)
+
+
+class _Pickler(pickle.Pickler):
+    tensors: list[Tensor]
+    may_fail = False
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if isinstance(obj, Tensor):
+            return self._reduce_tensor(autograd.wait(obj))
+        if isinstance(obj, tuple) and hasattr(kind, "_fields") and not _is_importable(kind):
+            return _named_tuple, (kind.__name__, kind._fields, tuple(obj))
+        if isinstance(obj, type | types.FunctionType):
+            self.may_fail |= str(obj.__module__).partition(".")[0] not in _EVERYWHERE
+        return NotImplemented
+
+    def _reduce_tensor(self, tensor: Tensor) -> Any:
+        kind = type(tensor)
+        if torch_api.is_sharded(tensor):
+            raise pickle.PicklingError(
+                f"this {kind.__name__} holds only this rank's part, which the others would take "
+                "for their own. Send its full_tensor(), or load sharded state on every rank with "
+                "torch.distributed.checkpoint"
+            )
+        if is_plain(tensor):
+            if kind is Tensor:
+                self.tensors.append(tensor)
+                return _lifted, (len(self.tensors) - 1,), *_attributes(tensor)
+            if kind is nn.Parameter:
+                return _parameter, (tensor.detach(), tensor.requires_grad), *_attributes(tensor)
+            describe(tensor)  # Refuses one whose storage has gone.
+        if not (tensor.is_cpu or tensor.is_meta):
+            raise pickle.PicklingError(
+                f"this {kind.__name__} would land on {tensor.device} in every rank; "
+                "move it to the CPU first"
+            )
+        return NotImplemented
+
+
+def _is_importable(kind: type) -> bool:
+    found: object = sys.modules.get(kind.__module__)
+    for name in kind.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is kind
+
+
+class _Unpickler(pickle.Unpickler):
+    tensors: Sequence[Tensor]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.tensors.__getitem__ if found is _lifted else found
+
+
+def dumps(obj: Any, longest: int) -> tuple[bytes | None, list[Tensor], bool]:
+    """Return the pickle, the tensors that go with it, and whether loading runs foreign code.
+
+    The tensors are the object's own, then its arrays' memory, latest first. A pickle of more than
+    `longest` bytes follows them as one more, and None stands in its place.
+    """
+    kind = type(obj)
+    if kind in _ATOMS:
+        return pickle.dumps(obj, _PROTOCOL), [], False
+    if kind is Tensor and not vars(obj) and is_plain(obj):
+        return ONE_TENSOR, [obj], False
+    arrays: list[Tensor] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if (memory := buffer.raw()).nbytes >= _OUT_OF_BAND:
+            arrays.insert(0, from_buffer(memory))
+        return memory.nbytes < _OUT_OF_BAND
+
+    file = io.BytesIO()
+    pickler = _Pickler(file, _PROTOCOL, buffer_callback=stays_inside)
+    pickler.tensors = []
+    try:
+        pickler.dump(obj)
+    except AttributeError as error:  # For a lambda, and Python 3.13's text does not say "pickle".
+        raise pickle.PicklingError(f"cannot pickle it: {error}") from error
+    if file.tell() <= longest:
+        return file.getvalue(), pickler.tensors + arrays, pickler.may_fail
+    return None, [*pickler.tensors, *arrays, from_buffer(file.getbuffer())], pickler.may_fail
+
+
+def loads(data: bytes | None, tensors: Sequence[Tensor]) -> Any:
+    """The object, from what `dumps` returned. It keeps the tensors, and their memory."""
+    if data == ONE_TENSOR:
+        return tensors[0]
+    if data is not None and not tensors:
+        return pickle.loads(data)
+    file: Any
+    if data is None:
+        file, tensors = _Reader(tensors[-1].numpy().data), tensors[:-1]
+    else:
+        file = io.BytesIO(data)
+    unpickler = _Unpickler(file, buffers=(tensor.numpy() for tensor in reversed(tensors)))
+    unpickler.tensors = tensors
+    return unpickler.load()
+
+
+class _Reader(io.RawIOBase):
+    """A file over memory. `BytesIO` would copy it first."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self._rest = memory
+
+    def readinto(self, buffer: Any) -> int:
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count

@@ -1,0 +1,177 @@
+"""Describing a tensor or NumPy array, and looking at its memory."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runtime_manager.compat import torch_api
+
+CPU = torch.device("cpu")
+
+
+class TensorSpec(NamedTuple):
+    """All that a plan needs to know of a tensor, so that a plan can be cached by it."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    device: torch.device
+    dense: bool = True  # Its memory is exactly its values, in order.
+    requires_grad: bool = False
+    numpy: bool = False
+
+    def empty(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+
+    def render(self, accelerator: str | None) -> str:
+        """What ranks must agree on, as text. A length of -1 may differ."""
+        lengths = ", ".join("*" if length < 0 else str(length) for length in self.shape)
+        place = " on the accelerator" if self.device.type == accelerator else ""
+        return f"{'numpy ' * self.numpy}{dtype_name(self.dtype)}[{lengths}]{place}"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def encode_spec(spec: TensorSpec, accelerator: str | None) -> tuple[Any, ...]:
+    """Plain data, for a peer. With `accelerator`, any other device counts as the CPU."""
+    on_device = spec.device.type == accelerator if accelerator else spec.device != CPU
+    return dtype_name(spec.dtype), tuple(spec.shape), on_device, spec.dense, spec.numpy
+
+
+def decode_spec(data: Any, device: torch.device, landed: bool = False) -> TensorSpec:
+    """A peer's tensor, with this rank's `device` for the peer's; if `landed`, a new one like it."""
+    name, shape, on_device, dense, numpy = data
+    device = device if on_device else CPU
+    return TensorSpec(getattr(torch, name), shape, device, dense or landed, False, numpy)
+
+
+def require_dim(dim: Any, ndim: int) -> int:
+    if not -ndim <= operator.index(dim) < ndim:
+        raise ValueError(f"dim={dim} is out of range for a tensor of {ndim} dimensions")
+    return operator.index(dim) % ndim
+
+
+def describe(tensor: Tensor) -> TensorSpec:
+    """Return the tensor's spec, or raise TypeError if its values cannot be read from memory."""
+    if torch_api.may_be_intercepted():
+        require_eager(tensor)
+    if not is_plain(tensor):
+        raise TypeError(f"a collective cannot take {_what_is_special(tensor)}")
+    dense = contiguous = tensor.is_contiguous()
+    dtype, shape = tensor.dtype, tensor.shape
+    reach = tensor.numel()
+    if reach:
+        if not contiguous:
+            reach = 1 + sum((n - 1) * step for n, step in zip(shape, tensor.stride(), strict=True))
+        if (tensor.storage_offset() + reach) * dtype.itemsize > tensor.untyped_storage().nbytes():
+            raise TypeError(
+                "a collective cannot take a tensor whose storage has been freed or shrunk, as an "
+                "FSDP weight's is after its reshard; clone it while it is whole"
+            )
+        # Autograd's lazy zeros have no memory.
+        dense = contiguous and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
+    device = CPU if tensor.is_cpu else tensor.device
+    # The named tuple's own constructor would add a quarter to this function's time.
+    return tuple.__new__(TensorSpec, (dtype, shape, device, dense, tensor.requires_grad, False))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's values simply lie in its memory."""
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and (
+            type(tensor) is Tensor
+            or (
+                type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+                and not torch.nn.parameter.is_lazy(tensor)
+            )
+        )
+    )
+
+
+def require_eager(tensor: Tensor | None = None) -> None:
+    """Refuse what would not see the other ranks' data arrive, and so get a wrong result."""
+    if tensor is not None and torch_api.is_transformed(tensor):
+        raise TypeError(
+            "a collective cannot take a tensor under torch.func or forward-mode AD; "
+            "use backward or autograd.grad"
+        )
+    if tracer := torch_api.active_tracer():
+        raise TypeError(
+            f"a collective cannot move tensors under {tracer}, which would not see them move. "
+            "Keep it out of the traced code, or use torch.compile"
+        )
+
+
+def _what_is_special(tensor: Tensor) -> str:
+    if tensor.is_meta:
+        return "a meta tensor, which has no values; use place_module to materialise a model"
+    if tensor.layout is not torch.strided and not tensor.is_nested:
+        return f"a sparse tensor ({tensor.layout}); call .to_dense() first"
+    if tensor.is_nested or tensor.is_quantized:
+        return "a nested or quantized tensor; convert it to a plain one first"
+    return f"a {type(tensor).__name__}; pass a plain tensor (of a DTensor, .to_local())"
+
+
+def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
+    """The array's memory as a tensor, or a copy if torch lacks its strides or byte order."""
+    try:
+        if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+            dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+            return from_buffer(array.reshape(-1).view(np.uint8).data, dtype).view(array.shape)
+        return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
+    except TypeError:
+        raise TypeError(
+            f"a collective cannot take a NumPy array of {array.dtype}; use all_gather_object"
+        ) from None
+
+
+def from_buffer(data: bytes | memoryview, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """Contiguous bytes as a flat tensor, without a copy. They may be read-only: do not write."""
+    owner = np.frombuffer(data, np.uint8)
+    if not owner.size:
+        return torch.empty(0, dtype=dtype, device=CPU)
+    # torch warns of read-only memory, and ctypes is the way to show it as writable.
+    memory = (ctypes.c_char * owner.size).from_address(owner.ctypes.data)
+    vars(memory)["owner"] = owner
+    return torch.frombuffer(memory, dtype=dtype)
+
+
+def to_bytes(tensor: Tensor) -> bytes:
+    """Copy a small dense CPU tensor. Not through `numpy()`, which makes its storage unresizable."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def byte_view(tensor: Tensor) -> Tensor:
+    """A dense tensor's memory as flat uint8."""
+    return flat_view(tensor).view(torch.uint8)
+
+
+def flat_view(tensor: Tensor) -> Tensor:
+    # A contiguous tensor of one element or none may have any stride, which `view` refuses.
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    """Whether elements share memory, so that the tensor cannot be written."""
+    return not tensor.is_contiguous() and any(
+        stride == 0 and length > 1
+        for stride, length in zip(tensor.stride(), tensor.shape, strict=True)
+    )
+
+
+def require_writable(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if is_expanded(tensor):
+            raise ValueError("an expanded tensor cannot be overwritten: its elements share memory")
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError("an inference tensor can only be overwritten in inference mode")
