@@ -61,6 +61,7 @@ def _install_device():
         is_available=lambda: True,
         is_initialized=lambda: True,
         _is_in_bad_fork=lambda: False,
+        _lazy_init=lambda: None,  # Without it, torch 2.9 skips every synchronize.
         device_count=load().device_count,
         current_device=load().current_device,
         set_device=_set_device,
@@ -80,7 +81,9 @@ def _install_device():
     )
     torch._register_device_module("sim", module)
     torch.utils.generate_methods_for_privateuse1_backend()
-    module.fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for key in ("AutocastPrivateUse1", "AutogradPrivateUse1"):  # torch 2.13 has the second.
+        if not torch._C._dispatch_has_backend_fallback(getattr(torch._C.DispatchKey, key)):
+            module.fallbacks.fallback(torch.library.fallthrough_kernel, key)
     for key in ("Conjugate", "Negative"):
         module.library.impl("_copy_from", torch.library.fallthrough_kernel, key)
     # `cpu_tensor.data = gpu_tensor` is allowed (c10/core/TensorImpl.h, in the method of this name).

@@ -173,6 +173,7 @@ def split_after_a_group_of_some():
 
 
 @on_simulator
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="split_group may take only CUDA")
 def test_with_a_device_id_every_group_is_split_off_at_once(ranks):
     found = values(run(ranks, split_after_a_group_of_some, nproc=4))
     assert found == [(2, [4, 2, 2]), (4, [4, 2, 2]), (2, [4, 2]), (4, [4, 2])]
