@@ -234,14 +234,16 @@ Status all_reduce(Group *group, Buffer send, Buffer recv, const Reducer *reducer
     return transfer(group, reducer);
 }
 
-/* Reductions. Each element depends on no other, which `simd` tells the compiler. */
+/* Reductions. Each element depends on no other, which `simd` tells the compiler. The operands may
+ * be arrays of char, and a tensor from `torch.frombuffer` may begin at any byte. */
 
-#define COMBINE(name, type, expression)                                            \
+#define COMBINE(name, type, expression)                                             \
     static void name(char *out, const char *left, const char *right, size_t size) { \
-        _Pragma("omp simd") for (size_t i = 0; i < size / sizeof(type); i++) {     \
-            type a = ((const type *)left)[i], b = ((const type *)right)[i];        \
-            ((type *)out)[i] = expression;                                         \
-        }                                                                          \
+        typedef type __attribute__((may_alias, aligned(1))) Element;                \
+        _Pragma("omp simd") for (size_t i = 0; i < size / sizeof(type); i++) {      \
+            type a = ((const Element *)left)[i], b = ((const Element *)right)[i];   \
+            ((Element *)out)[i] = expression;                                       \
+        }                                                                           \
     }
 #define ARITHMETIC(name, type) COMBINE(sum_##name, type, a + b) COMBINE(product_##name, type, a * b)
 #define ORDER(name, type, keeps_b)                             \
