@@ -1,5 +1,8 @@
 """Every task of the project. Arguments after `--` go to the task's command."""
 
+import sysconfig
+from pathlib import Path
+
 import nox
 
 nox.options.sessions = ["lint", "types", "tests"]
@@ -9,8 +12,12 @@ nox.options.default_venv_backend = "virtualenv"
 TORCH = "torch==2.13.0"
 # In the order of the folders, so that the longest file, of real launchers, does not come last.
 WORKERS = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
-SUITE = ["pytest", "-m", "not gpu and not workloads", *WORKERS]
+SUITE = ["pytest", "-m", "not gpu and not workloads and not packaging", *WORKERS]
 PEERS = ["accelerate", "lightning-fabric"]
+
+KERNEL = "runtime_manager/comm/backends/shm"
+CFLAGS = ["-std=c11", "-O3", "-g", "-fopenmp-simd", "-Wall", "-Wextra", "-Werror", f"-I{KERNEL}"]
+ASAN = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
 def install(session: nox.Session, *packages: str, torch: str = TORCH, extra: str = "") -> None:
@@ -47,6 +54,48 @@ def types(session: nox.Session) -> None:
     session.install("--no-compile", TORCH)  # Only read, never imported.
     install(session, "mypy~=2.5.0", "types-tqdm", "pytest", "hypothesis")
     session.run("mypy")
+
+
+@nox.session
+def sanitizers(session: nox.Session) -> None:
+    """The native kernel under the sanitizers, and on emulated Arm. Takes a number of rounds."""
+    folder = Path(session.create_tmp()).resolve()
+
+    def build(compiler: str, output: str, *arguments: str) -> Path:
+        command = [compiler, *CFLAGS, *arguments, f"{KERNEL}/kernel.c", "-o", folder / output]
+        session.run(*command, external=True)
+        return folder / output
+
+    stress = ["tests/comm/backends/stress.c", "-pthread", "-Wl,--wrap=syscall"]
+    for command in (
+        [build("gcc", "stress-tsan", *stress, "-fsanitize=thread")],
+        [build("gcc", "stress-asan", *stress, *ASAN)],
+        ["qemu-aarch64", build("aarch64-linux-gnu-gcc", "stress-arm", *stress, "-static")],
+    ):
+        session.run(*command, *(session.posargs or ["100"]), external=True)
+
+    headers = f"-I{sysconfig.get_path('include')}"
+    build("gcc", "_kernel.abi3.so", f"{KERNEL}/module.c", headers, "-shared", "-fPIC", *ASAN)
+    libasan = session.run("gcc", "-print-file-name=libasan.so", external=True, silent=True)
+    env = {
+        "CI": "true",  # So that the tests cannot skip.
+        "KERNEL_MODULE": "_kernel",
+        "PYTHONPATH": str(folder),
+        "PYTHONMALLOC": "malloc",
+        "LD_PRELOAD": str(libasan).strip(),
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python does not free everything at exit.
+    }
+    session.install("pytest", "pytest-timeout", "numpy")
+    # Captured at the descriptor, a sanitizer's report would end with its process.
+    options = ["--noconftest", "--capture=sys"]
+    session.run("pytest", *options, "tests/comm/backends/test_kernel.py", env=env)
+
+
+@nox.session
+def packaging(session: nox.Session) -> None:
+    """Install the last commit in each way, with a compiler and without, and run the demo."""
+    install(session, "build", extra="test")
+    session.run("pytest", "-m", "packaging", "tests/test_packaging.py", *session.posargs)
 
 
 @nox.session

@@ -2,8 +2,10 @@
 
 import sys
 import sysconfig
+from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 FOLDER = "runtime_manager/comm/backends/shm"
 
@@ -16,8 +18,21 @@ kernel = Extension(
     optional=True,  # Without a compiler the install goes on, and the runtime uses gloo.
 )
 
+
+class BuildAfresh(build_ext):
+    """A build that fails is not an error, so it must not leave an older kernel in use."""
+
+    def run(self) -> None:
+        Path(self.get_ext_fullpath(kernel.name)).unlink(missing_ok=True)
+        super().run()
+
+
 # The futex is Linux's, and a Python without the GIL has no stable ABI.
 if sys.platform == "linux" and not sysconfig.get_config_var("Py_GIL_DISABLED"):
-    setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp310"}})
+    setup(
+        ext_modules=[kernel],
+        cmdclass={"build_ext": BuildAfresh},
+        options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    )
 else:
     setup()
