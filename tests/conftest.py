@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from runtime_manager import DistributedRuntime
+from runtime_manager.comm.backends.shm.segment import missing_kernel
 from runtime_manager.spawn import RankServer
 from tests import devices
 from tests.simulator import build
@@ -42,6 +43,8 @@ def device(request):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.device_count():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("kernel") and (reason := missing_kernel()):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     if item.get_closest_marker("simulator"):
         if reason := build.why_unavailable():
             (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

@@ -90,6 +90,21 @@ def test_gpus_that_slurm_hides_from_each_other_get_advice(doctor, visible, advis
     assert ("ranks 0-1, as --gpus-per-task" in advice) == advised
 
 
+def no_kernel():
+    sys.modules["runtime_manager.comm.backends.shm._kernel"] = None
+
+
+@pytest.mark.kernel
+def test_a_missing_kernel_gets_advice_and_is_no_fault(doctor):
+    codes, output = doctor(2, "--json", on_rank_1=no_kernel)
+    report = json.loads(output.out)
+    assert codes == [0, 0] and report["faults"] == []
+    assert [rank["native_kernel"] for rank in report["ranks"]] == [True, False]
+    assert "torch.distributed (rank 1: the native kernel is not built" in report["description"]
+    (advice,) = [line for line in report["advice"] if "kernel is not built on rank 1," in line]
+    assert advice in doctor(2, on_rank_1=no_kernel)[1].out
+
+
 def other_torch():
     torch.__version__ = "2.99.0"
 

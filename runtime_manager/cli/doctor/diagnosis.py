@@ -86,6 +86,12 @@ def _advice(findings: dict[str, Any]) -> Iterator[str]:
         yield f"The Python version differs: {split}. Pickled objects may not travel."
     if split := _disagreement([rank["device_name"] or "CPU" for rank in ranks]):
         yield f"The devices differ: {split}. The slowest sets the pace."
+    if who := those(lambda rank: not rank.get("native_kernel")):
+        yield (
+            f"The native kernel is not built on {who}, so all ranks move CPU data by gloo, which "
+            "is slower. On Linux, install a C compiler and Python's headers, and reinstall "
+            "runtime-manager with pip's --force-reinstall --no-deps --no-cache-dir."
+        )
     if who := those(lambda rank: rank["reduced_precision"]):
         yield f'float32 products lose precision (TF32) on {who}. precision="fp32" prevents that.'
     if who := those(lambda rank: rank["cuda"] and rank["device"] == "cpu"):

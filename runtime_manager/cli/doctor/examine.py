@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from runtime_manager.cluster.launchers import is_launcher_variable
+from runtime_manager.comm.backends.shm.segment import missing_kernel
 from runtime_manager.config import PREFIX
 from runtime_manager.lifecycle.environment import usable_cores, visible_accelerators
 from runtime_manager.runtime import DistributedRuntime
@@ -79,6 +80,7 @@ def this_host(variables: dict[str, str]) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "runtime_manager": version,
+        "native_kernel": not missing_kernel(),
         "variables": variables,
     }
 

@@ -10,9 +10,7 @@ import torch
 from runtime_manager import DistributedRuntime
 from runtime_manager.comm.backends.shm import segment
 
-pytestmark = pytest.mark.skipif(
-    bool(segment.missing_kernel()) and not os.environ.get("CI"), reason="needs the native kernel"
-)
+pytestmark = pytest.mark.kernel
 
 
 def segments():

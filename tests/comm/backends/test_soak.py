@@ -3,6 +3,7 @@ import pytest
 from tests.soak import soak
 
 
+@pytest.mark.kernel
 @pytest.mark.distributed(world_size=[2, 3, 5], config={"device": "cpu"})
 def test_shared_memory(manager):
     checked, wrong = soak(manager, 3000, seed=1)
