@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import DistributedRuntime, PeerError, StartupError
+from runtime_manager.comm.backends.shm.segment import missing_kernel
 from tests.end_to_end.exercises import exercise
 from tests.end_to_end.hosts import enter, two_hosts
 from tests.end_to_end.report import observe
 
-BETWEEN_HOSTS = "shared memory within each host, torch.distributed between hosts"
+TRANSPORT = missing_kernel() or "shared memory within each host, torch.distributed between hosts"
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def check_two_and_one(found):
     assert [rank["place"] for rank in found] == [[0, 0], [0, 1], [1, 0]]
     assert [rank["sizes"] for rank in found] == [[3, 2, 2], [3, 2, 2], [3, 2, 1]]
     assert [rank["neighbours"] for rank in found] == [[0, 1], [0, 1], [2]]
-    assert all(BETWEEN_HOSTS in rank["description"] for rank in found)
+    assert all(TRANSPORT in rank["description"] for rank in found)
 
 
 @pytest.mark.parametrize("own_name", ["right", "127.0.1.1", "unknown", "stale", "another network"])
@@ -185,6 +186,7 @@ def test_a_job_known_to_be_on_one_host_listens_on_loopback_only(hosts, spread):
     assert results(spread(rank, [host] * 3, LOCAL_WORLD_SIZE="3")) == [["127.0.0.1"]] * 3
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize(
     ("second_name", "damage", "reason"),
     [

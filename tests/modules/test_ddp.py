@@ -135,6 +135,7 @@ def test_modules_that_cannot_be_wrapped(manager):
         manager.wrap_ddp(module)
 
 
+@pytest.mark.kernel
 @pytest.mark.distributed(world_size=2, config=cpu)
 def test_a_collective_against_a_backward_is_a_mismatch(manager):
     ddp = manager.wrap_ddp(model())
