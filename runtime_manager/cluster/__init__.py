@@ -2,7 +2,7 @@
 
 from runtime_manager.cluster.devices import backend_for, collective_device, has_device_backend
 from runtime_manager.cluster.endpoint import Endpoint, find_endpoint
-from runtime_manager.cluster.model import Accelerators, GroupSnapshot, Member, Topology
+from runtime_manager.cluster.model import Accelerators, GroupSnapshot, RankInfo, Topology
 from runtime_manager.cluster.nodes import locate
 from runtime_manager.cluster.resolution import check_against_group, check_against_running, resolve
 
@@ -10,7 +10,7 @@ __all__ = [
     "Accelerators",
     "Endpoint",
     "GroupSnapshot",
-    "Member",
+    "RankInfo",
     "Topology",
     "backend_for",
     "check_against_group",

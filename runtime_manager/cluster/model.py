@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -34,15 +34,25 @@ class Accelerators:
 
 
 @dataclass(frozen=True)
-class Member:
-    """What a rank reports at start."""
+class RankInfo:
+    """What a rank says about itself at start. Every rank must have the same `terms`."""
 
+    rank: int
+    world_size: int
     host: str
-    node: str | None
-    local_rank: int | None
-    local_world_size: int | None
-    device_index: int | None = None
-    """As `Accelerators.current`."""
+    pid: int
+    terms: dict[str, str] = field(default_factory=dict)
+    node: str | None = None
+    local_rank: int | None = None
+    local_world_size: int | None = None
+    cores: str = ""  # A digest of the CPU affinity.
+    address: str = ""
+    port: int = 0  # Where it awaits its children in the watchdogs' tree.
+    device_index: int | None = None  # Of the current device, if the user may have chosen it.
+
+    @property
+    def process(self) -> str:
+        return f"host {self.host}, pid {self.pid}"
 
 
 @dataclass(frozen=True)

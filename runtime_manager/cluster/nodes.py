@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from runtime_manager.cluster import devices
-from runtime_manager.cluster.model import INDEX_MARK, Accelerators, Member, Topology
+from runtime_manager.cluster.model import INDEX_MARK, Accelerators, RankInfo, Topology
 from runtime_manager.errors import ConfigError, group_ranks, name_ranks
 
 
 def locate(
     topology: Topology,
     environ: Mapping[str, str],
-    members: Sequence[Member],
+    members: Sequence[RankInfo],
     accelerators: Accelerators,
 ) -> Topology:
     """Fill in what the launcher did not tell, from the report of each rank, in rank order."""
@@ -53,11 +53,11 @@ def locate(
     return located
 
 
-def _all_indexed(members: Sequence[Member]) -> bool:
+def _all_indexed(members: Sequence[RankInfo]) -> bool:
     return all(member.node and member.node.startswith(INDEX_MARK) for member in members)
 
 
-def _by_host(members: Sequence[Member]) -> list[list[int]]:
+def _by_host(members: Sequence[RankInfo]) -> list[list[int]]:
     if all(member.local_world_size == len(members) for member in members):
         return [list(range(len(members)))]  # the launcher knows better than containers' names
     indexed = _all_indexed(members)
@@ -67,7 +67,7 @@ def _by_host(members: Sequence[Member]) -> list[list[int]]:
     return list(hosts.values())
 
 
-def _split(ranks: list[int], members: Sequence[Member]) -> list[list[int]]:
+def _split(ranks: list[int], members: Sequence[RankInfo]) -> list[list[int]]:
     """Split a host that a launcher treats as several nodes, which shows as repeated local ranks."""
     given = [members[rank].local_rank for rank in ranks if members[rank].local_rank is not None]
     sizes = [members[rank].local_world_size or len(ranks) for rank in ranks]
@@ -86,7 +86,7 @@ def _split(ranks: list[int], members: Sequence[Member]) -> list[list[int]]:
     )
 
 
-def _layouts(ranks: list[int], members: Sequence[Member]) -> Iterator[list[list[int]]]:
+def _layouts(ranks: list[int], members: Sequence[RankInfo]) -> Iterator[list[list[int]]]:
     """Yield the nodes that placement in blocks would mean, then those of round-robin."""
     blocks: list[list[int]] = []
     for rank in ranks:
@@ -104,12 +104,12 @@ def _layouts(ranks: list[int], members: Sequence[Member]) -> Iterator[list[list[
     yield list(dealt.values())
 
 
-def _is_whole(node: list[int], members: Sequence[Member]) -> bool:
+def _is_whole(node: list[int], members: Sequence[RankInfo]) -> bool:
     numbered = {members[rank].local_rank for rank in node} == set(range(len(node)))
     return numbered and all(members[rank].local_world_size in (None, len(node)) for rank in node)
 
 
-def _number(node: list[int], members: Sequence[Member]) -> dict[int, int]:
+def _number(node: list[int], members: Sequence[RankInfo]) -> dict[int, int]:
     """Map each rank to its local rank. Those that were given none take the free ones in order."""
     given = {rank: members[rank].local_rank for rank in node}
     free = iter(sorted(set(range(len(node))).difference(given.values())))

@@ -14,7 +14,6 @@ import torch.distributed as dist
 
 from runtime_manager import seeding
 from runtime_manager.cluster import (
-    Member,
     Topology,
     backend_for,
     check_against_group,
@@ -81,9 +80,10 @@ class Session:
             self._waits = Waits(config.timeout.total_seconds(), membership.store)
             self._watchdog = self._watch(members, membership)
             with self._failing_the_start():
-                self.topology = topology = self._locate(membership)
-                me = membership.infos[topology.rank]
-                sharers = sum((i.host, i.cores) == (me.host, me.cores) for i in membership.infos)
+                infos, accelerators = membership.infos, environment.visible_accelerators()
+                self.topology = topology = locate(topology, os.environ, infos, accelerators)
+                me = infos[topology.rank]
+                sharers = sum((i.host, i.cores) == (me.host, me.cores) for i in infos)
                 process.enter_context(environment.process_settings(config, topology, sharers))
                 self.groups, self.connections = self._connect(members, membership, sharers)
             members.callback(self._cut_if_failed)
@@ -217,13 +217,6 @@ class Session:
             if isinstance(error, PeerError | CollectiveTimeoutError):
                 raise StartupError(f"the start failed: {error}", error.ranks) from error
             raise
-
-    def _locate(self, membership: Membership) -> Topology:
-        members = [
-            Member(info.host, info.node, info.local_rank, info.local_world_size, info.device_index)
-            for info in membership.infos
-        ]
-        return locate(self.topology, os.environ, members, environment.visible_accelerators())
 
     def _connect(
         self, stack: ExitStack, membership: Membership, sharers: int

@@ -21,12 +21,12 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from runtime_manager.cluster import Endpoint
+from runtime_manager.cluster import Endpoint, RankInfo
 from runtime_manager.errors import StartupError
 from runtime_manager.rendezvous import membership, messages, network, store
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.rendezvous.membership import Membership
-from runtime_manager.rendezvous.messages import Message, RankInfo
+from runtime_manager.rendezvous.messages import Message
 from runtime_manager.rendezvous.server import LINKING_TIME, RendezvousServer
 from runtime_manager.rendezvous.tree import FAN_OUT, Tree
 

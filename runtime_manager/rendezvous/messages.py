@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from runtime_manager.cluster import RankInfo
+
 _KIND = "@"  # The key that names a message's class. No field can have that name.
-_classes: dict[str, type[Message]] = {}
+_classes: dict[str, type] = {"RankInfo": RankInfo}
 
 
 class Message:
-    """Base of all messages. A field holds JSON's types, or other messages."""
+    """Base of all messages. A field holds JSON's types, a `RankInfo`, or other messages."""
 
     def __init_subclass__(cls) -> None:
         _classes[cls.__name__] = cls
@@ -34,28 +36,6 @@ def decode(line: str | bytes) -> Message | None:
     except (ValueError, KeyError, TypeError):
         return None
     return message if isinstance(message, Message) else None
-
-
-@dataclass(frozen=True)
-class RankInfo(Message):
-    """What a rank says about itself. Every rank must have the same `terms`."""
-
-    rank: int
-    world_size: int
-    host: str
-    pid: int
-    terms: dict[str, str] = field(default_factory=dict)
-    node: str | None = None
-    local_rank: int | None = None
-    local_world_size: int | None = None
-    cores: str = ""  # A digest of the CPU affinity.
-    address: str = ""
-    port: int = 0  # Where it awaits its children in the watchdogs' tree.
-    device_index: int | None = None  # Of the current device, if the user may have chosen it.
-
-    @property
-    def process(self) -> str:
-        return f"host {self.host}, pid {self.pid}"
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from runtime_manager.cluster import RankInfo
 from runtime_manager.errors import StartupError
 from runtime_manager.rendezvous import membership, messages, network
 from runtime_manager.rendezvous.link import Link
-from runtime_manager.rendezvous.messages import Message, RankInfo
+from runtime_manager.rendezvous.messages import Message
 from runtime_manager.rendezvous.tree import Tree
 
 LINKING_TIME = 5.0  # The least that ranks get to reach their parents, however late they came.

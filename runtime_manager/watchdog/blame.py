@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from runtime_manager.cluster import RankInfo
 from runtime_manager.errors import name_ranks
-from runtime_manager.rendezvous.messages import RankInfo
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog.failure import Failure
 from runtime_manager.watchdog.messages import Complaint, Notice, Status, Wait

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from runtime_manager.rendezvous.messages import Message, RankInfo
+from runtime_manager.cluster import RankInfo
+from runtime_manager.rendezvous.messages import Message
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import failure as failures
 from runtime_manager.watchdog.failure import Failure

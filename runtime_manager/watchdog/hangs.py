@@ -9,7 +9,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from runtime_manager.rendezvous.messages import Message, RankInfo
+from runtime_manager.cluster import RankInfo
+from runtime_manager.rendezvous.messages import Message
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import blame
 from runtime_manager.watchdog.failure import Failure

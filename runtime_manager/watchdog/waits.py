@@ -12,10 +12,11 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import torch.distributed as dist
 
+from runtime_manager.comm import Communicator
 from runtime_manager.compat import torch_api
 from runtime_manager.rendezvous import network
 from runtime_manager.rendezvous.store import address_of
@@ -30,16 +31,6 @@ _ORIGIN = "(from DDP, FSDP or torch.distributed)"
 _TRANSFER = "send or recv"  # In place of a group: no rank reports progress in it.
 
 
-class Waiter(Protocol):
-    """One group's communicator. `call` is None unless it waits; `calls` rises as it begins to."""
-
-    label: str
-    ranks: tuple[int, ...]
-    calls: int
-    call: Any
-    timeout: float | None
-
-
 class Waits:
     """The communicators and groups that this rank may wait in.
 
@@ -50,7 +41,7 @@ class Waits:
 
     def __init__(self, timeout: float, store: dist.Store | None = None) -> None:
         self.frames = Frames()
-        self._waiters: dict[str, Waiter] = {}
+        self._waiters: dict[str, Communicator] = {}
         self.gloos: list[Any] = []  # The runtime's private gloo groups.
         self._timed_groups: set[str] = set()  # Torch groups that `timeout` applies to.
         self._made_groups: set[str] = set()
@@ -64,7 +55,7 @@ class Waits:
         self._torch_waits: list[Wait] | None = []
         self._transfer: tuple[FrameType, Wait] | None = None
 
-    def add_waiter(self, name: str, waiter: Waiter) -> None:
+    def add_waiter(self, name: str, waiter: Communicator) -> None:
         """Watch a communicator. All its members must give it the same `name`."""
         self._waiters[name] = waiter
 

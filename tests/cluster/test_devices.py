@@ -4,7 +4,7 @@ import torch
 from runtime_manager.cluster import (
     Accelerators,
     GroupSnapshot,
-    Member,
+    RankInfo,
     backend_for,
     collective_device,
     locate,
@@ -131,7 +131,10 @@ def test_the_current_device_outranks_only_the_local_rank(current, fields, index)
     [([4, 0], [4, 0]), ([0, 0], [0, 1]), ([None, 0], [0, 1]), ([4, None], [4, 1])],
 )
 def test_device_0_counts_as_chosen_if_the_hosts_other_ranks_chose_theirs(current, indices):
-    members = [Member("host", None, rank, 2, index) for rank, index in enumerate(current)]
+    members = [
+        RankInfo(rank, 2, "host", 1, local_rank=rank, local_world_size=2, device_index=index)
+        for rank, index in enumerate(current)
+    ]
     for rank, index in enumerate(indices):
         config = RuntimeConfig(rank=rank, world_size=2, local_world_size=2)
         seen = Accelerators("cuda", 8, current[rank])

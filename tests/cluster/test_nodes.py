@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from runtime_manager.cluster import Accelerators, Member, locate, resolve
+from runtime_manager.cluster import Accelerators, RankInfo, locate, resolve
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import ConfigError
 
@@ -18,7 +18,9 @@ def start(hosts, gpus=0, **columns):
     ]
     before = [resolve(CONFIG, environ, None, accelerators) for environ in environs]
     members = [
-        Member(host, each.node, each.local_rank, each.local_world_size)
+        RankInfo(
+            each.rank, len(hosts), host, 1, {}, each.node, each.local_rank, each.local_world_size
+        )
         for host, each in zip(hosts, before, strict=True)
     ]
     return [
