@@ -368,7 +368,6 @@ class DistributedRuntime(Collectives):
         return placement.place_module(
             self._member_of(group),
             module,
-            default_device=self.device,
             dtype=dtype,
             device=device,
             src=src,
@@ -430,15 +429,9 @@ class DistributedRuntime(Collectives):
         groups = self._state.groups
         if mesh is None:
             mesh = groups.comm.run("wrap_fsdp", groups.device_mesh, {"fsdp": -1}, False)
+        group = groups.of_mesh(mesh)
         return fsdp.wrap_fsdp(
-            groups.of_mesh(mesh),
-            module,
-            mesh=mesh,
-            device=self.device,
-            blocks=blocks,
-            src=src,
-            init=init,
-            options=kwargs,
+            group, module, mesh=mesh, blocks=blocks, src=src, init=init, options=kwargs
         )
 
     def unwrap(self, module: nn.Module) -> nn.Module:

@@ -14,7 +14,7 @@ from runtime_manager.comm.abort import AbortToken
 from runtime_manager.comm.backends import DeviceBackend, LocalBackend
 from runtime_manager.errors import MismatchError, NotStartedError, name_ranks
 from runtime_manager.lifecycle.connections import Connections
-from runtime_manager.watchdog import Waits
+from runtime_manager.watchdog import Waits, Watchdog
 
 
 class Communicators:
@@ -29,15 +29,14 @@ class Communicators:
         self,
         topology: Topology,
         checked: bool,
-        waits: Waits | None = None,
-        abort_token: AbortToken | None = None,
+        watchdog: Watchdog | None = None,
         fail_job: Callable[[BaseException], None] | None = None,
         connections: Connections | None = None,
     ) -> None:
         assert topology.device is not None
         self.topology = topology
-        self.waits = waits or Waits(0)
-        self.abort_token = abort_token or AbortToken()
+        self.waits = watchdog.waits if watchdog else Waits(0)
+        self.abort_token = watchdog.abort_token if watchdog else AbortToken()
         self.absent: Collection[int] | None = None
         self.refusal: Callable[[], Exception] | None = None
         self._device = topology.device

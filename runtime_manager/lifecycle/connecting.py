@@ -9,8 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from runtime_manager.comm.abort import AbortToken
-from runtime_manager.watchdog import Waits
+from runtime_manager.watchdog import Watchdog
 
 _T = TypeVar("_T")
 
@@ -19,10 +18,7 @@ _GRACE = 0.3
 
 
 def connect(
-    make: Callable[[], _T],
-    waits: Waits,
-    abort_token: AbortToken,
-    undo: Callable[[], object] = lambda: None,
+    make: Callable[[], _T], watchdog: Watchdog, undo: Callable[[], object] = lambda: None
 ) -> _T:
     """Return `make()`, or raise the job's failure. `undo` runs if it succeeds too late.
 
@@ -44,13 +40,13 @@ def connect(
     thread.start()
     try:
         while thread.is_alive():
-            abort_token.check()
+            watchdog.abort_token.check()
             thread.join(_SLICE)
     except BaseException:
         settled.acquire(False)
         thread.join(_GRACE)
         if thread.is_alive():  # One that returns from the store at exit aborts the process.
-            waits.wake_store_calls()
+            watchdog.waits.wake_store_calls()
             thread.join(_GRACE)
         errors.clear()
         raise

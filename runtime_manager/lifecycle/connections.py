@@ -5,7 +5,6 @@ from __future__ import annotations
 import marshal
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,14 +13,14 @@ import torch.distributed as dist
 
 from runtime_manager.cluster import Topology
 from runtime_manager.comm import Communicator, Signature
-from runtime_manager.comm.abort import AbortToken
 from runtime_manager.comm.backends import Backend, GlooBackend, LocalBackend
 from runtime_manager.comm.backends.exchange import BruckAllGather, HierarchicalAllGather
 from runtime_manager.comm.backends.shm import Segment, SharedMemoryBackend
 from runtime_manager.comm.backends.shm.segment import Handle, missing_kernel
 from runtime_manager.errors import group_ranks, name_ranks
 from runtime_manager.lifecycle import connecting
-from runtime_manager.watchdog import Waits
+from runtime_manager.lifecycle.environment import gloo_settings
+from runtime_manager.watchdog import Watchdog
 
 START = Signature("start()")
 
@@ -45,9 +44,8 @@ class Connections:
         topology: Topology,
         store: dist.Store,
         timeout: timedelta,
-        gloo_settings: Callable[[], AbstractContextManager[None]],
-        waits: Waits,
-        abort_token: AbortToken,
+        address: str,
+        watchdog: Watchdog,
         oversubscribed: bool,
     ) -> None:
         assert topology.nodes is not None
@@ -57,9 +55,8 @@ class Connections:
         self._node_of = {rank: node for node in self._nodes for rank in node}
         self._store = store
         self._timeout = timeout
-        self._gloo_settings = gloo_settings
-        self._waits = waits
-        self._abort_token = abort_token
+        self._address = address
+        self._watchdog = watchdog
         self._oversubscribed = oversubscribed
         self._gloo: Any = None
         self._segment: Segment | None = None
@@ -67,7 +64,7 @@ class Connections:
     def close(self) -> None:
         self._gloo = self._segment = None
         self._store = dist.HashStore()  # Lets go of the connection.
-        self._waits.release_gloos()
+        self._watchdog.waits.release_gloos()
 
     def share_memory(self, comm: Communicator, wanted: bool, timeout: float) -> None:
         """Attach every host's ranks to its segment, or none at all. An operation for `start`."""
@@ -127,7 +124,7 @@ class Connections:
             self._segment,
             [(node.index(member), region) for member, region in regions],
             [member for member, _ in regions].index(self._rank),
-            self._abort_token,
+            self._watchdog.abort_token,
             self._oversubscribed,
         )
 
@@ -135,7 +132,7 @@ class Connections:
         store = dist.PrefixStore(f"gloo/{name}", self._store)
         place = ranks.index(self._rank), len(ranks)
         make = partial(dist.ProcessGroupGloo, store, *place, self._timeout)
-        with self._gloo_settings():
-            gloo = connecting.connect(make, self._waits, self._abort_token)
-        self._waits.add_gloo(gloo)
+        with gloo_settings(self._address):
+            gloo = connecting.connect(make, self._watchdog)
+        self._watchdog.waits.add_gloo(gloo)
         return gloo

@@ -16,6 +16,7 @@ from runtime_manager.compat import torch_api
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.environ import variables
 from runtime_manager.errors import StartupError
+from runtime_manager.rendezvous.network import gloo_interface
 
 # The index that a run made current, by device type. A later run must not take it for the user's.
 _moved_to: dict[str, int] = {}
@@ -43,8 +44,12 @@ def process_settings(config: RuntimeConfig, topology: Topology, sharers: int) ->
         yield
 
 
-def gloo_settings(interface: str | None) -> AbstractContextManager[None]:
-    """For while a gloo group is made: a variable is torch's only way to say where it listens."""
+def gloo_settings(address: str) -> AbstractContextManager[None]:
+    """For while a gloo group is made, by a rank that the others reach at `address`.
+
+    A variable is torch's only way to say where gloo listens.
+    """
+    interface = gloo_interface(address)
     unset = interface is not None and not os.environ.get("GLOO_SOCKET_IFNAME")
     return variables({"GLOO_SOCKET_IFNAME": interface} if unset else {})
 

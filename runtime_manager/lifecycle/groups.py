@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,17 +19,12 @@ from runtime_manager.lifecycle.communicators import Communicators
 from runtime_manager.lifecycle.default_group import DefaultGroup, torch_timeout
 from runtime_manager.lifecycle.environment import gloo_settings
 from runtime_manager.modules.mesh import mesh_shape
-from runtime_manager.rendezvous.network import LOOPBACK, gloo_interface
+from runtime_manager.rendezvous.network import LOOPBACK
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _T = TypeVar("_T")
-
-
-def settings_for(address: str) -> AbstractContextManager[None]:
-    """For while a gloo group is made, by a rank that the others reach at `address`."""
-    return gloo_settings(gloo_interface(address))
 
 
 class Groups:
@@ -74,7 +68,7 @@ class Groups:
                 f"rank {self.topology.rank}: the process group was destroyed while the runtime "
                 "was running. Leave destroy_process_group until after shutdown."
             )
-        with settings_for(self._address):
+        with gloo_settings(self._address):
             return self._default.make(self.topology, dist.HashStore(), self.config.timeout)
 
     def new_group(self, comm: Communicator, ranks: Iterable[int], name: str | None) -> Group | None:
@@ -164,7 +158,7 @@ class Groups:
         """Agree first: torch would hang, or connect the wrong ranks, if they differed."""
         before = set(torch_api.registered_groups())
         comm.exchange(Signature(call))
-        with settings_for(self._address):
+        with gloo_settings(self._address):
             made = make(*args)
         for group in torch_api.registered_groups():
             if group not in before:

@@ -42,7 +42,7 @@ from runtime_manager.lifecycle.default_group import (
     torch_timeout,
     usable_backend,
 )
-from runtime_manager.lifecycle.groups import Groups, settings_for
+from runtime_manager.lifecycle.groups import Groups
 from runtime_manager.rendezvous import Membership, RankInfo, rendezvous
 from runtime_manager.rendezvous.client import leaving_nothing
 from runtime_manager.rendezvous.network import LOOPBACK
@@ -225,18 +225,17 @@ class Session:
         one_address = len({info.address for info in infos}) == 1
         address = LOOPBACK if one_address else infos[topology.rank].address
         if config.env_defaults and not one_address:  # The user's own gloo groups must connect too.
-            stack.enter_context(settings_for(address))
-        waits, abort_token = self._waits, self._watchdog.abort_token
+            stack.enter_context(environment.gloo_settings(address))
         connections = fail_job = None
         if topology.world_size > 1:
             timeout = torch_timeout(max(config.timeout, config.start_timeout))
             oversubscribed = sharers > len(environment.usable_cores())
-            settings, fail_job = partial(settings_for, address), self._fail_job
+            fail_job = self._fail_job
             connections = Connections(
-                topology, membership.store, timeout, settings, waits, abort_token, oversubscribed
+                topology, membership.store, timeout, address, self._watchdog, oversubscribed
             )
         comms = Communicators(
-            topology, config.check_collectives, waits, abort_token, fail_job, connections
+            topology, config.check_collectives, self._watchdog, fail_job, connections
         )
         stack.callback(comms.close)
         if connections is not None:
@@ -259,7 +258,7 @@ class Session:
         gpu = _Gpu(environment.gpu_identity(topology.device) if on_nccl else "")
         nccl.check_own_gpus([g.identity for g in comm.exchange(START, None, gpu, timeout=timeout)])
         if not self._adopted:
-            with settings_for(address):
+            with environment.gloo_settings(address):
                 prefixed = dist.PrefixStore("torch", store)
                 self._default.make(topology, prefixed, self.config.timeout, self._connect_default)
             self._waits.own_all_groups()
@@ -273,7 +272,7 @@ class Session:
         assert self.topology.device is not None
         on_device = partial(environment.call_on, self.topology.device, step)
         undo = (lambda: None) if dist.is_initialized() else dist.destroy_process_group
-        connecting.connect(on_device, self._waits, self._watchdog.abort_token, undo)
+        connecting.connect(on_device, self._watchdog, undo)
 
     def _fail_job(self, error: BaseException) -> None:
         if (ours := self.explain(error)) is not None:

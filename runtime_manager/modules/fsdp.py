@@ -45,15 +45,13 @@ def wrap_fsdp(
     module: _Module,
     *,
     mesh: DeviceMesh,
-    device: torch.device,
     blocks: type[nn.Module] | Iterable[type[nn.Module]],
     src: int,
     init: Callable[[_Module], object] | None,
     options: dict[str, Any],
 ) -> _Module:
     """Apply `fully_shard` to each submodule of a class in `blocks`, then to `module`."""
-    if mesh.device_type == "cpu":
-        device = torch.device("cpu")
+    device = torch.device("cpu") if mesh.device_type == "cpu" else call.comm.device
     source = Source.agree(call, module, src, init)
     classes, kwargs = _check_blocks(blocks, module), _check_options(options)
     ignored = kwargs.get("ignored_params") or set()

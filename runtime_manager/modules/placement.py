@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import TypeVar
 
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from runtime_manager.errors import MismatchError, PlacementError
 from runtime_manager.modules.agreement import ModuleCall, collective
+from runtime_manager.modules.initialise import Init
 from runtime_manager.modules.inventory import (
     Entry,
     describe,
     distinct,
+    put_back,
     refuse_unfillable,
     registered,
 )
@@ -29,16 +31,15 @@ def place_module(
     call: ModuleCall,
     module: _Module,
     *,
-    default_device: torch.device,
-    dtype: torch.dtype | None = None,
-    device: torch.device | str | int | None = None,
-    src: int = 0,
-    init: Callable[[_Module], object] | None = None,
-    name: str | None = None,
+    dtype: torch.dtype | None,
+    device: torch.device | str | int | None,
+    src: int,
+    init: Init | None,
+    name: str | None,
 ) -> _Module:
     """Move and cast `module`; if any rank has a meta tensor, fill all ranks' tensors from `src`."""
     _check_dtype(dtype)
-    target = default_device if device is None else _check_device(device, default_device)
+    target = call.comm.device if device is None else _check_device(device, call.comm.device)
     source = Source.agree(call, module, src, init)
 
     # Tensors made in inference mode could never be trained.
@@ -103,12 +104,10 @@ def _entries_of(target: object) -> list[Entry]:
 
 
 def _move(module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
-    tied = [e.names for e in registered(module) if e.kind == "buffer" and len(e.names) > 1]
+    tied = [e for e in registered(module) if e.kind == "buffer" and len(e.names) > 1]
     module.to(device=device, dtype=dtype)
-    for first, *others in tied:  # `Module.to` gives each name its own copy
-        for name in others:
-            path, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(path), attribute, module.get_buffer(first))
+    if tied:  # `Module.to` gives each name its own copy
+        put_back(module, [Entry(e.names, module.get_buffer(e.names[0]), e.kind) for e in tied])
 
 
 def _check_dtype(dtype: object) -> None:

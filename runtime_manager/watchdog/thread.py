@@ -35,6 +35,7 @@ class Watchdog:
         ends_on_interrupt: Whether that many SIGINTs mean a KeyboardInterrupt.
 
     Attributes:
+        waits: What this rank may wait in.
         failure: Why the job has failed, if it has.
         wakeup_fd: For `signal.set_wakeup_fd`. It is -1 for a single rank, which needs no thread.
     """
@@ -54,7 +55,7 @@ class Watchdog:
         self.failure: Failure | None = None
         self.me = membership.infos[rank]
         self.wakeup_fd = -1
-        self._waits = waits
+        self.waits = waits
         self._ends_on_interrupt = ends_on_interrupt
         self._detector = FailureDetector(
             rank,
@@ -102,7 +103,7 @@ class Watchdog:
         if symptom is not None and self._links:
             if torch_api.is_timeout(symptom):  # Torch's own limit was the shorter.
                 with self._lock:
-                    for wait in self._waits.timed_out_in_torch(symptom):
+                    for wait in self.waits.timed_out_in_torch(symptom):
                         self._detector.expire(wait)
                     self._act()
             self._over.wait(_EXPLANATION)
@@ -125,7 +126,7 @@ class Watchdog:
         """Wait until every rank has finished or one has failed. Peers may still need this one."""
         if self._links:
             with self._lock:
-                self._detector.depart(Departure(self.me.rank, self._waits.progress()))
+                self._detector.depart(Departure(self.me.rank, self.waits.progress()))
                 self._act()
             while not self._over.wait(3 * _TICK):  # In slices, so that signals are handled.
                 pass
@@ -139,7 +140,7 @@ class Watchdog:
             if log:  # At once, because a launcher may end this rank before it can raise.
                 logger.error("[rank %d] %s", rank, failure.message.partition("\n")[0])
             self.failure = failure
-            self._aborter = Aborter(rank, failure, self.abort_token, self._waits, detector.now)
+            self._aborter = Aborter(rank, failure, self.abort_token, self.waits, detector.now)
         if detector.is_over:
             self._over.set()
 
@@ -187,11 +188,11 @@ class Watchdog:
 
     def _tick(self) -> None:
         detector = self._detector
-        self._current = self._waits.sample(detector.now, detector.is_urgent)
+        self._current = self.waits.sample(detector.now, detector.is_urgent)
         with self._lock:
             for link in self._links.values():
                 link.flush()
-            detector.check(self._current, self._waits.frames.in_torch() is not None)
+            detector.check(self._current, self.waits.frames.in_torch() is not None)
             self._act()
         if self._aborter is not None:
             self._aborter.free_or_exit(self._current, detector.now)
