@@ -113,7 +113,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     config = managed.checked_config(options["config"], size)
     seconds = managed.checked_seconds(options["timeout"])
     outcomes = managed.run_managed(
-        server, _describe(item).run, (), size, config, seconds, quick_exit=True
+        server, _Test(item).run, (), size, config, seconds, quick_exit=True
     )
     _conclude(item, outcomes, seconds)
     return True
@@ -149,8 +149,8 @@ def _conclude(item: pytest.Function, outcomes: list[Outcome], seconds: float | N
         if isinstance(cause.error, _Excused):
             # A rank that skips excuses those who waited for it, but not one that failed by itself.
             rest = [o for o in outcomes if not isinstance(o.error, _Excused | PeerError)]
-            verdict, reason = cause.error.args
-            cause = first_cause(rest) or getattr(pytest, verdict)(reason)
+            outcome_name, reason = cause.error.args
+            cause = first_cause(rest) or getattr(pytest, outcome_name)(reason)
         text = str(failure_error(cause, outcomes))
         # The rank's own exception, for `xfail(raises=...)`.
         error = cause.error if isinstance(cause.error, Exception) else PeerError(text)
@@ -163,45 +163,14 @@ def _conclude(item: pytest.Function, outcomes: list[Outcome], seconds: float | N
     raise error
 
 
-def _describe(item: pytest.Function) -> _Test:
+def _pack(what: str, value: object) -> bytes:
     import cloudpickle
 
-    from runtime_manager.spawn.serialization import loaded_specs
-
-    __tracebackhide__ = True
-
-    def pack(what: str, value: object) -> bytes:
-        try:
-            return bytes(cloudpickle.dumps(value))
-        except Exception as error:
-            reason = f"{what} cannot be pickled, so it cannot reach the ranks ({error})."
-        pytest.fail(f"{reason} Make it inside the test.", pytrace=False)
-
-    names = [name for name in inspect.signature(item.obj).parameters if name in item.funcargs]
-    rewritten = {
-        name: spec.origin
-        for name, spec in loaded_specs().items()
-        if type(spec.loader).__name__ == "AssertionRewritingHook"
-        and spec.origin
-        and (name == item.module.__name__ or "site-packages" not in spec.origin)
-    }
-    own_file = rewritten.get(item.module.__name__)
-    profile = None
-    if "hypothesis" in sys.modules and hasattr(item.obj, "hypothesis"):
-        default = sys.modules["hypothesis"].settings()
-        carried = ("max_examples", "phases", "suppress_health_check")
-        profile = {name: getattr(default, name) for name in carried}
-    return _Test(
-        module=item.module.__name__,
-        name=item.originalname,
-        seed=zlib.crc32(item.nodeid.encode()),
-        instance=pack(f"the instance of {item.cls}", item.instance),
-        arguments={n: pack(f"argument `{n}`", item.funcargs[n]) for n in names if n != "manager"},
-        wants_manager="manager" in names,
-        warning_filters=pack("a warning filter", warnings.filters),
-        finder=_RewritingFinder(rewritten, {own_file: _rewrite(own_file)} if own_file else {}),
-        hypothesis_profile=profile,
-    )
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        reason = f"{what} cannot be pickled, so it cannot reach the ranks ({error})."
+    pytest.fail(f"{reason} Make it inside the test.", pytrace=False)
 
 
 @functools.cache
@@ -247,19 +216,40 @@ class _RewritingFinder:
         return spec_from_file_location(name, file, loader=Loader(name, file))
 
 
-@dataclass
 class _Test:
     """One test. Values stay pickled until the finder is in place, since they import its module."""
 
-    module: str
-    name: str
-    seed: int
-    instance: bytes
-    arguments: dict[str, bytes]
-    wants_manager: bool
-    warning_filters: bytes
-    finder: _RewritingFinder
-    hypothesis_profile: dict[str, Any] | None
+    def __init__(self, item: pytest.Function) -> None:
+        """Runs in pytest's process."""
+        from runtime_manager.spawn.serialization import loaded_specs
+
+        __tracebackhide__ = True
+        self.module = item.module.__name__
+        self.name = item.originalname
+        self.seed = zlib.crc32(item.nodeid.encode())
+        self.instance = _pack(f"the instance of {item.cls}", item.instance)
+        names = [name for name in inspect.signature(item.obj).parameters if name in item.funcargs]
+        self.arguments = {
+            n: _pack(f"argument `{n}`", item.funcargs[n]) for n in names if n != "manager"
+        }
+        self.wants_manager = "manager" in names
+        self.warning_filters = _pack("a warning filter", warnings.filters)
+        rewritten = {
+            name: spec.origin
+            for name, spec in loaded_specs().items()
+            if type(spec.loader).__name__ == "AssertionRewritingHook"
+            and spec.origin
+            and (name == self.module or "site-packages" not in spec.origin)
+        }
+        own_file = rewritten.get(self.module)
+        self.finder = _RewritingFinder(
+            rewritten, {own_file: _rewrite(own_file)} if own_file else {}
+        )
+        self.hypothesis_profile: dict[str, Any] | None = None
+        if "hypothesis" in sys.modules and hasattr(item.obj, "hypothesis"):
+            default = sys.modules["hypothesis"].settings()
+            carried = ("max_examples", "phases", "suppress_health_check")
+            self.hypothesis_profile = {name: getattr(default, name) for name in carried}
 
     def run(self, manager: object) -> None:
         sys.meta_path.insert(0, self.finder)

@@ -31,9 +31,8 @@ class Idle:
         self._default = default
         self._hooks = hooks
         self._groups: Groups | None = None
-        self._checked_for: dict[Any, Any] | None = (
-            None  # The variables that `_groups` is right for.
-        )
+        # The variables that `_groups` is right for.
+        self._checked_for: dict[Any, Any] | None = None
 
     def configure(self, asked: RuntimeConfig) -> None:
         self._asked, self._checked_for = asked, None

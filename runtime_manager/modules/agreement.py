@@ -12,12 +12,7 @@ from runtime_manager.comm import Communicator, Group, Signature, communicator_of
 from runtime_manager.comm.communicator import ModuleError
 from runtime_manager.comm.ops.broadcast import broadcast_into
 from runtime_manager.comm.signature import Origin, tabulate
-from runtime_manager.errors import (
-    MismatchError,
-    PlacementError,
-    group_ranks,
-    outliers,
-)
+from runtime_manager.errors import MismatchError, PlacementError, group_ranks, outliers
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

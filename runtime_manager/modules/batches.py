@@ -7,20 +7,14 @@ import dataclasses
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-_Batch = TypeVar("_Batch")
 
-
-def to_device(batch: _Batch, device: torch.device) -> _Batch:
-    """Return `batch` with its tensors on `device`. Types are kept, and `batch` is not changed."""
-    return cast(_Batch, _move(batch, device))
-
-
-def _move(item: Any, device: torch.device) -> Any:
+def to_device(item: Any, device: torch.device) -> Any:
+    """Return `item` with its tensors on `device`. Types are kept, and `item` is not changed."""
     if isinstance(item, torch.Tensor):
         return item.to(device)  # blocking, since the caller may reuse a pinned buffer at once
     if item is None or isinstance(item, (str, bytes, int, float, type, torch.nn.Module)):
@@ -28,11 +22,11 @@ def _move(item: Any, device: torch.device) -> Any:
     if isinstance(item, PackedSequence):  # a named tuple whose batch_sizes must stay on the CPU
         return cast(Any, item).to(device)
     if type(item) is dict:  # without `copy`, which torch.compile cannot trace
-        return {key: _move(value, device) for key, value in item.items()}
+        return {key: to_device(value, device) for key, value in item.items()}
     if type(item) is list:
-        return [_move(value, device) for value in item]
+        return [to_device(value, device) for value in item]
     if isinstance(item, (dict, UserDict, ChainMap)):
-        values = {key: _move(value, device) for key, value in item.items()}
+        values = {key: to_device(value, device) for key, value in item.items()}
         try:
             # A copy keeps what a constructor would lose: a default factory, a tokenizer's offsets.
             mapping = copy.copy(item)
@@ -46,10 +40,10 @@ def _move(item: Any, device: torch.device) -> Any:
     if isinstance(item, (list, deque, UserList)):
         moved = copy.copy(item)
         moved.clear()
-        moved.extend(_move(value, device) for value in item)
+        moved.extend(to_device(value, device) for value in item)
         return moved
     if isinstance(item, (tuple, set, frozenset)):
-        members = [_move(value, device) for value in item]
+        members = [to_device(value, device) for value in item]
         if all(new is old for new, old in zip(members, item, strict=True)):
             return item
         return getattr(type(item), "_make", type(item))(members)
@@ -60,7 +54,7 @@ def _move(item: Any, device: torch.device) -> Any:
 
 def _move_mapping(mapping: Any, device: torch.device) -> Any:
     """Never assign to a copy: one of an unknown mapping may share its store with the original."""
-    values = {key: _move(value, device) for key, value in mapping.items()}
+    values = {key: to_device(value, device) for key, value in mapping.items()}
     try:
         return type(mapping)(values)
     except TypeError:
@@ -77,5 +71,5 @@ def _move_attributes(holder: Any, device: torch.device) -> Any:
     moved = copy.copy(holder)
     for name in names:
         if hasattr(holder, name):
-            object.__setattr__(moved, name, _move(getattr(holder, name), device))
+            object.__setattr__(moved, name, to_device(getattr(holder, name), device))
     return moved

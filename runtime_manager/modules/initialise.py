@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from runtime_manager.comm.tensors import CPU, byte_view
 from runtime_manager.errors import CollectiveTimeoutError, MismatchError, PeerError, PlacementError
 from runtime_manager.modules.agreement import list_names
 from runtime_manager.modules.inventory import Entry, describe, put_back, registered, survey
@@ -20,7 +21,6 @@ from runtime_manager.modules.memory import relocate
 
 Init = Callable[[Any], object]
 
-_CPU = torch.device("cpu")
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty)
 _SCAN_ELEMENTS = 2**20
 
@@ -35,7 +35,7 @@ def initialise(
     entries = survey(module, attributes)
     before = describe(entries)
     empty = [entry for entry in entries if entry.tensor.is_meta]
-    relocate(empty, lambda entry: (_CPU, entry.tensor.dtype), undo)
+    relocate(empty, lambda entry: (CPU, entry.tensor.dtype), undo)
     for entry in empty:
         _mark(entry.tensor)
 
@@ -104,8 +104,7 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-    return flat.as_strided([flat.numel()], [1]).view(torch.uint8)
+    return byte_view(tensor.detach().resolve_conj().resolve_neg().contiguous())
 
 
 def _marker(dtype: torch.dtype) -> int:

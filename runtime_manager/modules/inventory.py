@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from runtime_manager.comm.tensors import dtype_name
 from runtime_manager.compat.torch_api import is_dtensor
 from runtime_manager.errors import PlacementError
 
@@ -166,8 +167,7 @@ def describe(entries: Iterable[Entry], dtype: torch.dtype | None = None) -> dict
     for group in overlapping(entries):
         for entry in group:
             tensor = entry.tensor
-            dtype_name = str(entry.dtype_after(dtype)).removeprefix("torch.")
-            text = f"{entry.kind} {dtype_name}{list(tensor.shape)}"
+            text = f"{entry.kind} {dtype_name(entry.dtype_after(dtype))}{list(tensor.shape)}"
             if len(entry.names) > 1:
                 text += f", tied as {' = '.join(sorted(entry.names))}"
             if len(group) > 1:

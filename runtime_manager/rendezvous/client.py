@@ -244,9 +244,8 @@ class RendezvousClient:
         link.send(messages.Hello(token, me))
         # A twin that lost the port has only moments left, but the leader hears others out first.
         answer = self._await(leader, self._began + self._timeout)
-        if not isinstance(
-            answer, messages.Members
-        ):  # That rendezvous is over, and this is a retry.
+        if not isinstance(answer, messages.Members):
+            # That rendezvous is over, and this is a retry.
             self._links.pop(leader.rank).close()
             return None
         infos = answer.infos

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from runtime_manager.cluster import RankInfo
+from runtime_manager.comm.signature import tabulate
 from runtime_manager.errors import StartupError, group_ranks, name_ranks, outliers
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.rendezvous.tree import Tree
@@ -39,9 +40,8 @@ def find_conflict(infos: Sequence[RankInfo]) -> StartupError | None:
     for name in settings[infos[0].rank]:
         sides = group_ranks((rank, said.get(name, "unknown")) for rank, said in settings.items())
         if len(sides) > 1:
-            lines = [f"  {name_ranks(ranks)}: {value}" for value, ranks in sides.items()]
             return StartupError(
-                f"ranks disagree on the {name}\n" + "\n".join(lines) + "\n"
+                f"ranks disagree on the {name}\n{tabulate(sides)}\n"
                 "Start every rank with the same launcher settings and config.",
                 outliers(sides.values()),
             )

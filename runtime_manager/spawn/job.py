@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import pickle
-import select
 import signal
 import socket
 import sys
@@ -142,14 +141,10 @@ class Job:
     def _pump(self, seconds: float) -> None:
         if self._ended:
             return
-        poller = select.poll()
-        for inbox in (self._supervisor, *(rank.inbox for rank in self.ranks)):
-            if not inbox.ended:
-                poller.register(inbox.channel, select.POLLIN)
-        for output in self._outputs:
-            if output.source is not None:
-                poller.register(output.source, select.POLLIN)
-        poller.poll(seconds * 1000)
+        inboxes = [self._supervisor, *(rank.inbox for rank in self.ranks)]
+        sockets = [inbox.channel.fileno() for inbox in inboxes if not inbox.ended]
+        pipes = [output.source for output in self._outputs if output.source is not None]
+        wire.readable(sockets + pipes, seconds)
         # Exits first: whatever a rank sent before it exited is then already in its inbox.
         self._read_exits()
         for rank in self.ranks:

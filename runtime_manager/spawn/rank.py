@@ -47,12 +47,8 @@ class Rank:
             self._report_value(fn(*args))
         except BaseException as error:
             self.report_error(error)
-            if isinstance(error, SystemExit):
-                self.exit_code = (
-                    error.code if isinstance(error.code, int) else int(bool(error.code))
-                )
-            else:
-                self.exit_code = 1
+            code = error.code if isinstance(error, SystemExit) else 1
+            self.exit_code = code if isinstance(code, int) else int(bool(code))
             if self.spec.print_errors:
                 raise  # To `sys.excepthook`, as in a script.
         else:

@@ -10,7 +10,6 @@ import ctypes
 import gc
 import os
 import pickle
-import select
 import signal
 import socket
 import sys
@@ -52,7 +51,7 @@ def _serve(control: socket.socket, caller: int, preload: list[str]) -> Rank:
     server = os.getpid()
     while True:
         supervisors -= _reap().keys()
-        if not _readable([control.fileno()]):
+        if not wire.readable([control.fileno()], _POLL_SECONDS):
             continue
         request, fds, _, _ = socket.recv_fds(control, 1, 4)
         if not request:
@@ -127,7 +126,7 @@ def _report_exits(server: int, link: socket.socket, pids: list[int], alive: set[
             if pid in alive:
                 alive.remove(pid)
                 wire.send(link, (pids.index(pid), code, time.monotonic()))
-        ready = _readable([link.fileno(), wakeup])
+        ready = wire.readable([link.fileno(), wakeup], _POLL_SECONDS)
         if link.fileno() in ready:
             return
         if ready:
@@ -177,13 +176,6 @@ def _reap() -> dict[int, int]:
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
             codes[child[0]] = os.waitstatus_to_exitcode(child[1])
     return codes
-
-
-def _readable(fds: list[int]) -> list[int]:
-    poller = select.poll()
-    for fd in fds:
-        poller.register(fd, select.POLLIN)
-    return [fd for fd, _ in poller.poll(_POLL_SECONDS * 1000)]
 
 
 def _fork() -> int:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import pickle
+import select
 import signal
 import socket
 import struct
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -76,6 +78,14 @@ class Inbox:
             messages.append(pickle.loads(self._buffer[_LENGTH.size : end]))
             del self._buffer[:end]
         return messages
+
+
+def readable(fds: Iterable[int], seconds: float) -> list[int]:
+    """Wait until some of `fds` can be read. Not by `select`, which fails on high numbers."""
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
+    return [fd for fd, _ in poller.poll(seconds * 1000)]
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:

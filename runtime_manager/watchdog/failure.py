@@ -1,4 +1,4 @@
-"""Why a job failed: the one account that every rank's error is made from."""
+"""Why a job failed: the one description that every rank's error is made from."""
 
 from __future__ import annotations
 
