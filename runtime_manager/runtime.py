@@ -20,12 +20,12 @@ from typing_extensions import Self
 from runtime_manager import logs, precision, seeding
 from runtime_manager.cluster import collective_device
 from runtime_manager.comm import Collectives, Communicator, Group, Signature
-from runtime_manager.comm.backends.shm.segment import missing_kernel
 from runtime_manager.comm.ops.flags import any_equals
 from runtime_manager.compat.torch_api import eager_only
 from runtime_manager.config import RuntimeConfig, merge
 from runtime_manager.errors import ConfigError, NotStartedError
 from runtime_manager.lifecycle import children, main_rank
+from runtime_manager.lifecycle.description import describe
 from runtime_manager.lifecycle.life_cycle import Hook, LifeCycle, State
 from runtime_manager.lifecycle.session import Session
 from runtime_manager.modules import batches, ddp, fsdp, placement
@@ -41,11 +41,6 @@ _DeviceLike = torch.device | str | int | None
 _Hook = TypeVar("_Hook", bound=Hook)
 
 _SHOULD_STOP = Signature("should_stop()")
-_DESCRIBED = (
-    *("rank", "world_size", "local_rank", "local_world_size", "node_rank", "num_nodes"),
-    *("backend", "device", "collective_device", "launcher"),
-    *("is_main", "is_local_main", "is_distributed", "is_running", "owns_process_group"),
-)
 
 
 class DistributedRuntime(Collectives):
@@ -259,27 +254,7 @@ class DistributedRuntime(Collectives):
 
     def describe(self) -> str:
         """The identity as text, with the variable behind each value. Creates nothing."""
-        topology = self._state.topology
-        rows = []
-        for name in _DESCRIBED:
-            try:
-                value = str(getattr(self, name))
-            except NotStartedError:
-                value = "found at start"
-            why = dict.fromkeys(
-                filter(None, (topology.sources.get(name), topology.origins.get(name)))
-            )
-            rows.append((name, f"{value}  ({': '.join(why)})" if why else value))
-        if isinstance(self._state, Session) and self._state.connections:
-            transport = self._state.connections.summary
-        else:
-            transport = "chosen at start" if topology.world_size > 1 else "local"
-            transport += f" ({problem})" if (problem := missing_kernel()) else ""
-        rows.append(("transport", transport))
-        changed = self.config.model_dump(mode="json", exclude_defaults=True)
-        rows.append(("config", ", ".join(f"{k}={v}" for k, v in changed.items()) or "defaults"))
-        rows += [("hint", hint) for hint in topology.hints]
-        return "\n".join(f"{name:19}{text}" for name, text in rows)
+        return describe(self, self._state)
 
     def _known(self, name: str, value: _T | None) -> _T:
         if value is None:
