@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from runtime_manager.compat.cpython import disabled_log_level
 from runtime_manager.errors import ConfigError
 
 
@@ -29,7 +30,7 @@ class RankFilter(logging.Filter):
 def warnings_only() -> Iterator[None]:
     """Drop every record below WARNING, for a block."""
     root = logging.getLogger()
-    level, disabled = root.level, root.manager.disable
+    level, disabled = root.level, disabled_log_level()
     root.setLevel(max(level, logging.WARNING))
     logging.disable(max(disabled, logging.WARNING - 1))  # For loggers with a level of their own.
     try:

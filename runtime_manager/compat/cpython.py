@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import linecache
+import logging
 import multiprocessing
 import os
 import sys
@@ -12,6 +14,21 @@ from typing import Any
 
 # os.environ's own dict compares in a microsecond; through the mapping it takes a hundred.
 RAW_ENVIRON: dict[Any, Any] = getattr(os.environ, "_data", os.environ)  # type: ignore[arg-type]
+
+# The source that tracebacks show, by file name. A notebook's cells are only here.
+SOURCE_CACHE: dict[str, Any] = linecache.cache
+
+
+def disabled_log_level() -> int:
+    """What `logging.disable` was last given. It has no getter."""
+    return logging.root.manager.disable
+
+
+def at_multiprocessing_exit(callback: Callable[[], None]) -> None:
+    """Call `callback` when this process of multiprocessing ends, before its pools and queues do."""
+    from multiprocessing.util import Finalize  # Late, since its import registers an exit handler.
+
+    Finalize(None, callback, exitpriority=100)  # The user's hooks may still need those.
 
 
 def inherited_by_children() -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import atexit
-import multiprocessing.util
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from types import TracebackType
 
 from runtime_manager.compat import cpython
-
-_BEFORE_OTHERS = 100  # The user's hooks may still need multiprocessing's pools and queues.
 
 
 class ProcessHooks:
@@ -34,7 +32,7 @@ class ProcessHooks:
             os.register_at_fork(after_in_child=self._after_fork)
         if self._installed_in != os.getpid() and multiprocessing.parent_process() is not None:
             # Such a process skips sys.excepthook, and atexit too if it was forked.
-            multiprocessing.util.Finalize(None, self._exit, exitpriority=_BEFORE_OTHERS)
+            cpython.at_multiprocessing_exit(self._exit)
             self._exit_status = cpython.watch_exit_status()
         self._installed_in = os.getpid()
         atexit.unregister(self._exit)  # Registered anew, to run before libraries loaded since.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import linecache
 import marshal
 import pickle
 import sys
@@ -14,6 +13,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+
+from runtime_manager.compat.cpython import SOURCE_CACHE
 
 # In a rank: what the caller's `__main__` defined, by name.
 _from_main: dict[str, object] = {}
@@ -36,7 +37,7 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, CodeType):
             # cloudpickle drops the file name, and a notebook's source is only in this cache.
-            if len(source := linecache.cache.get(obj.co_filename, ())) > 1:
+            if len(source := SOURCE_CACHE.get(obj.co_filename, ())) > 1:
                 self.sources[obj.co_filename] = source
             return marshal.loads, (marshal.dumps(obj),)
         if name := _name_in_main(obj):
@@ -64,7 +65,7 @@ def load_call(data: bytes) -> Any:
     unpickler = pickle.Unpickler(io.BytesIO(data))
     call = unpickler.load()
     from_main, sources = unpickler.load()
-    linecache.cache.update(sources)
+    SOURCE_CACHE.update(sources)
     _from_main.update(from_main)
     # Plain pickle, in `torch.save` and object collectives, looks a script's classes up here.
     vars(sys.modules["__main__"]).update(_from_main)

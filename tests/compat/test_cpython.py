@@ -1,8 +1,9 @@
 """Each use of what is private to CPython, so that a new Python that breaks one is noticed here."""
 
 import gc
+import linecache
+import logging
 import multiprocessing
-import multiprocessing.util
 import os
 import sys
 import threading
@@ -17,6 +18,19 @@ def test_the_raw_environment_follows_os_environ(monkeypatch):
     assert type(cpython.RAW_ENVIRON) is dict and before == cpython.RAW_ENVIRON
     monkeypatch.setenv("A_NEW_VARIABLE", "1")
     assert before != cpython.RAW_ENVIRON
+
+
+def test_a_source_put_in_the_cache_is_shown(monkeypatch):
+    monkeypatch.setitem(cpython.SOURCE_CACHE, "<cell>", (6, None, ["x = 1\n"], "<cell>"))
+    assert linecache.getline("<cell>", 1) == "x = 1\n"
+
+
+def test_the_disabled_log_level_is_the_latest_given():
+    logging.disable(logging.INFO)
+    try:
+        assert cpython.disabled_log_level() == logging.INFO
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def exit_with_what_was_inherited():
@@ -48,7 +62,7 @@ def status_seen_by_a_finalizer():
         def report():  # Before Python 3.12.4, the exception is still in flight.
             os._exit(10 + (status() or sys.exc_info()[1].code))
 
-        multiprocessing.util.Finalize(None, report, exitpriority=0)
+        cpython.at_multiprocessing_exit(report)
         sys.exit(7)
 
     child = multiprocessing.get_context("fork").Process(target=main)
