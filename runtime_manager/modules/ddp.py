@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from runtime_manager.cluster import backend_for
 from runtime_manager.comm import Communicator, Signature, gradients
 from runtime_manager.comm.communicator import EVERY_RANK
 from runtime_manager.comm.ops.all_reduce import all_reduce
@@ -40,6 +41,7 @@ def wrap_ddp(
         kwargs.setdefault("device_ids", list(devices))
     if "device_mesh" not in kwargs:
         kwargs["process_group"] = call.group.process_group
+        _require_backend(module, kwargs["process_group"])
     comm = call.comm
     comm.confirm()  # The constructor communicates, so an error in it cannot wait for an exchange.
     ddp = DistributedDataParallel(module, **kwargs)
@@ -79,6 +81,18 @@ def _check_module(module: object, kwargs: dict[str, Any]) -> dict[str, str]:
         f"requires_grad={entry.tensor.requires_grad}"
         for position, entry in enumerate(e for e in entries if ignored.isdisjoint(e.names))
     }
+
+
+def _require_backend(module: nn.Module, group: dist.ProcessGroup) -> None:
+    """torch's "No backend type" would come from within the constructor, and fail the job."""
+    backends, ignored = str(dist.get_backend_config(group)), torch_api.ignored_by_ddp(module)
+    for name, parameter in module.named_parameters():
+        if name not in ignored and not backend_for(backends, parameter.device.type):
+            raise PlacementError(
+                f"{name!r} is on {parameter.device}, and DDP's group has no backend for that "
+                f"device: it has {backends}. Move the module to a device that one of these "
+                "serves, or start with another backend."
+            )
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from runtime_manager import DistributedRuntime, StartupError
+from runtime_manager import DistributedRuntime, PlacementError, StartupError
 from tests import simulator
 from tests.accelerator.jobs import assert_connects, die, run
 from tests.devices import on_accelerators, on_simulator, touched_devices
@@ -105,6 +105,25 @@ def train_without_a_backend():
 def test_ddp_trains_beside_an_accelerator_that_no_backend_serves(ranks, nproc):
     outcomes = ranks.run(train_without_a_backend, nproc=nproc, quick_exit=True)
     assert values(outcomes) == [[[(nproc + 1) / 2] * 2]] * nproc
+
+
+def wrap_on_an_unserved_device(nccl):
+    simulator.install(nccl=nccl)
+    with DistributedRuntime(device="sim") as manager:
+        served, unserved = (manager.device, "cpu") if nccl else ("cpu", manager.device)
+        is_last = manager.rank == manager.world_size - 1
+        module = torch.nn.Linear(2, 2, device=unserved if is_last else served)
+        with pytest.raises(PlacementError, match=r"'weight' is on .* has no backend") as caught:
+            manager.wrap_ddp(module)
+        manager.wrap_ddp(module.to(served))
+        return caught.value.ranks
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(("nproc", "nccl"), [(1, False), (2, False), (2, True)])
+def test_ddp_refuses_a_device_that_its_group_does_not_serve(ranks, nproc, nccl):
+    outcomes = ranks.run(wrap_on_an_unserved_device, nccl, nproc=nproc, quick_exit=True)
+    assert values(outcomes) == [(nproc - 1,)] * nproc
 
 
 def share_one_device(variables):
