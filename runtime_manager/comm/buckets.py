@@ -57,6 +57,10 @@ class Bucket:
         self.accelerated = wire.device != CPU
         self.lengths = [math.prod(piece.shape) for piece in pieces]
         self.nbytes = sum(self.lengths) * wire.dtype.itemsize
+        self._allocate = TensorSpec(wire.dtype, (sum(self.lengths),), wire.device).allocator()
+        # That of the tensor which is the buffer as it is, with no need even to index or detach it.
+        as_it_is = self.direct and spec and not (pieces[0].block or spec.requires_grad)
+        self.position = pieces[0].position if as_it_is else None
 
     @classmethod
     def whole(cls, position: int, spec: TensorSpec, wire: Wire) -> Bucket:
@@ -64,15 +68,15 @@ class Bucket:
 
     def buffer(self, tensors: Sequence[Tensor]) -> Tensor:
         """Where to receive the pieces of `tensors`. `unpack` must follow."""
+        if self.position is not None:
+            return tensors[self.position]
         if not self.direct:
-            return torch.empty(sum(self.lengths), dtype=self.wire.dtype, device=self.wire.device)
-        position, block, _ = self.pieces[0]
-        tensor = tensors[position]
-        if tensor.requires_grad:
-            tensor = tensor.detach()
-        return tensor[block] if block else tensor
+            return self._allocate()
+        return tensors[self.pieces[0].position].detach()[self.pieces[0].block]
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        if self.position is not None:
+            return tensors[self.position]
         buffer = self.buffer(tensors)
         if not self.direct:
             for part, piece in self._pairs(buffer, tensors):

@@ -7,7 +7,7 @@ import functools
 import marshal
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ from runtime_manager.comm.signature import (
     tabulate,
     with_key,
 )
-from runtime_manager.comm.tensors import CPU, TensorSpec
+from runtime_manager.comm.tensors import CPU, new
 from runtime_manager.errors import (
     DistributedRuntimeError,
     MismatchError,
@@ -38,6 +38,7 @@ from runtime_manager.errors import (
 _T = TypeVar("_T")
 _Error = TypeVar("_Error", bound=BaseException)
 _Metadata = TypeVar("_Metadata", bound=tuple[Any, ...])
+_Sends = Sequence[tuple[int | None, Bucket]]
 
 EVERY_RANK: Any = object()  # In place of `dst`, for which None must be an error.
 
@@ -48,8 +49,17 @@ _UNCHECKED = bytes(DIGEST_BYTES)
 _FAILED = Signature("a collective with a bad argument")
 _READY = Signature("the next step of its call")
 _MARSHAL = 2  # The last version that gives equal values equal bytes.
+_NO_FIELDS = marshal.dumps((), _MARSHAL)
+_UNCONNECTED = Backend(0, 0)
 _MAY_NOT_FIT = 256 << 20
 _IN_STEP = "_runtime_manager_in_step"
+
+
+class _Attachment(NamedTuple):
+    """What the communicator adds to an operation's metadata, on gloo or with an accelerator."""
+
+    payload: Payload
+    issued: int  # Collectives so far, on the accelerator's process group.
 
 
 class PayloadError(Exception):
@@ -109,6 +119,9 @@ class Communicator:
         self.timeout: float | None = None
         self._connect = connect
         self._host: Backend | None = None
+        # Of `_host`, and kept here since looking them up would add a tenth to a barrier.
+        self._all_gather: Callable[[bytes], list[bytes] | None] = _UNCONNECTED.exchange
+        self._attaches = False
         self._inline: InlineBackend | None = None
         self._accelerator = accelerator
         self._issued: Sequence[int] = ()  # By each rank on the accelerator, where they differ.
@@ -126,7 +139,9 @@ class Communicator:
     def run(self, name: str, operation: Callable[..., _T], *args: Any) -> _T:
         """Return `operation(self, *args)`, as one collective call called `name`."""
         try:
-            if self._disabled_reason or self._abort_token.make_error or not self._acquire():
+            # With `call` set, this is another thread, or a signal handler within that call.
+            refused = self._disabled_reason or self._abort_token.make_error or self.call
+            if refused or not self._lock.acquire(False):
                 raise self._unavailable()
             try:
                 result = operation(self, *args)
@@ -148,7 +163,7 @@ class Communicator:
         signature: Signature,
         key: object = None,
         metadata: _Metadata = (),  # type: ignore[assignment]
-        sends: Sequence[tuple[int | None, Bucket]] = (),
+        sends: _Sends = (),
         tensors: Sequence[Tensor] = (),
         timeout: float | None = None,
         synchronize: bool = False,
@@ -172,17 +187,26 @@ class Communicator:
         self.timeout, self.call = timeout, signature
         self.calls += 1
         host = self._host or self._connect_host()
-        payload = issued = None
-        if sends and host.inline_bytes:
-            payload = pack_payload(sends, tensors, host.inline_bytes)
-        if self._asynchronous:
-            issued = self._look_at_device(synchronize)
-        mine = digest + marshal.dumps((metadata[:], issued, payload), _MARSHAL)
-        messages = host.exchange(mine)
-        self._inline, self._issued = None, ()
-        if messages is None and payload is None:
+        if self.size == 1 and not synchronize:
+            return [metadata]
+        fields: tuple[Any, ...] = metadata and metadata[:]  # marshal takes only a plain tuple.
+        if self._attaches:
+            fields += (self._attachment(host, sends, tensors, synchronize)[:],)
+        mine = (marshal.dumps(fields, _MARSHAL) if fields else _NO_FIELDS) + digest
+        if (messages := self._all_gather(mine)) is None:
             return [metadata] * self.size
-        return self._read(messages or [mine] * self.size, digest, type(metadata))
+
+        heard, attachments, kind, count = [], [], type(metadata), len(metadata)
+        for message in messages:
+            if not message.endswith(digest):
+                self.raise_mismatch()
+            theirs = fields if message == mine else marshal.loads(message)  # It ignores the digest.
+            if len(theirs) > count:
+                attachments.append(new(_Attachment, theirs[count]))
+            heard.append(metadata if theirs is fields else new(kind, theirs[:count]))
+        if len(attachments) == self.size:
+            self._read_attachments(attachments)
+        return heard
 
     def prepare(self) -> None:
         """Go back to local work, whose errors reach the peers. An exchange must follow."""
@@ -210,13 +234,6 @@ class Communicator:
         text = f"{self.call.call} {self.call.value if value is None else value}".rstrip()
         records = self._all_gather_records(CallRecord(text, call_site()))
         raise self.raised_by_all(explain(self._where(), records))
-
-    def _acquire(self) -> bool:
-        if not self._lock.acquire(False):
-            return False
-        if self.call is not None:  # A signal handler has interrupted a call.
-            self._lock.release()
-        return self.call is None
 
     def _unavailable(self) -> Exception:
         if self._disabled_reason is not None:
@@ -261,20 +278,22 @@ class Communicator:
             raise self.raised_by_all(cause) from cause.__cause__
         raise self.raised_by_all(explain(self._where(), records)) from cause
 
-    def _read(self, messages: list[bytes], digest: bytes, kind: type[_Metadata]) -> list[_Metadata]:
-        heard, issued, payloads = [], [], []
-        for message in messages:
-            if not message.startswith(digest):
-                self.raise_mismatch()
-            fields, count, payload = marshal.loads(message[DIGEST_BYTES:])
-            heard.append(tuple.__new__(kind, fields))
-            issued.append(count)
-            payloads.append(payload)
-        if issued.count(issued[0]) != self.size:
-            self._issued = issued
-        if payloads.count(None) != self.size:
-            self._inline = InlineBackend.of(cast(list[Payload], payloads), self.rank)
-        return heard
+    def _attachment(
+        self, host: Backend, sends: _Sends, tensors: Sequence[Tensor], synchronize: bool
+    ) -> _Attachment:
+        self._inline, self._issued = None, ()
+        payload = pack_payload(sends, tensors, host.inline_bytes) if host.inline_bytes else None
+        if self._asynchronous:
+            if synchronize:
+                torch.accelerator.synchronize(self.device)
+            self._abort_token.check()  # Else this rank might pass on what an aborted kernel left.
+        issued = self._accelerator.sequence_number() if self._accelerator else 0
+        return new(_Attachment, (payload, issued))
+
+    def _read_attachments(self, attachments: list[_Attachment]) -> None:
+        payloads, issued = zip(*attachments, strict=True)
+        self._inline = InlineBackend.of(payloads, self.rank) if any(payloads) else None
+        self._issued = issued if issued.count(issued[0]) != self.size else ()
 
     def _all_gather_records(self, record: CallRecord) -> dict[int, CallRecord]:
         if self._closing:
@@ -282,7 +301,7 @@ class Communicator:
                 text=f"has left the run; its shutdown hook calls {record.text}"
             )
         mine = marshal.dumps(record[:])
-        messages = cast(Backend, self._host).exchange(mine) or [mine] * self.size
+        messages = self._all_gather(mine) or [mine] * self.size
         pairs = zip(self.ranks, messages, strict=True)
         return {rank: CallRecord(*marshal.loads(message)) for rank, message in pairs}
 
@@ -290,14 +309,11 @@ class Communicator:
         return f"collective {self.calls}{self.label}"
 
     def _connect_host(self) -> Backend:
-        self._host = self._connect()
-        return self._host
-
-    def _look_at_device(self, synchronize: bool) -> int | None:
-        if synchronize:
-            torch.accelerator.synchronize(self.device)
-        self._abort_token.check()  # Else this rank might pass on what an aborted kernel left.
-        return self._accelerator.sequence_number() if self._accelerator else None
+        host = self._connect()
+        self._all_gather = host.exchange
+        self._attaches = bool(host.inline_bytes) or self._asynchronous
+        self._host = host
+        return host
 
     # For operations
 
@@ -335,16 +351,16 @@ class Communicator:
             raise ValueError(f"{name}={rank} is not a rank of this group: use 0 to {self.size - 1}")
         return int(rank)
 
-    def allocate(self, specs: Sequence[TensorSpec], nbytes: int) -> list[Tensor]:
+    def allocate(self, allocators: Sequence[Callable[[], Tensor]], nbytes: int) -> list[Tensor]:
         """Results whose size an exchange has told. `nbytes` bounds it, and is equal on all ranks.
 
         Where memory may well run out, that is an error on all ranks and the job goes on.
         """
         if nbytes < _MAY_NOT_FIT:
-            return list(map(TensorSpec.empty, specs))
+            return [allocate() for allocate in allocators]
         call, inline = self.call, self._inline
         self.prepare()
-        results = list(map(TensorSpec.empty, specs))
+        results = [allocate() for allocate in allocators]
         self.confirm()
         self.call, self._inline = call, inline
         return results
@@ -383,6 +399,6 @@ class Communicator:
 
     def close(self) -> None:
         """Let go of every connection, although a `Group`, a plan or a graph may still hold this."""
-        self._connect = LocalBackend
+        self._connect, self._all_gather = LocalBackend, _UNCONNECTED.exchange
         self._host = self._inline = self._accelerator = self._fail_job = None
         self._restore.close()

@@ -6,6 +6,7 @@ Pickle would send a view's whole storage, and put a tensor on the sender's GPU i
 from __future__ import annotations
 
 import collections
+import functools
 import io
 import pickle
 import sys
@@ -22,7 +23,7 @@ from runtime_manager.compat import torch_api
 _PROTOCOL = 5  # The first that hands out an array's memory.
 _OUT_OF_BAND = 64 << 10
 _ATOMS = frozenset((type(None), bool, int, float, complex))
-ONE_TENSOR = b""  # In place of a pickle.
+ONE_TENSOR = b""  # In place of the pickle of a bare tensor.
 _EVERYWHERE = frozenset(("builtins", "collections", "numpy", "torch", "runtime_manager"))
 
 
@@ -99,26 +100,23 @@ class _Unpickler(pickle.Unpickler):
         return self.tensors.__getitem__ if found is _lifted else found
 
 
+def _stays_inside(arrays: list[Tensor], buffer: pickle.PickleBuffer) -> bool:
+    if (memory := buffer.raw()).nbytes >= _OUT_OF_BAND:
+        arrays.insert(0, from_buffer(memory))
+    return memory.nbytes < _OUT_OF_BAND
+
+
 def dumps(obj: Any, longest: int) -> tuple[bytes | None, list[Tensor], bool]:
     """Return the pickle, the tensors that go with it, and whether loading runs foreign code.
 
     The tensors are the object's own, then its arrays' memory, latest first. A pickle of more than
     `longest` bytes follows them as one more, and None stands in its place.
     """
-    kind = type(obj)
-    if kind in _ATOMS:
+    if type(obj) in _ATOMS:
         return pickle.dumps(obj, _PROTOCOL), [], False
-    if kind is Tensor and not vars(obj) and is_plain(obj):
-        return ONE_TENSOR, [obj], False
     arrays: list[Tensor] = []
-
-    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if (memory := buffer.raw()).nbytes >= _OUT_OF_BAND:
-            arrays.insert(0, from_buffer(memory))
-        return memory.nbytes < _OUT_OF_BAND
-
     file = io.BytesIO()
-    pickler = _Pickler(file, _PROTOCOL, buffer_callback=stays_inside)
+    pickler = _Pickler(file, _PROTOCOL, True, functools.partial(_stays_inside, arrays))
     pickler.tensors = []
     try:
         pickler.dump(obj)
@@ -131,10 +129,10 @@ def dumps(obj: Any, longest: int) -> tuple[bytes | None, list[Tensor], bool]:
 
 def loads(data: bytes | None, tensors: Sequence[Tensor]) -> Any:
     """The object, from what `dumps` returned. It keeps the tensors, and their memory."""
+    if data and not tensors:
+        return pickle.loads(data)
     if data == ONE_TENSOR:
         return tensors[0]
-    if data is not None and not tensors:
-        return pickle.loads(data)
     file: Any
     if data is None:
         file, tensors = _Reader(tensors[-1].numpy().data), tensors[:-1]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,9 @@ from torch import Tensor
 from runtime_manager.compat import torch_api
 
 CPU = torch.device("cpu")
+
+# `new(Type, fields)` makes a named tuple in a third of the time that its own constructor takes.
+new = tuple.__new__
 
 
 class TensorSpec(NamedTuple):
@@ -26,14 +31,25 @@ class TensorSpec(NamedTuple):
     requires_grad: bool = False
     numpy: bool = False
 
-    def empty(self) -> Tensor:
-        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+    def allocator(self) -> Callable[[], Tensor]:
+        """Makes a new dense tensor like this at each call, in half the time of `torch.empty`."""
+        strides = [
+            math.prod(max(n, 1) for n in self.shape[i + 1 :]) for i in range(len(self.shape))
+        ]
+        return partial(
+            _template(self.dtype, self.device).new_empty_strided, (*self.shape,), (*strides,)
+        )
 
     def render(self, accelerator: str | None) -> str:
         """What ranks must agree on, as text. A length of -1 may differ."""
         lengths = ", ".join("*" if length < 0 else str(length) for length in self.shape)
         place = " on the accelerator" if self.device.type == accelerator else ""
         return f"{'numpy ' * self.numpy}{dtype_name(self.dtype)}[{lengths}]{place}"
+
+
+@cache
+def _template(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -63,24 +79,36 @@ def describe(tensor: Tensor) -> TensorSpec:
     """Return the tensor's spec, or raise TypeError if its values cannot be read from memory."""
     if torch_api.may_be_intercepted():
         require_eager(tensor)
-    if not is_plain(tensor):
+    on_cpu = tensor.is_cpu
+    try:
+        dense, shape = tensor.is_contiguous(), tensor.shape
+        plain = on_cpu and dense and type(tensor) is Tensor and not tensor.is_quantized
+    except RuntimeError:  # Some kinds of sparse and nested tensor have no such thing.
+        plain = False
+    if not (plain or is_plain(tensor)):
         raise TypeError(f"a collective cannot take {_what_is_special(tensor)}")
-    dense = contiguous = tensor.is_contiguous()
-    dtype, shape = tensor.dtype, tensor.shape
-    reach = tensor.numel()
-    if reach:
-        if not contiguous:
-            reach = 1 + sum((n - 1) * step for n, step in zip(shape, tensor.stride(), strict=True))
-        if (tensor.storage_offset() + reach) * dtype.itemsize > tensor.untyped_storage().nbytes():
+    if reach := tensor.nbytes:
+        if not dense:
+            steps = zip(shape, tensor.stride(), strict=True)
+            reach = (1 + sum([(n - 1) * step for n, step in steps])) * tensor.itemsize
+        if offset := tensor.storage_offset():
+            reach += int(offset) * tensor.itemsize
+        if reach > tensor.untyped_storage().nbytes():
             raise TypeError(
                 "a collective cannot take a tensor whose storage has been freed or shrunk, as an "
                 "FSDP weight's is after its reshard; clone it while it is whole"
             )
         # Autograd's lazy zeros have no memory.
-        dense = contiguous and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
-    device = CPU if tensor.is_cpu else tensor.device
-    # The named tuple's own constructor would add a quarter to this function's time.
-    return tuple.__new__(TensorSpec, (dtype, shape, device, dense, tensor.requires_grad, False))
+        dense = dense and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
+    fields = (
+        tensor.dtype,
+        shape,
+        CPU if on_cpu else tensor.device,
+        dense,
+        tensor.requires_grad,
+        False,
+    )
+    return new(TensorSpec, fields)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -169,9 +197,9 @@ def is_expanded(tensor: Tensor) -> bool:
     )
 
 
-def require_writable(tensors: Iterable[Tensor]) -> None:
+def require_writable(tensors: Iterable[Tensor], known_dense: bool = False) -> None:
     for tensor in tensors:
-        if is_expanded(tensor):
+        if not known_dense and is_expanded(tensor):
             raise ValueError("an expanded tensor cannot be overwritten: its elements share memory")
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError("an inference tensor can only be overwritten in inference mode")

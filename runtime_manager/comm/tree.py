@@ -11,13 +11,14 @@ import functools
 import numbers
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Size, Tensor
 
 from runtime_manager.comm import autograd
-from runtime_manager.comm.tensors import TensorSpec, describe, from_numpy
+from runtime_manager.comm.tensors import TensorSpec, describe, from_numpy, new
 
 NUMBER = "number"
 NUMBER_TYPES = frozenset((float, int, bool, complex))
@@ -69,7 +70,7 @@ def flatten(
         children: tuple[Spec, ...] = (NUMBER,) * len(items)
     else:
         children = tuple([flatten(item, tensors, others, classify) for item in items])
-    return tuple.__new__(TreeSpec, (brackets, keys, children))
+    return new(TreeSpec, (brackets, keys, children))
 
 
 def unflatten(spec: Spec, value: Any, tensors: Iterator[Any], others: Iterator[Any]) -> Any:
@@ -80,12 +81,12 @@ def unflatten(spec: Spec, value: Any, tensors: Iterator[Any], others: Iterator[A
         tensor = next(tensors)
         return tensor.numpy() if spec.numpy and tensor is not None else tensor
     if spec.children.count(NUMBER) == len(spec.children):
-        items = [next(others) for _ in spec.children]
+        items = list(islice(others, len(spec.children)))
     else:
         pairs = zip(spec.children, _items(value, spec.brackets, spec.keys), strict=True)
         items = [unflatten(child, item, tensors, others) for child, item in pairs]
     if spec.brackets == "{}":
-        return replace_items(value, zip(spec.keys, items, strict=True))
+        return replace_items(value, zip(spec.keys, items))
     if spec.brackets == _FIELDS:
         # Copied, not constructed: `__post_init__` must not run twice, and fields may be frozen.
         result = copy.copy(value)
@@ -119,7 +120,7 @@ def _open(value: Any) -> tuple[str, tuple[Any, ...], Sequence[Any]] | None:
         return "[]", (), value
     if isinstance(value, tuple):
         return "()", getattr(value, "_fields", ()), value
-    if isinstance(value, dict | MutableMapping):
+    if isinstance(value, (dict, MutableMapping)):
         brackets, keys = "{}", _sorted_keys(tuple(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value))
@@ -202,7 +203,7 @@ def classify_array(part: Any) -> str | None:
 
 
 def _classify_plain(part: Any) -> str | None:
-    if isinstance(part, dict | list | tuple | numbers.Number | np.bool_):
+    if isinstance(part, (dict, list, tuple, numbers.Number, np.bool_)):
         return None
     if kind := classify_array(part):
         return kind
@@ -214,8 +215,10 @@ def plain_leaves(obj: Any) -> list[Any] | None:
 
     Of what `broadcast` and `scatter` send, only such a value carries a graph.
     """
-    if obj is None or isinstance(obj, Tensor):
-        return None if obj is None else [obj]
+    if isinstance(obj, Tensor) or type(obj) in NUMBER_TYPES:
+        return [obj]
+    if not isinstance(obj, (dict, list, tuple)):
+        return [obj] if type(obj) in ARRAY_TYPES else None
     leaves: list[Any] = []
     try:
         flatten(obj, [], leaves, _classify_plain)

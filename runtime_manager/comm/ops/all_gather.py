@@ -21,7 +21,7 @@ from runtime_manager.comm.autograd import Backward
 from runtime_manager.comm.buckets import ALONE_BYTES, Bucket, Index, in_rounds, join, make_buckets
 from runtime_manager.comm.communicator import EVERY_RANK, Communicator, cached_plan
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import TensorSpec, decode_spec, encode_spec, require_dim
+from runtime_manager.comm.tensors import TensorSpec, decode_spec, encode_spec, new, require_dim
 
 _NONE, _STRINGS = "None", "strings"
 
@@ -33,11 +33,9 @@ class _Metadata(NamedTuple):
 
 
 def _classify(part: Any) -> str | None:
-    if part is None:
-        return _NONE
-    if type(part) in (list, tuple) and all(isinstance(item, str) for item in part):
-        return _STRINGS
-    return None
+    if type(part) is list or type(part) is tuple:
+        return _STRINGS if all(isinstance(item, str) for item in part) else None
+    return _NONE if part is None else None
 
 
 def _is_placeholder(spec: TensorSpec) -> bool:
@@ -61,6 +59,8 @@ class _Plan:
                     "a list of bare numbers could mean one value or many: use all_gather_object "
                     "for a list from each rank, or make it a tensor to concatenate"
                 )
+        if isinstance(pad_value, np.generic):
+            pad_value = pad_value.item()
         self.spec, self.pad_value, self.dst = spec, pad_value, dst
         self.name = "all_gather" if dst is None else "gather"
         self.keeps = dst in (None, comm.rank)
@@ -171,6 +171,7 @@ class _Layout:
         self.staged = bool(rounds)
         self.steps += [(step[-1], *join(step[:-1])) for step in rounds]
         self.steps.sort(key=lambda step: not step[1].accelerated)
+        self.allocators = [result.allocator() for result in self.results if plan.keeps]
         self.nbytes = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in self.results)
 
     def _add_windows(self, shapes: list[tuple[int, ...] | None], axis: int) -> tuple[int, ...]:
@@ -212,16 +213,14 @@ def all_gather(
     tensors: list[Tensor] = []
     others: list[Any] = []
     spec = tree.flatten(value, tensors, others, _classify)
-    if isinstance(pad_value, np.generic):
-        pad_value = pad_value.item()
     plan = _Plan(comm, spec, dim, pad_value, dst)
     if _STRINGS in plan.kinds:  # Of plain strings, since a subclass would not travel.
         others = [type(x)(map(str.__str__, x)) if type(x) in (list, tuple) else x for x in others]
     recording = plan.recording if plan.recording and torch.is_grad_enabled() else ()
 
-    mine = tuple.__new__(_Metadata, (plan.described, others, recording))
+    mine = new(_Metadata, (plan.described, others, recording))
     heard = comm.exchange(plan.signature, key, mine, plan.sends, tensors)
-    described, rows, recordings = zip(*heard)  # noqa: B905 (the keyword costs 0.4 µs)
+    described, rows, recordings = zip(*heard)
     results: list[Any] = tensors
     if tensors:
         try:
@@ -237,15 +236,16 @@ def all_gather(
         rule = functools.partial(backward, comm, label, dst, *where)
         result = results[index]
         if result is None:
-            result = layout.results[index]._replace(shape=(0,)).empty()
+            result = layout.results[index]._replace(shape=(0,)).allocator()()
         (results[index],) = comm.link([tensor], [result], rule)
     if plan.keeps:
-        return tree.unflatten(spec, value, iter(results), map(_join, plan.kinds, others, *rows))
+        joined = map(_join, plan.kinds, others, *rows) if others else iter(())
+        return tree.unflatten(spec, value, iter(results), joined)
     return tree.unflatten(spec, value, iter(results), itertools.repeat(None)) if records else None
 
 
 def _transfer(comm: Communicator, plan: _Plan, layout: _Layout, tensors: list[Tensor]) -> list[Any]:
-    results = targets = comm.allocate(layout.results if plan.keeps else (), layout.nbytes)
+    results = targets = comm.allocate(layout.allocators, layout.nbytes)
     if plan.keeps and (layout.staged or layout.padded):
         for index in layout.padded:
             results[index].fill_(plan.pad_value)
@@ -259,7 +259,7 @@ def _transfer(comm: Communicator, plan: _Plan, layout: _Layout, tensors: list[Te
             backend.all_gather(send, recv, sizes)  # type: ignore[arg-type]
         else:
             backend.gather(send, recv, sizes, plan.dst)
-        if recv is not None:
+        if recv is not None and not target.direct:
             target.unpack(recv, targets)
     return results if plan.keeps else [None] * len(tensors)
 

@@ -25,7 +25,7 @@ from runtime_manager.comm.reduction import (
     require_weight,
 )
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import TensorSpec, require_writable
+from runtime_manager.comm.tensors import TensorSpec, new, require_writable
 
 _ALONE = 1 << 20  # A reduction takes more rounds than a message, so packing pays for longer.
 
@@ -51,21 +51,21 @@ class _Plan:
 
         inputs = tree.tensor_specs(spec)
         self.recording = tuple(i for i, leaf in enumerate(inputs) if leaf.requires_grad)
-        self.results, wires = [], []
+        results, wires = [], []
         for leaf in inputs:
             working, result = dtypes_for(leaf.dtype, op, leaf.device.type == comm.accelerator_type)
-            self.results.append(TensorSpec(result, leaf.shape, leaf.device))
+            results.append(TensorSpec(result, leaf.shape, leaf.device))
             wires.append(comm.wire(working, leaf.device))
-        pairs = zip(inputs, self.results, strict=True)
+        pairs = zip(inputs, results, strict=True)
         self.widened = [leaf.dtype for leaf, result in pairs if leaf.dtype is not result.dtype]
+        self.allocators = [result.allocator() for result in results]
+        self.dense = all(leaf.dense for leaf in inputs)
         self.has_arrays = any(leaf.numpy for leaf in inputs)
 
         sources = make_buckets(inputs, wires, alone=_ALONE)
         self.sends = [(dst, source) for source in sources]
         self.steps = []
-        for source, target in zip(
-            sources, make_buckets(self.results, wires, alone=_ALONE), strict=True
-        ):
+        for source, target in zip(sources, make_buckets(results, wires, alone=_ALONE), strict=True):
             dtypes = [inputs[piece.position].dtype for piece in source.pieces]
             self.steps.append((source, target, Reduction(op, source.wire.dtype, dtypes, comm.size)))
 
@@ -91,14 +91,13 @@ def all_reduce(
         raise TypeError(f"{plan.op} is not defined for complex numbers")
     recording = plan.recording if plan.recording and torch.is_grad_enabled() else ()
     results: list[Any] = tensors
-    if inplace and _can_overwrite(plan, value, tensors, numbers, recording):
-        pass
-    elif tensors:
-        results = list(map(TensorSpec.empty, plan.results)) if plan.keeps else [None] * len(tensors)
+    overwrites = inplace and _can_overwrite(plan, value, tensors, numbers, recording)
+    if tensors and not overwrites:
+        results = [make() for make in plan.allocators] if plan.keeps else [None] * len(tensors)
 
-    mine = tuple.__new__(_Metadata, (numbers, weight, recording, bool(inplace)))
+    mine = new(_Metadata, (numbers, weight, recording, bool(inplace)))
     heard = comm.exchange(plan.signature, key, mine, plan.sends, tensors)
-    rows, weights, recordings, inplaces = zip(*heard)  # noqa: B905 (the keyword costs 0.4 µs)
+    rows, weights, recordings, inplaces = zip(*heard)
     records = any(recordings)
     if records and any(inplaces):
         comm.prepare()
@@ -109,7 +108,7 @@ def all_reduce(
     for source, target, reduction in plan.steps:
         backend = comm.backend(source.accelerated)
         send = recv = source.pack(tensors)
-        if results is tensors:
+        if overwrites:
             target = source
         elif plan.keeps and (source.direct or target.direct):
             recv = target.buffer(results)
@@ -122,7 +121,8 @@ def all_reduce(
         if plan.keeps:
             if reduction.divisor is not None and not shares:
                 recv.div_(reduction.divisor)
-            target.unpack(recv, results)
+            if not target.direct:
+                target.unpack(recv, results)
 
     if plan.widened and any(inplaces):
         comm.prepare()
@@ -162,7 +162,7 @@ def _can_overwrite(
         raise TypeError("inplace cannot overwrite a Python number; use the result instead")
     if recording:
         raise ValueError("inplace refuses a tensor that requires grad; detach it, or drop inplace")
-    require_writable(tensors)
+    require_writable(tensors, plan.dense)
     if plan.has_arrays and not all(array.flags.writeable for array, _ in _arrays(value, tensors)):
         raise ValueError("inplace cannot overwrite a read-only NumPy array")
     for dtype in plan.widened:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from runtime_manager.comm import autograd
 from runtime_manager.comm.communicator import Communicator, cached_plan
 from runtime_manager.comm.ops.routing import Sends, transfer
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import TensorSpec, describe
+from runtime_manager.comm.tensors import CPU, TensorSpec, describe, new
 
+_ONLY_TENSORS = {Tensor}
 _ANY_TENSORS = Signature("all_to_all()")
 
 
@@ -29,21 +32,23 @@ class _Plan:
             raise ValueError(f"all_to_all needs {comm.size} tensors, but got {len(specs)}")
         kinds = {spec._replace(shape=(-1,)).render(comm.accelerator_type) for spec in specs}
         self.signature = Signature("all_to_all()", ", ".join(sorted(kinds)))
+        self.may_land_elsewhere = {comm.device, *(spec.device for spec in specs)} != {CPU}
         self.sends = Sends(comm, specs, (1,) * comm.size, True, comm.size)
 
 
 def all_to_all(
     comm: Communicator, key: object, tensors: Any, backward: autograd.Backward
 ) -> list[Tensor]:
-    if not isinstance(tensors, list | tuple) or not all(map(Tensor.__instancecheck__, tensors)):
-        raise TypeError("all_to_all takes a list of tensors, one for each rank")
-    tensors = list(map(autograd.wait, tensors))
+    if type(tensors) is not list or set(map(type, tensors)) != _ONLY_TENSORS:
+        if not isinstance(tensors, list | tuple) or not all(isinstance(t, Tensor) for t in tensors):
+            raise TypeError("all_to_all takes a list of tensors, one for each rank")
+        tensors = list(map(autograd.wait, tensors))
     plan = _Plan(comm, tuple(map(describe, tensors)))
     received = _send(comm, key, plan.signature, plan.sends, tensors, backward)
-    return [
-        theirs if theirs.is_cpu and mine.is_cpu else theirs.to(mine.device)
-        for (theirs,), mine in zip(received, tensors)  # noqa: B905 (the keyword costs 0.4 µs)
-    ]
+    results = list(itertools.chain(*received))
+    if plan.may_land_elsewhere:
+        return [result.to(tensor.device) for result, tensor in zip(results, tensors)]
+    return results
 
 
 def all_to_all_lists(
@@ -66,8 +71,8 @@ def _send(
     tensors: list[Tensor],
     backward: autograd.Backward,
 ) -> list[list[Tensor]]:
-    mine = tuple.__new__(_Metadata, (sends.manifest, any(map(autograd.records, tensors))))
-    manifests, records = zip(*comm.exchange(signature, key, mine, sends.buckets, tensors))  # noqa: B905
+    mine = new(_Metadata, (sends.manifest, sends.requires_grad and torch.is_grad_enabled()))
+    manifests, records = zip(*comm.exchange(signature, key, mine, sends.buckets, tensors))
     received = transfer(comm, sends, tensors, manifests)
     if not any(records):
         return received

@@ -6,16 +6,17 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from runtime_manager.comm import autograd, tree
 from runtime_manager.comm.buckets import make_buckets, runs
 from runtime_manager.comm.communicator import Communicator, cached_plan
-from runtime_manager.comm.ops.objects import FOR_ALL, deserialize, serialize, signature_of
-from runtime_manager.comm.ops.routing import Sends, transfer
+from runtime_manager.comm.ops.objects import FOR_ALL, deserialize, plan_objects, serialize
+from runtime_manager.comm.ops.routing import transfer
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import CPU, TensorSpec, describe, require_writable
+from runtime_manager.comm.tensors import CPU, TensorSpec, describe, new, require_writable
 
 
 class _Metadata(NamedTuple):
@@ -34,15 +35,15 @@ def broadcast(
         data, tensors, specs, may_fail, leaves = serialize(obj, FOR_ALL, as_value=True)
     else:
         data, tensors, specs, may_fail, leaves = None, [], (), False, tree.plain_leaves(obj)
-    sends = Sends(comm, specs, (len(specs),), leaves is not None, 1)
+    signature, sends = plan_objects(comm, "broadcast", src, specs, None, leaves is not None)
     leaves = leaves or []
-    recording = []
-    if any(map(autograd.records, leaves)):
-        recording = [index for index, leaf in enumerate(leaves) if autograd.records(leaf)]
+    recording = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
+    if recording and not torch.is_grad_enabled():
+        recording = []
 
-    mine = tuple.__new__(_Metadata, (data, sends.manifest, may_fail, len(leaves), recording))
-    heard = comm.exchange(signature_of("broadcast", "src", src), key, mine, sends.buckets, tensors)
-    pickles, manifests, risks, _, recordings = zip(*heard)  # noqa: B905 (the keyword costs 0.4 µs)
+    mine = new(_Metadata, (data, sends.manifest, may_fail, len(leaves), recording))
+    heard = comm.exchange(signature, key, mine, sends.buckets, tensors)
+    pickles, manifests, risks, _, recordings = zip(*heard)
     received = transfer(comm, sends, tensors, manifests, src)
     (result,) = deserialize(comm, risks[src], [pickles[src]], [received[src]])
     count = heard[src].leaves

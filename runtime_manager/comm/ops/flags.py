@@ -20,7 +20,7 @@ _FLAGS = _Flag(False), _Flag(True)
 
 def barrier(comm: Communicator, key: object, timeout: object) -> None:
     seconds = None if timeout is None else to_duration(timeout).total_seconds()
-    comm.exchange(_BARRIER, key, timeout=seconds, synchronize=True)
+    comm.exchange(_BARRIER, key, (), (), (), seconds, True)  # Keywords would add a tenth.
 
 
 def any_equals(

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from runtime_manager.comm import serialization, tree
-from runtime_manager.comm.communicator import EVERY_RANK, Communicator, PayloadError
+from runtime_manager.comm import autograd, serialization, tree
+from runtime_manager.comm.communicator import EVERY_RANK, Communicator, PayloadError, cached_plan
 from runtime_manager.comm.ops.routing import Sends, transfer
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import TensorSpec, describe
+from runtime_manager.comm.tensors import TensorSpec, describe, new
 
 # The longest pickle that travels as metadata, which every rank hears.
 FOR_ALL, FOR_ONE = 256 << 10, 1 << 10
@@ -24,9 +23,23 @@ class _Metadata(NamedTuple):
     may_fail: bool
 
 
-@functools.lru_cache(maxsize=256)
-def signature_of(name: str, root_name: str, root: int | None) -> Signature:
-    return Signature(f"{name}({'' if root is None else f'{root_name}={root}'})")
+@cached_plan
+def plan_objects(
+    comm: Communicator,
+    name: str,
+    root: int | None,
+    specs: tuple[TensorSpec, ...],
+    counts: tuple[int, ...] | None,
+    accelerated: bool,
+) -> tuple[Signature, Sends]:
+    """`counts` are those of `Sends`. Without them, the tensors go to all ranks or to `dst`."""
+    option = "dst" if name == "gather_object" else "src"
+    if counts is None:
+        ranks = range(comm.size) if option == "dst" else [root]
+        counts = tuple(len(specs) * (rank == root) for rank in ranks)
+    sharers = 1 if name == "broadcast" else comm.size
+    signature = Signature(f"{name}({'' if root is None else f'{option}={root}'})")
+    return signature, Sends(comm, specs, counts, accelerated, sharers)
 
 
 def serialize(
@@ -34,16 +47,19 @@ def serialize(
 ) -> tuple[bytes | None, list[Tensor], tuple[TensorSpec, ...], bool, list[Any] | None]:
     """What `serialization.dumps` returns, with the tensors' specs before its flag.
 
-    Last come the leaves, if `as_value` and the object is a value that holds tensors.
+    Last come the leaves, if `as_value` and the object is a value.
     """
     try:
+        if as_value and type(obj) is Tensor and not vars(obj):
+            return serialization.ONE_TENSOR, [obj], (describe(obj),), False, [obj]
         data, tensors, may_fail = serialization.dumps(obj, longest)
-        leaves = None
-        if as_value and (len(tensors) or type(obj) not in tree.NUMBER_TYPES):
-            leaves = tree.plain_leaves(obj)
-            if leaves and data != serialization.ONE_TENSOR:
-                tree.flatten([leaf for leaf in leaves if isinstance(leaf, Tensor)], [], [])
-        return data, tensors, tuple(map(describe, tensors)), may_fail, leaves
+        leaves = tree.plain_leaves(obj) if as_value else None
+        for leaf in leaves or ():
+            if isinstance(leaf, Tensor):
+                describe(
+                    autograd.wait(leaf)
+                )  # A value's tensors must be plain, unlike an object's.
+        return data, tensors, tuple(map(describe, tensors)) if tensors else (), may_fail, leaves
     except Exception as error:
         raise PayloadError from error
 
@@ -62,17 +78,14 @@ def deserialize(
 
 def gather_object(comm: Communicator, key: object, obj: Any, dst: Any) -> Any:
     if dst is EVERY_RANK:
-        dst, signature = None, signature_of("all_gather_object", "", None)
+        name, dst, longest = "all_gather_object", None, FOR_ALL
     else:
-        signature = signature_of("gather_object", "dst", dst := comm.require_rank("dst", dst))
-    data, tensors, specs, may_fail, _ = serialize(obj, FOR_ALL if dst is None else FOR_ONE)
-    counts: tuple[int, ...] = (len(specs),)
-    if dst is not None and specs:
-        counts = tuple(len(specs) * (rank == dst) for rank in range(comm.size))
-    sends = Sends(comm, specs, counts, False, comm.size)
+        name, dst, longest = "gather_object", comm.require_rank("dst", dst), FOR_ONE
+    data, tensors, specs, may_fail, _ = serialize(obj, longest)
+    signature, sends = plan_objects(comm, name, dst, specs, None, False)
 
-    mine = tuple.__new__(_Metadata, (data, sends.manifest, may_fail))
-    pickles, manifests, risks = zip(*comm.exchange(signature, key, mine, sends.buckets, tensors))  # noqa: B905
+    mine = new(_Metadata, (data, sends.manifest, may_fail))
+    pickles, manifests, risks = zip(*comm.exchange(signature, key, mine, sends.buckets, tensors))
     received = transfer(comm, sends, tensors, manifests)
     keeps = dst is None or dst == comm.rank
     objects = deserialize(comm, any(risks), pickles if keeps else (), received)

@@ -14,7 +14,7 @@ from runtime_manager.comm.buckets import Bucket, in_rounds, join, make_buckets
 from runtime_manager.comm.communicator import Communicator, cached_plan
 from runtime_manager.comm.reduction import Reduction, dtypes_for, require_op
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import TensorSpec, describe, require_dim
+from runtime_manager.comm.tensors import TensorSpec, describe, new, require_dim
 
 
 class _Metadata(NamedTuple):
@@ -43,10 +43,11 @@ class _Plan:
         each, extra = divmod(spec.shape[axis], comm.size)
         self.lengths = lengths or tuple(each + (rank < extra) for rank in range(comm.size))
         shapes = [(*spec.shape[:axis], length, *spec.shape[axis + 1 :]) for length in self.lengths]
-        self.result = TensorSpec(result, shapes[comm.rank], spec.device)
+        mine = TensorSpec(result, shapes[comm.rank], spec.device)
+        self.allocate = mine.allocator()
 
         # A step is what to send, each rank's share of that in bytes, and where this rank's goes.
-        whole, part = Bucket.whole(0, spec, wire), Bucket.whole(0, self.result, wire)
+        whole, part = Bucket.whole(0, spec, wire), Bucket.whole(0, mine, wire)
         self.sends = [(None, whole)] if whole.nbytes else []
         self.direct = whole.direct and math.prod(spec.shape[:axis]) == 1
         sizes = [math.prod(shape) * working.itemsize for shape in shapes]
@@ -55,7 +56,7 @@ class _Plan:
             make_buckets([spec._replace(shape=shape)], [wire], first=rank, sharers=comm.size)
             for rank, shape in enumerate(shapes)
         ]
-        buckets.append(make_buckets([self.result], [wire], sharers=comm.size))
+        buckets.append(make_buckets([mine], [wire], sharers=comm.size))
         self.staged_steps = [(*join(step[:-1]), step[-1]) for step in in_rounds(buckets)]
         if not self.direct:
             self.sends = [(None, source) for source, _, _ in self.staged_steps]
@@ -73,14 +74,14 @@ def reduce_scatter(
     """`lengths` are those of the ranks' parts, if not as even as they can be."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"reduce_scatter takes a tensor, not a {type(tensor).__name__}")
-    tensor = autograd.wait(tensor)
+    tensor = tensor if type(tensor) is Tensor else autograd.wait(tensor)
     spec = describe(tensor)
     plan = _Plan(comm, spec, op, dim, lengths)
-    results = [plan.result.empty()]
+    results = [plan.allocate()]
     inputs = [tensor] if plan.direct else tensor.split_with_sizes(plan.lengths, plan.axis)
 
-    mine = tuple.__new__(_Metadata, (spec.requires_grad and torch.is_grad_enabled(), plan.direct))
-    records, direct = zip(*comm.exchange(plan.signature, key, mine, plan.sends, inputs))  # noqa: B905
+    mine = new(_Metadata, (spec.requires_grad and torch.is_grad_enabled(), plan.direct))
+    records, direct = zip(*comm.exchange(plan.signature, key, mine, plan.sends, inputs))
     steps = plan.direct_steps if all(direct) else plan.staged_steps
     if plan.direct and not all(direct):
         inputs = tensor.split_with_sizes(plan.lengths, plan.axis)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import marshal
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -31,6 +31,27 @@ _NOTHING = _Manifest([], [], (0,), 1, [0, 0], 0, False)
 
 def _lane(buckets: Sequence[Bucket], accelerated: bool) -> list[Bucket]:
     return [bucket for bucket in buckets if bucket.accelerated == accelerated]
+
+
+class _Round(list[Any]):
+    """A bucket or None for each rank, or one for all."""
+
+    def __init__(self, buckets: Sequence[Bucket | None], size: int) -> None:
+        super().__init__(buckets)
+        self.staged = [rank for rank, bucket in enumerate(buckets) if bucket and not bucket.direct]
+        self._repeats = size // len(buckets)
+        # As when a call has one whole tensor for each rank: then the tensors are the buffers.
+        self._as_they_are = [b and b.position for b in buckets] == list(range(size))
+
+    def pack(self, tensors: Sequence[Tensor]) -> Any:
+        if self._as_they_are:
+            return tensors[: len(self)]
+        return [bucket and bucket.pack(tensors) for bucket in self] * self._repeats
+
+    def buffers(self, tensors: Sequence[Tensor]) -> Any:
+        if self._as_they_are:
+            return tensors[: len(self)]
+        return [bucket and bucket.buffer(tensors) for bucket in self]
 
 
 @cached_plan
@@ -72,6 +93,7 @@ class Sends:
             sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs),
             counts == (1,) * comm.size and len({spec[:3] for spec in specs}) == 1,
         )
+        self.requires_grad = any(spec.requires_grad for spec in specs)
         self.manifest = marshal.dumps(manifest[:], 2) if specs else b""
 
 
@@ -83,7 +105,7 @@ class Receives:
     """
 
     def __init__(self, comm: Communicator, sends: Sends, manifests: tuple[bytes, ...]) -> None:
-        self.specs: list[TensorSpec] = []
+        self.allocators: list[Callable[[], Tensor]] = []
         self.spans: list[slice] = []
         self.nbytes = 0
         by_src, rounds = [], [0, 0]
@@ -99,9 +121,11 @@ class Receives:
                 Wire(spec.dtype, comm.device if accelerated else CPU)
                 for spec, accelerated in zip(specs, sent.accelerated[mine], strict=True)
             ]
-            by_src.append(make_buckets(specs, wires, first=len(self.specs), sharers=sent.sharers))
-            self.spans.append(slice(len(self.specs), len(self.specs) + len(specs)))
-            self.specs += specs
+            by_src.append(
+                make_buckets(specs, wires, first=len(self.allocators), sharers=sent.sharers)
+            )
+            self.spans.append(slice(len(self.allocators), len(self.allocators) + len(specs)))
+            self.allocators += [spec.allocator() for spec in specs]
             self.nbytes += sent.nbytes
             rounds = list(map(max, rounds, sent.rounds))
 
@@ -111,7 +135,7 @@ class Receives:
             return itertools.islice(zip(*padded, strict=False), rounds[lane])
 
         self.steps = [
-            (lane, sources, targets)
+            (lane, _Round(sources, comm.size), _Round(targets, comm.size))
             for lane in (True, False)
             for sources, targets in zip(
                 column(sends.by_dst, lane), column(by_src, lane), strict=True
@@ -132,22 +156,21 @@ def transfer(
     if not tensors and torch_api.may_be_intercepted():  # Else describing them has checked.
         require_eager()
     plan = Receives(comm, sends, manifests)
-    results = comm.allocate(plan.specs, plan.nbytes)
+    results = comm.allocate(plan.allocators, plan.nbytes)
     for accelerated, sources, targets in plan.steps:
         backend = comm.backend(accelerated)
         if src is not None:
-            recv = targets[src].buffer(results)
-            backend.broadcast(sources[0] and [sources[0].pack(tensors)], [recv], src)
-            targets[src].unpack(recv, results)
+            source, target = sources[0], targets[src]
+            recv = target.buffer(results)
+            backend.broadcast(source and [source.pack(tensors)], [recv], src)
+            if not target.direct:
+                target.unpack(recv, results)
             continue
-        outgoing = [source and source.pack(tensors) for source in sources]
-        incoming = [target and target.buffer(results) for target in targets]
-        outgoing *= comm.size // len(outgoing)
+        outgoing, incoming = sources.pack(tensors), targets.buffers(results)
         if plan.scatterer is None:
             backend.all_to_all(outgoing, incoming)
         else:
             backend.scatter(outgoing, incoming[plan.scatterer], plan.scatterer)
-        for target, recv in zip(targets, incoming):  # noqa: B905 (the keyword costs 0.4 µs)
-            if target and not target.direct:
-                target.unpack(recv, results)
+        for rank in targets.staged:
+            targets[rank].unpack(incoming[rank], results)
     return list(map(results.__getitem__, plan.spans))

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from runtime_manager.comm import autograd, tree
 from runtime_manager.comm.communicator import Communicator, PayloadError
-from runtime_manager.comm.ops.objects import FOR_ONE, deserialize, serialize, signature_of
-from runtime_manager.comm.ops.routing import Sends, transfer
+from runtime_manager.comm.ops.objects import FOR_ONE, deserialize, plan_objects, serialize
+from runtime_manager.comm.ops.routing import transfer
 from runtime_manager.comm.tensors import TensorSpec
 
 
@@ -41,11 +41,11 @@ def scatter(
             own += leaves or ()
     else:
         own = tree.plain_leaves(items) or []
-    sends = Sends(comm, specs, tuple(counts) or (0,), all(values), comm.size)
+    signature, sends = plan_objects(comm, "scatter", src, specs, (*counts,) or None, all(values))
 
     mine = _Metadata(pickles, sends.manifest, may_fail, values, any(map(autograd.records, own)))
-    heard = comm.exchange(signature_of("scatter", "src", src), key, mine, sends.buckets, tensors)
-    _, manifests, _, _, records = zip(*heard)  # noqa: B905 (the keyword costs 0.4 µs)
+    heard = comm.exchange(signature, key, mine, sends.buckets, tensors)
+    _, manifests, _, _, records = zip(*heard)
     received, sent = transfer(comm, sends, tensors, manifests), heard[src]
     (result,) = deserialize(comm, sent.may_fail, [sent.pickles[comm.rank]], [received[src]])
     if not any(records) or not sent.values[comm.rank]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from runtime_manager.comm.abort import AbortToken
-from runtime_manager.comm.backends.base import Backend, Buffers
+from runtime_manager.comm.backends.base import Backend
 from runtime_manager.comm.backends.shm.segment import Segment
 
 
@@ -37,19 +37,16 @@ class SharedMemoryBackend(Backend):
         self._kernel = _kernel.Kernel(
             segment.descriptor, offsets, slot_size, rank, oversubscribed, abort_token.check
         )
-
-    def exchange(self, message: bytes) -> list[bytes] | None:
-        return self._kernel.exchange(message)
-
-    def all_to_all(self, sends: Buffers, recvs: Buffers) -> None:
-        self._kernel.all_to_all(sends, recvs)
+        # The kernel's own methods, since one of ours around each would add a tenth to a barrier.
+        vars(self).update(
+            exchange=self._kernel.exchange,
+            all_to_all=self._kernel.all_to_all,
+            all_gather=self._kernel.gather,
+        )
 
     def broadcast(self, sends: Sequence[Tensor] | None, recvs: Sequence[Tensor], src: int) -> None:
         for index, recv in enumerate(recvs):
             self._kernel.broadcast(sends[index] if sends else None, recv, src)
-
-    def all_gather(self, send: Tensor | None, recv: Tensor, sizes: list[int]) -> None:
-        self._kernel.gather(send, recv, sizes)
 
     def gather(self, send: Tensor | None, recv: Tensor | None, sizes: list[int], dst: int) -> None:
         self._kernel.gather(send, recv, sizes)

@@ -21,10 +21,9 @@
  * line with the sequence number, so that one miss fetches both. */
 typedef struct {
     _Atomic uint32_t sequence;
-    _Atomic uint16_t sleepers;
     bool same_for_all;
     bool more; /* Its rank has data left for a further step. */
-    char cells[];
+    _Alignas(8) char cells[];
 } Slot;
 
 typedef struct {
@@ -36,6 +35,11 @@ static size_t min(size_t a, size_t b) { return a < b ? a : b; }
 
 static Slot *slot_of(const Group *group, int rank) {
     return (Slot *)group->slots[2 * rank + (group->sequence & 1)];
+}
+
+/* How many peers sleep on a slot. It lies behind the last cell, in a line that they seldom read. */
+static _Atomic uint32_t *sleepers_of(const Group *group, Slot *slot) {
+    return (_Atomic uint32_t *)((char *)slot + group->slot_size) - 1;
 }
 
 static size_t cell_stride(const Group *group) {
@@ -78,34 +82,45 @@ static bool has_arrived(const Group *group, Slot *slot) {
     return atomic_load_explicit(&slot->sequence, memory_order_acquire) == group->sequence;
 }
 
+/* Both sides write `sleepers`, so either this sees a sleeper or that sees the new number. */
+static void wake_sleepers(const Group *group, Slot *slot) {
+    if (atomic_fetch_add_explicit(sleepers_of(group, slot), 0, memory_order_acq_rel))
+        syscall(SYS_futex, &slot->sequence, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
 static Status wait_for(Group *group, Slot *slot) {
-    for (int spins = group->oversubscribed ? 1 : SPINS; spins; spins--) {
-        if (has_arrived(group, slot)) return OK;
-        relax();
-    }
+    if (has_arrived(group, slot)) return OK;
     group->before_long_work(group);
     for (int64_t began = now_ns(); now_ns() - began < YIELD_NS;) {
         sched_yield();
         if (has_arrived(group, slot)) return OK;
     }
     for (;;) {
-        /* Sequentially consistent, as in `publish`: it sees this sleeper, or this sees its store. */
-        atomic_fetch_add(&slot->sleepers, 1);
-        uint32_t seen = atomic_load(&slot->sequence);
+        atomic_fetch_add_explicit(sleepers_of(group, slot), 1, memory_order_acq_rel);
+        uint32_t seen = atomic_load_explicit(&slot->sequence, memory_order_acquire);
         struct timespec limit = {0, POLL_NS};
         if (seen != group->sequence)
             syscall(SYS_futex, &slot->sequence, FUTEX_WAIT, seen, &limit, NULL, 0);
-        atomic_fetch_sub(&slot->sleepers, 1);
+        atomic_fetch_sub_explicit(sleepers_of(group, slot), 1, memory_order_relaxed);
         /* Arrival comes first, since a peer may finish this step and then fail. */
         if (has_arrived(group, slot)) return OK;
         if (group->interrupted(group)) return INTERRUPTED;
     }
 }
 
-static void publish(const Group *group, Slot *slot) {
-    atomic_store(&slot->sequence, group->sequence);
-    if (atomic_load(&slot->sleepers))
-        syscall(SYS_futex, &slot->sequence, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+/* Publish this rank's step, and wait for every peer's. */
+static Status meet(Group *group, Slot *slot) {
+    atomic_store_explicit(&slot->sequence, group->sequence, memory_order_release);
+    /* Waking stalls until that store has landed, so the first look at the peers overlaps it. */
+    int peer = 0;
+    for (int spins = group->oversubscribed ? 1 : SPINS; spins && peer < group->size;) {
+        if (peer == group->rank || has_arrived(group, slot_of(group, peer))) peer++;
+        else spins--, relax();
+    }
+    wake_sleepers(group, slot);
+    for (; peer < group->size; peer++)
+        if (wait_for(group, slot_of(group, peer)) != OK) return INTERRUPTED;
+    return OK;
 }
 
 /* One step */
@@ -126,10 +141,7 @@ static Status take_step(Group *group, size_t step) {
         slot->more |= send.size > (step + 1) * chunk;
         if (group->same_for_all && send.size) break;
     }
-    publish(group, slot);
-    for (int peer = 0; peer < group->size; peer++)
-        if (peer != group->rank && wait_for(group, slot_of(group, peer)) != OK) return INTERRUPTED;
-    return OK;
+    return meet(group, slot);
 }
 
 Buffer incoming(const Group *group, int source) {
