@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from runtime_manager import DistributedRuntime
 
-ROUNDS = 25
-BATCH_SECONDS = 0.04
+ROUNDS = 21
+BATCH_SECONDS = 0.02
 
 Samples = dict[str, list[float]]
 

@@ -1,4 +1,7 @@
-"""The work that is timed, as each library does it. Every result is checked before timing."""
+"""The work that is timed, as each library does it. Every result is checked before timing.
+
+All take torch tensors and give them back, and allocate a result wherever ours returns a new one.
+"""
 
 from __future__ import annotations
 
@@ -8,182 +11,266 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from runtime_manager import DistributedRuntime
 from runtime_manager.demo import train
 from runtime_manager.demo.model import ByteTransformer
 
-OURS, RAW = "ours", "torch.distributed"
+Call = Callable[[], Any]
+SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "32 MiB": 32 << 20}
 
 
 @dataclass
 class Work:
+    """`ours` makes the call for a runtime, so that an earlier commit's can be timed too."""
+
     name: str
-    target: float
-    contenders: dict[str, Callable[[], Any]]
-    is_right: Callable[[Callable[[], Any]], bool]
-    large: bool = False
+    is_right: Callable[[Call], bool]
+    ours: Callable[[Any], Call]
+    gloo: Call | None
+    mpi: Call | None = None
 
 
-class Peers:
-    """The other libraries, all on the runtime's process group."""
-
-    def __init__(self, manager: DistributedRuntime) -> None:
-        import accelerate
-        import ignite.distributed
-        import lightning_fabric
-
-        self.accelerator = accelerate.Accelerator(cpu=True)
-        self.accelerate = accelerate.utils
-        self.fabric = lightning_fabric.Fabric(
-            accelerator="cpu", strategy="ddp", devices=manager.world_size
-        )
-        self.fabric.launch()
-        self.ignite = ignite.distributed
-        sizes = self.accelerator.num_processes, self.fabric.world_size, self.ignite.get_world_size()
-        assert set(sizes) == {manager.world_size}, sizes
-
-
-def raw_all_reduce(tensor: torch.Tensor) -> torch.Tensor:
+def gloo_all_reduce(tensor: Tensor) -> Tensor:
     dist.all_reduce(tensor)
     return tensor
 
 
-def reducers(peers: Peers) -> dict[str, Callable[[torch.Tensor], Any]]:
-    return {
-        RAW: raw_all_reduce,
-        "Accelerate": lambda tensor: peers.accelerator.reduce(tensor, "sum"),
-        "Fabric": lambda tensor: peers.fabric.all_reduce(tensor, reduce_op="sum"),
-        "Ignite": peers.ignite.all_reduce,
-    }
+def gives(expected: Any) -> Callable[[Call], bool]:
+    return lambda call: call() == expected
 
 
-def small_work(manager: DistributedRuntime, peers: Peers) -> Iterator[Work]:
-    n, me = manager.world_size, manager.rank
-    barriers = {
-        OURS: manager.barrier,
-        RAW: dist.barrier,
-        "Accelerate": peers.accelerator.wait_for_everyone,
-        "Fabric": peers.fabric.barrier,
-        "Ignite": peers.ignite.barrier,
-    }
-    yield Work("`barrier`", 100, barriers, lambda call: call() is None)
+def small_work(manager: DistributedRuntime, mpi: Any) -> Iterator[Work]:
+    n, me, world = manager.world_size, manager.rank, mpi and mpi.COMM_WORLD
+    yield Work("`barrier`", gives(None), lambda m: m.barrier, dist.barrier, mpi and world.Barrier)
 
     flag = me == 1
-    if flag:
-        manager.request_stop()
-    flags = {
-        name: lambda reduce=reduce: bool(reduce(torch.tensor(int(flag))))
-        for name, reduce in reducers(peers).items()
-    }
-    yield Work("`sync_any`", 50, {OURS: lambda: manager.sync_any(flag), **flags}, lambda c: c())
-    yield Work("`should_stop`", 50, {OURS: manager.should_stop, **flags}, lambda c: c())
+    yield Work(
+        "`sync_any`",
+        gives(True),
+        lambda m: lambda: m.sync_any(flag),
+        lambda: bool(gloo_all_reduce(torch.tensor(int(flag)))),
+        lambda: world.allreduce(flag, mpi.LOR),
+    )
+    number = me + 0.5
+    yield Work(
+        "`all_reduce`, a number",
+        gives(n * n / 2),
+        lambda m: lambda: m.all_reduce(number),
+        lambda: gloo_all_reduce(torch.tensor(number, dtype=torch.float64)).item(),
+        lambda: world.allreduce(number),
+    )
 
-    records = [{"rank": rank, "loss": 0.5, "split": "train"} for rank in range(n)]
-    mine = records[me]
+    metrics = {f"metric{index}": float(index + me) for index in range(16)}
 
-    def raw_gather() -> list[Any]:
-        gathered = [None] * n
-        dist.all_gather_object(gathered, mine)
-        return gathered
-
-    gathers = {
-        OURS: lambda: manager.all_gather_object(mine),
-        RAW: raw_gather,
-        "Accelerate": lambda: peers.accelerate.gather_object([mine]),
-        "Ignite": lambda: peers.ignite.all_gather(mine),
-    }
-    yield Work("`all_gather_object`, small dict", 50, gathers, lambda call: call() == records)
-
-    yield tensor_work(manager, peers, "`all_reduce`, one element", 20, 4, inplace=False)
-
-    metrics = {f"metric{index}": float(index) for index in range(16)}
-
-    def packed(reduce: Callable[[torch.Tensor], Any]) -> dict[str, float]:
-        totals = reduce(torch.tensor(list(metrics.values()), dtype=torch.float64))
+    def packed(reduce: Callable[[Tensor], object]) -> dict[str, float]:
+        reduce(totals := torch.tensor(list(metrics.values()), dtype=torch.float64))
         return dict(zip(metrics, totals.tolist(), strict=True))
 
-    sums = {name: lambda reduce=reduce: packed(reduce) for name, reduce in reducers(peers).items()}
-    expected = {name: n * value for name, value in metrics.items()}
-    sums = {OURS: lambda: manager.all_reduce(metrics), **sums}
-    yield Work("`all_reduce`, dict of 16 floats", 20, sums, lambda call: call() == expected)
+    yield Work(
+        "`all_reduce`, a dict of 16 floats",
+        gives({name: n * (value - me) + n * (n - 1) / 2 for name, value in metrics.items()}),
+        lambda m: lambda: m.all_reduce(metrics),
+        lambda: packed(dist.all_reduce),
+        lambda: packed(lambda totals: world.Allreduce(mpi.IN_PLACE, totals.numpy())),
+    )
+
+    records = [{"rank": rank, "loss": 0.5, "split": "train"} for rank in range(n)]
+
+    def gloo_gather() -> list[Any]:
+        dist.all_gather_object(gathered := [None] * n, records[me])
+        return gathered
+
+    yield Work(
+        "`all_gather_object`, a small dict",
+        gives(records),
+        lambda m: lambda: m.all_gather_object(records[me]),
+        gloo_gather,
+        lambda: world.allgather(records[me]),
+    )
 
 
 def tensor_work(
-    manager: DistributedRuntime, peers: Peers, name: str, target: float, nbytes: int, inplace: bool
-) -> Work:
-    tensor = torch.zeros(nbytes // 4)
+    manager: DistributedRuntime,
+    mpi: Any,
+    size: str,
+    nbytes: int,
+    dtype: torch.dtype = torch.float32,
+) -> Iterator[Work]:
+    """Each collective on an input of `nbytes` a rank."""
+    n, me, world = manager.world_size, manager.rank, mpi and mpi.COMM_WORLD
+    length = max(nbytes // dtype.itemsize, 1)
+    ramp = (torch.arange(length) % 50).to(dtype)
+    x, scratch, total = ramp + me, torch.zeros_like(ramp), n * ramp + n * (n - 1) // 2
+    parts = list(x.tensor_split(n))
 
-    def is_right(call: Callable[[], Any]) -> bool:
-        ramp = torch.arange(len(tensor)) % 1000
-        tensor.copy_(ramp + manager.rank)
-        n = manager.world_size
-        right = call().equal((n * ramp + n * (n - 1) // 2).float())
-        tensor.zero_()  # Repeated sums must not run into infinities.
-        return bool(right)
+    def equals(expected: Tensor) -> Callable[[Call], bool]:
+        return lambda call: (torch.cat(y) if isinstance(y := call(), list) else y).equal(expected)
 
-    contenders = {who: lambda f=reduce: f(tensor) for who, reduce in reducers(peers).items()}
-    contenders = {OURS: lambda: manager.all_reduce(tensor, inplace=inplace), **contenders}
-    return Work(name, target, contenders, is_right, large=nbytes >= 1 << 20)
+    def sums_in_place(call: Call) -> bool:
+        scratch.copy_(x)
+        call()
+        right = scratch.equal(total)
+        scratch.zero_()  # Repeated sums must not run into infinities.
+        return right
+
+    def by_gloo(function: Callable[[Tensor, Tensor], object], count: int) -> Call:
+        def call() -> Tensor:
+            function(out := torch.empty(count, dtype=dtype), x)
+            return out
+
+        return call
+
+    def by_mpi(name: str, count: int) -> Call:
+        function = getattr(world, name, None)
+
+        def call() -> Tensor:
+            function(x.numpy(), (out := torch.empty(count, dtype=dtype)).numpy())
+            return out
+
+        return call
+
+    def gloo_broadcast() -> Tensor:
+        dist.broadcast(out := torch.empty_like(x) if me else x, 0)
+        return out
+
+    def mpi_broadcast() -> Tensor:
+        world.Bcast((out := torch.empty_like(x) if me else x).numpy())
+        return out
+
+    yield Work(
+        f"`all_reduce`, {size}",
+        equals(total),
+        lambda m: lambda: m.all_reduce(x),
+        lambda: gloo_all_reduce(x.clone()),
+        by_mpi("Allreduce", length),
+    )
+    yield Work(
+        f"`all_reduce` in place, {size}",
+        sums_in_place,
+        lambda m: lambda: m.all_reduce(scratch, inplace=True),
+        lambda: dist.all_reduce(scratch),
+        lambda: world.Allreduce(mpi.IN_PLACE, scratch.numpy()),
+    )
+    yield Work(
+        f"`all_gather`, {size}",
+        equals(torch.cat([ramp + rank for rank in range(n)])),
+        lambda m: lambda: m.all_gather(x),
+        by_gloo(dist.all_gather_single, n * length),
+        by_mpi("Allgather", n * length),
+    )
+    yield Work(
+        f"`reduce_scatter`, {size}",
+        equals(total.tensor_split(n)[me]),
+        lambda m: lambda: m.reduce_scatter(x),
+        by_gloo(dist.reduce_scatter_single, length // n),
+        by_mpi("Reduce_scatter_block", length // n),
+    )
+    yield Work(
+        f"`all_to_all`, {size}",
+        equals(torch.cat([ramp.tensor_split(n)[me] + rank for rank in range(n)])),
+        lambda m: lambda: m.all_to_all(parts),
+        by_gloo(dist.all_to_all_single, length),
+        by_mpi("Alltoall", length),
+    )
+    yield Work(
+        f"`broadcast`, {size}",
+        equals(ramp),
+        lambda m: lambda: m.broadcast(x),
+        gloo_broadcast,
+        mpi_broadcast,
+    )
 
 
-def many_parameters() -> list[torch.Tensor]:
+def primitives(manager: DistributedRuntime, mpi: Any) -> Iterator[Work]:
+    """The rows that MPI has too."""
+    yield from small_work(manager, mpi)
+    for size, nbytes in SIZES.items():
+        yield from tensor_work(manager, mpi, size, nbytes)
+
+
+def many_parameters() -> list[Tensor]:
     """288 tensors and 72 MiB: weights of 510 KiB, each with a bias of 2 KiB."""
     return [torch.zeros(shape) for _ in range(144) for shape in ((255, 512), (512,))]
 
 
-def large_work(manager: DistributedRuntime, peers: Peers) -> Iterator[Work]:
-    for label, nbytes, target in (
-        ("64 KiB", 64 << 10, 15),
-        ("1 MiB", 1 << 20, 5),
-        ("64 MiB", 64 << 20, 2),
+def further_work(manager: DistributedRuntime) -> Iterator[Work]:
+    """Other sizes, dtypes and nestings, and what a training script does."""
+    n, me = manager.world_size, manager.rank
+    for size, nbytes, dtype, row in (
+        ("one element", 4, torch.float32, 0),
+        ("64 KiB", 64 << 10, torch.float32, 1),
+        ("64 MiB", 64 << 20, torch.float32, 1),
+        ("1 MiB of bfloat16", 1 << 20, torch.bfloat16, 0),
+        ("48 KiB of int64", 48 << 10, torch.int64, 2),
     ):
-        yield tensor_work(manager, peers, f"`all_reduce` in place, {label}", target, nbytes, True)
+        yield list(tensor_work(manager, None, size, nbytes, dtype))[row]
+    yield Work(
+        "`should_stop`",
+        gives(False),
+        lambda m: m.should_stop,
+        lambda: bool(gloo_all_reduce(torch.tensor(0))),
+    )
+
+    layers = {f"layer{index}": torch.full((8, 8), float(index + me)) for index in range(100)}
+
+    def packed_by_hand() -> dict[str, Tensor]:
+        flat = gloo_all_reduce(torch.cat([tensor.flatten() for tensor in layers.values()]))
+        parts = flat.split([tensor.numel() for tensor in layers.values()])
+        return {name: part.view_as(layers[name]) for name, part in zip(layers, parts, strict=True)}
+
+    def sums_layers(call: Call) -> bool:
+        totals = call()
+        return all(totals[k].equal(n * (v - me) + n * (n - 1) / 2) for k, v in layers.items())
+
+    name = "`all_reduce`, a dict of 100 tensors"
+    yield Work(name, sums_layers, lambda m: lambda: m.all_reduce(layers), packed_by_hand)
 
     tensors = many_parameters()
 
-    def is_right(call: Callable[[], Any]) -> bool:
+    def fills_tensors(call: Call) -> bool:
         for index, tensor in enumerate(tensors):
-            tensor.fill_(index + manager.rank)
+            tensor.fill_(index + me)
         call()
         return all(bool((tensor == index).all()) for index, tensor in enumerate(tensors))
 
-    broadcasts = {
-        OURS: lambda: manager.broadcast_parameters(tensors),
-        RAW: lambda: [dist.broadcast(tensor, 0) for tensor in tensors],
-        "Accelerate": lambda: peers.accelerate.broadcast(tensors),
-    }
-    yield Work("`broadcast_parameters`, 288 tensors, 72 MiB", 3, broadcasts, is_right, large=True)
+    yield Work(
+        "`broadcast_parameters`, 288 tensors, 72 MiB",
+        fills_tensors,
+        lambda m: lambda: m.broadcast_parameters(tensors),
+        lambda: [dist.broadcast(tensor, 0) for tensor in tensors],
+    )
+    yield Work(
+        "`manager.rank`, 1,000 reads",
+        gives([me] * 1000),
+        lambda m: lambda: [m.rank for _ in range(1000)],
+        lambda: [dist.get_rank() for _ in range(1000)],
+    )
+    yield training_work(manager)
 
 
-def rank_work(manager: DistributedRuntime, peers: Peers) -> Work:
-    accelerator, thousand = peers.accelerator, range(1000)
-    reads = {
-        OURS: lambda: [manager.rank for _ in thousand],
-        "Accelerate": lambda: [accelerator.process_index for _ in thousand],
-    }
-    return Work("`manager.rank`, 1,000 reads", 1, reads, lambda call: call()[0] == dist.get_rank())
-
-
-def training_work(manager: DistributedRuntime) -> Iterator[Work]:
+def training_work(manager: DistributedRuntime) -> Work:
     windows, _ = train.split(bytes(range(256)) * 400)
 
-    def stepper(wrap: Callable[[Any], Any]) -> Callable[[], torch.Tensor]:
+    def stepper(wrap: Callable[[Any], Any]) -> Callable[[], Tensor]:
         torch.manual_seed(0)
         ddp = wrap(ByteTransformer())
         optimizer = torch.optim.AdamW(ddp.parameters())
         return lambda: train.train_step(manager, ddp, optimizer, windows, 0)
 
-    ours, plain = stepper(manager.wrap_ddp), stepper(DistributedDataParallel)
-    for _ in range(3):
-        torch.testing.assert_close(ours(), plain())
-    steps = {OURS: ours, RAW: plain}
-    yield Work("The demo's step", 1.1, steps, lambda call: bool(call().isfinite()), large=True)
+    def ours(runtime: Any) -> Call:
+        step = stepper(runtime.wrap_ddp)
+        return lambda: (runtime.all_reduce(step().item()), runtime.should_stop())
 
-    loops = {
-        OURS: lambda: (manager.all_reduce(ours().item()), manager.should_stop()),
-        RAW: lambda: (raw_all_reduce(plain()).item(), bool(raw_all_reduce(torch.tensor(0)))),
-    }
-    name = "The demo's step, with its loss and stop flag"
-    yield Work(name, 1.1, loops, lambda call: call()[0] > 0, large=True)
+    def plain() -> tuple[float, bool]:
+        return gloo_all_reduce(plain_step()).item(), bool(gloo_all_reduce(torch.tensor(0)))
+
+    plain_step, losses = stepper(DistributedDataParallel), []
+
+    def learns_alike(call: Call) -> bool:
+        losses.append([call()[0] for _ in range(3)][-1])
+        return abs(losses[-1] - losses[0]) < 1e-4
+
+    return Work("The demo's step, with its loss and stop flag", learns_alike, ours, plain)
