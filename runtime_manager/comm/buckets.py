@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from runtime_manager.comm.tensors import CPU, TensorSpec
 
-BUCKET_BYTES = 16 << 20
+BUCKET_BYTES = 4 << 20
+DEVICE_BUCKET_BYTES = 16 << 20
 
 ALONE_BYTES = 256 << 10  # From here, packing a tensor with others costs more than a message.
 _MOST_BLOCKS = 1 << 12  # Bounds the plan for an expanded tensor that is larger than any memory.
@@ -43,6 +45,16 @@ class Piece(NamedTuple):
     shape: tuple[int, ...]
 
 
+def staging_allocator(
+    length: int, dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """Makes a flat buffer that lives for one step of a call."""
+    if device != CPU or (nbytes := length * dtype.itemsize) < ALONE_BYTES:
+        return TensorSpec(dtype, (length,), device).allocator()
+    # glibc does not reuse the aligned blocks that torch asks for, so a dozen would stay resident.
+    return lambda: torch.frombuffer(np.empty(nbytes, np.uint8), dtype=dtype)
+
+
 class Bucket:
     """Pieces that travel as one buffer.
 
@@ -57,7 +69,7 @@ class Bucket:
         self.accelerated = wire.device != CPU
         self.lengths = [math.prod(piece.shape) for piece in pieces]
         self.nbytes = sum(self.lengths) * wire.dtype.itemsize
-        self._allocate = TensorSpec(wire.dtype, (sum(self.lengths),), wire.device).allocator()
+        self._allocate = staging_allocator(sum(self.lengths), *wire)
         # That of the tensor which is the buffer as it is, with no need even to index or detach it.
         as_it_is = self.direct and spec and not (pieces[0].block or spec.requires_grad)
         self.position = pieces[0].position if as_it_is else None
@@ -113,13 +125,14 @@ def make_buckets(
         sharers: How many such buckets exist at once, and share the bound on memory.
         alone: The size in bytes from which a tensor is not packed with others.
     """
-    capacity = max(BUCKET_BYTES // sharers, ALONE_BYTES)
     kinds: dict[Wire, list[int]] = {}
     for index, wire in enumerate(wires):
         if 0 not in specs[index].shape:
             kinds.setdefault(wire, []).append(index)
     buckets = []
     for wire in sorted(kinds, key=Wire.order):
+        limit = BUCKET_BYTES if wire.device == CPU else DEVICE_BUCKET_BYTES
+        capacity = max(limit // sharers, ALONE_BYTES)
         room = capacity // wire.dtype.itemsize
         groups, small = [], []
         for index in kinds[wire]:

@@ -17,11 +17,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from runtime_manager.comm import autograd
+from runtime_manager.comm.buckets import runs
 from runtime_manager.comm.tensors import describe, from_buffer, is_plain
 from runtime_manager.compat import torch_api
 
 _PROTOCOL = 5  # The first that hands out an array's memory.
 _OUT_OF_BAND = 64 << 10
+_PART_BYTES = 32 << 20  # From this size, malloc always gives what is freed back to the system.
 _ATOMS = frozenset((type(None), bool, int, float, complex))
 ONE_TENSOR = b""  # In place of the pickle of a bare tensor.
 _EVERYWHERE = frozenset(("builtins", "collections", "numpy", "torch", "runtime_manager"))
@@ -106,36 +108,40 @@ def _stays_inside(arrays: list[Tensor], buffer: pickle.PickleBuffer) -> bool:
     return memory.nbytes < _OUT_OF_BAND
 
 
-def dumps(obj: Any, longest: int) -> tuple[bytes | None, list[Tensor], bool]:
+def dumps(obj: Any, longest: int) -> tuple[bytes | int, list[Tensor], bool]:
     """Return the pickle, the tensors that go with it, and whether loading runs foreign code.
 
     The tensors are the object's own, then its arrays' memory, latest first. A pickle of more than
-    `longest` bytes follows them as one more, and None stands in its place.
+    `longest` bytes follows them in parts, and the number of those stands in its place.
     """
     if type(obj) in _ATOMS:
         return pickle.dumps(obj, _PROTOCOL), [], False
     arrays: list[Tensor] = []
-    file = io.BytesIO()
+    frames: list[bytes] = []  # Pickle writes a long `bytes` as it is, so this copies none.
+    file = types.SimpleNamespace(write=frames.append)
     pickler = _Pickler(file, _PROTOCOL, True, functools.partial(_stays_inside, arrays))
     pickler.tensors = []
     try:
         pickler.dump(obj)
     except AttributeError as error:  # For a lambda, and Python 3.13's text does not say "pickle".
         raise pickle.PicklingError(f"cannot pickle it: {error}") from error
-    if file.tell() <= longest:
-        return file.getvalue(), pickler.tensors + arrays, pickler.may_fail
-    return None, [*pickler.tensors, *arrays, from_buffer(file.getbuffer())], pickler.may_fail
+    if sum(map(len, frames)) <= longest:
+        return b"".join(frames), pickler.tensors + arrays, pickler.may_fail
+    joined = (b"".join(frames[run]) for run in runs(list(map(len, frames)), _PART_BYTES))
+    parts = [part for data in joined for part in from_buffer(data).split(_PART_BYTES)]
+    return len(parts), pickler.tensors + arrays + parts, pickler.may_fail
 
 
-def loads(data: bytes | None, tensors: Sequence[Tensor]) -> Any:
-    """The object, from what `dumps` returned. It keeps the tensors, and their memory."""
-    if data and not tensors:
-        return pickle.loads(data)
-    if data == ONE_TENSOR:
-        return tensors[0]
+def loads(data: bytes | int, tensors: list[Tensor]) -> Any:
+    """The object, from what `dumps` returned. It takes the pickle's parts out of `tensors`."""
     file: Any
-    if data is None:
-        file, tensors = _Reader(tensors[-1].numpy().data), tensors[:-1]
+    if isinstance(data, int):
+        file = io.BufferedReader(_Reader(tensors[-data:]))
+        del tensors[-data:]
+    elif not tensors:
+        return pickle.loads(data)
+    elif data == ONE_TENSOR:
+        return tensors[0]
     else:
         file = io.BytesIO(data)
     unpickler = _Unpickler(file, buffers=(tensor.numpy() for tensor in reversed(tensors)))
@@ -144,12 +150,18 @@ def loads(data: bytes | None, tensors: Sequence[Tensor]) -> Any:
 
 
 class _Reader(io.RawIOBase):
-    """A file over memory. `BytesIO` would copy it first."""
+    """A file over parts, which frees each once it is read, as the object grows."""
 
-    def __init__(self, memory: memoryview) -> None:
-        self._rest = memory
+    def __init__(self, parts: list[Tensor]) -> None:
+        self._parts = collections.deque(part.numpy().data for part in parts)
+
+    def readable(self) -> bool:
+        return True
 
     def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        part = self._parts.popleft() if self._parts else memoryview(b"")
+        count = min(len(buffer), len(part))
+        buffer[:count] = part[:count]
+        if count < len(part):
+            self._parts.appendleft(part[count:])
         return count

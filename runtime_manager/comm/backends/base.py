@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from runtime_manager.comm.buckets import BUCKET_BYTES
+from runtime_manager.comm.buckets import BUCKET_BYTES, staging_allocator
 from runtime_manager.comm.tensors import flat_view
 
 # All keep a NaN, and autocast changes none.
@@ -82,7 +82,8 @@ class Backend:
         step = max(BUCKET_BYTES // self.size // send.itemsize, 1) if send.is_cpu else longest
         for start in range(0, longest, step):
             out = mine[start : start + step]
-            rows = out.new_empty(self.size, len(out)).unbind()
+            staged = staging_allocator(self.size * len(out), out.dtype, out.device)()
+            rows = staged.view(self.size, len(out)).unbind()
             self.all_to_all([part[start : start + step] for part in parts], list(rows))
             fold(rows, op, out)
 

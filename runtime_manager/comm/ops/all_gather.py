@@ -50,17 +50,12 @@ class _Plan:
     def __init__(
         self, comm: Communicator, spec: tree.Spec, dim: int, pad_value: Any, dst: int | None
     ) -> None:
-        for part in tree.walk(spec):
-            if isinstance(part, tree.TreeSpec) and part[::2] == (
-                "[]",
-                (tree.NUMBER,) * len(part[2]),
-            ):
+        for part in (part for part in tree.walk(spec) if isinstance(part, tree.TreeSpec)):
+            if part.brackets == "[]" and all(child == tree.NUMBER for child in part.children):
                 raise TypeError(
                     "a list of bare numbers could mean one value or many: use all_gather_object "
                     "for a list from each rank, or make it a tensor to concatenate"
                 )
-        if isinstance(pad_value, np.generic):
-            pad_value = pad_value.item()
         self.spec, self.pad_value, self.dst = spec, pad_value, dst
         self.name = "all_gather" if dst is None else "gather"
         self.keeps = dst in (None, comm.rank)
@@ -213,6 +208,8 @@ def all_gather(
     tensors: list[Tensor] = []
     others: list[Any] = []
     spec = tree.flatten(value, tensors, others, _classify)
+    if pad_value is not None and isinstance(pad_value, np.generic):
+        pad_value = pad_value.item()
     plan = _Plan(comm, spec, dim, pad_value, dst)
     if _STRINGS in plan.kinds:  # Of plain strings, since a subclass would not travel.
         others = [type(x)(map(str.__str__, x)) if type(x) in (list, tuple) else x for x in others]
@@ -227,7 +224,7 @@ def all_gather(
             layout = _Layout(comm, plan, described)
         except _Disagreement as disagreement:
             comm.raise_mismatch(str(disagreement))
-        results = _transfer(comm, plan, layout, tensors)
+        results = _transfer(comm, plan, layout, tensors, pad_value)
 
     records = any(recordings)
     for index in sorted(set().union(*recordings)) if records else ():
@@ -244,11 +241,13 @@ def all_gather(
     return tree.unflatten(spec, value, iter(results), itertools.repeat(None)) if records else None
 
 
-def _transfer(comm: Communicator, plan: _Plan, layout: _Layout, tensors: list[Tensor]) -> list[Any]:
+def _transfer(
+    comm: Communicator, plan: _Plan, layout: _Layout, tensors: list[Tensor], pad_value: Any
+) -> list[Any]:
     results = targets = comm.allocate(layout.allocators, layout.nbytes)
     if plan.keeps and (layout.staged or layout.padded):
         for index in layout.padded:
-            results[index].fill_(plan.pad_value)
+            results[index].fill_(pad_value)  # The plan's is only equal to it, as 0.0 is to -0.0.
         by_rank = zip(*layout.windows, strict=True)
         targets = results + [r[w] for each in by_rank for r, w in zip(results, each, strict=True)]
     for source, target, sizes in layout.steps:

@@ -20,7 +20,7 @@ from runtime_manager.comm.tensors import CPU, TensorSpec, describe, new, require
 
 
 class _Metadata(NamedTuple):
-    pickle: bytes | None
+    pickle: bytes | int
     manifest: bytes
     may_fail: bool
     leaves: int  # How many this rank's argument has, if it is a value.
@@ -34,7 +34,7 @@ def broadcast(
     if comm.rank == src:
         data, tensors, specs, may_fail, leaves = serialize(obj, FOR_ALL, as_value=True)
     else:
-        data, tensors, specs, may_fail, leaves = None, [], (), False, tree.plain_leaves(obj)
+        data, tensors, specs, may_fail, leaves = 0, [], (), False, tree.plain_leaves(obj)
     signature, sends = plan_objects(comm, "broadcast", src, specs, None, leaves is not None)
     leaves = leaves or []
     recording = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]

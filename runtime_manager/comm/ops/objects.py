@@ -18,7 +18,7 @@ FOR_ALL, FOR_ONE = 256 << 10, 1 << 10
 
 
 class _Metadata(NamedTuple):
-    pickle: bytes | None
+    pickle: bytes | int
     manifest: bytes
     may_fail: bool
 
@@ -44,7 +44,7 @@ def plan_objects(
 
 def serialize(
     obj: Any, longest: int, as_value: bool = False
-) -> tuple[bytes | None, list[Tensor], tuple[TensorSpec, ...], bool, list[Any] | None]:
+) -> tuple[bytes | int, list[Tensor], tuple[TensorSpec, ...], bool, list[Any] | None]:
     """What `serialization.dumps` returns, with the tensors' specs before its flag.
 
     Last come the leaves, if `as_value` and the object is a value.
@@ -55,10 +55,8 @@ def serialize(
         data, tensors, may_fail = serialization.dumps(obj, longest)
         leaves = tree.plain_leaves(obj) if as_value else None
         for leaf in leaves or ():
-            if isinstance(leaf, Tensor):
-                describe(
-                    autograd.wait(leaf)
-                )  # A value's tensors must be plain, unlike an object's.
+            if isinstance(leaf, Tensor):  # A value's tensors must be plain, unlike an object's.
+                describe(autograd.wait(leaf))
         return data, tensors, tuple(map(describe, tensors)) if tensors else (), may_fail, leaves
     except Exception as error:
         raise PayloadError from error

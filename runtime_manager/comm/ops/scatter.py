@@ -16,7 +16,7 @@ from runtime_manager.comm.tensors import TensorSpec
 
 
 class _Metadata(NamedTuple):
-    pickles: list[bytes | None]
+    pickles: list[bytes | int]
     manifest: bytes
     may_fail: bool
     values: list[bool]  # Whether each item is a value, and so can carry a graph.
