@@ -144,6 +144,13 @@ def chaos(session: nox.Session) -> None:
 
 
 @nox.session
+def invariant(session: nox.Session) -> None:
+    """An exception at each line of each collective in turn, on one rank."""
+    install(session, extra="test")
+    session.run("python", "-m", "tests.invariant", *session.posargs)
+
+
+@nox.session
 def soak(session: nox.Session) -> None:
     """A million checked collectives on each of 2, 3 and 5 ranks."""
     install(session)

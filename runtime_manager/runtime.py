@@ -402,12 +402,17 @@ class DistributedRuntime(Collectives):
             **kwargs: For `fully_shard`.
         """
         groups = self._state.groups
-        if mesh is None:
-            mesh = groups.comm.run("wrap_fsdp", groups.device_mesh, {"fsdp": -1}, False)
-        group = groups.of_mesh(mesh)
-        return fsdp.wrap_fsdp(
-            group, module, mesh=mesh, blocks=blocks, src=src, init=init, options=kwargs
-        )
+
+        def shard_over(mesh: DeviceMesh) -> _Module:
+            group = groups.of_mesh(mesh)
+            return fsdp.wrap_fsdp(
+                group, module, mesh=mesh, blocks=blocks, src=src, init=init, options=kwargs
+            )
+
+        if mesh is not None:
+            return shard_over(mesh)
+        whole_world = "wrap_fsdp", groups.device_mesh, {"fsdp": -1}, False
+        return groups.comm.run_several(lambda: shard_over(groups.comm.run(*whole_world)))
 
     def unwrap(self, module: nn.Module) -> nn.Module:
         """The module inside any DDP and `torch.compile` wrappers."""

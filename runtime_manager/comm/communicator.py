@@ -158,6 +158,19 @@ class Communicator:
             self._leave(error)
             raise
 
+    def run_several(self, function: Callable[..., _T], *args: Any) -> _T:
+        """Return `function(*args)`, which makes several calls. An error between them fails the job.
+
+        Else a rank that caught it would have skipped calls that its peers make.
+        """
+        try:
+            return function(*args)
+        except BaseException as error:
+            known = isinstance(error, DistributedRuntimeError) or _IN_STEP in vars(error)
+            if self._fail_job is not None and not (known or self._abort_token.make_error):
+                self._fail_job(error)
+            raise
+
     def exchange(
         self,
         signature: Signature,
@@ -379,7 +392,7 @@ class Communicator:
         if on_cpu and torch.autograd.is_multithreading_enabled():
             # Autograd runs CPU and device nodes in two threads, whose order differs by rank.
             self._restore.enter_context(torch.autograd.set_multithreading_enabled(False))
-        return autograd.link(inputs, results, rule, save=save)
+        return autograd.link(inputs, results, functools.partial(self.run_several, rule), save=save)
 
     # For the owner
 
