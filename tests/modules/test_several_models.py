@@ -1,0 +1,146 @@
+"""Two DDP models on one group: torch pairs their buckets by order alone."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from runtime_manager import DistributedRuntime, MismatchError
+from tests.comm.jobs import on_each_backend
+from tests.watchdog.faults import values
+
+
+@on_each_backend(2)
+@pytest.mark.parametrize("unused", [(False, False), (True, True), (True, False)], ids=str)
+def test_opposite_orders_are_a_mismatch(manager, backend, unused):
+    models = [nn.Linear(1, 1, bias=False).to(manager.device) for _ in unused]
+    x = torch.ones(1, device=manager.device)
+    wrapped = [
+        manager.wrap_ddp(model, find_unused_parameters=flag)
+        for model, flag in zip(models, unused, strict=True)
+    ]
+    with pytest.raises(MismatchError, match=r"(?s)model 1.*model 2"):
+        wrapped[manager.rank](x).sum().backward()
+
+
+def network(seed, device):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)).double().to(device)
+
+
+def batch(rank, step, device):
+    generator = torch.Generator().manual_seed(10 * rank + step)
+    return torch.randn(4, 3, generator=generator).double().to(device)
+
+
+def update(*models):
+    with torch.no_grad():
+        for model in models:
+            for parameter in model.parameters():
+                parameter -= 0.1 * parameter.grad
+            model.zero_grad()
+
+
+def adversarial(first, second, data):
+    for step in range(3):
+        second(first.module(data(step)).detach()).square().mean().backward()
+        update(second)
+        second(first(data(step))).mean().backward()
+        update(first, second)
+
+
+def accumulating(first, second, data):
+    for step in range(2):
+        with first.no_sync():
+            second(first(data(step))).mean().backward()
+        with second.no_sync():
+            second(first(data(step + 1))).mean().backward()
+        (first(data(step)) * second(data(step))).mean().backward()
+        update(first, second)
+
+
+def joining_in_turn(first, second, data):
+    for model, divide in [(first, True), (second, False)]:
+        with model.join(divide_by_initial_world_size=divide):
+            for step in range(1 + 2 * dist.get_rank()):
+                model(data(step)).square().mean().backward()
+                update(model)
+
+
+def joining_together(first, second, data):
+    with Join([first, second]):
+        for step in range(1 + 2 * dist.get_rank()):
+            for model in (first, second):
+                model(data(step)).square().mean().backward()
+                update(model)
+
+
+def with_a_hook(first, second, data):
+    calls = []
+
+    def hook(state, bucket):
+        calls.append(bucket.index())
+        return allreduce_hook(None, bucket)
+
+    second.register_comm_hook(None, hook)
+    adversarial(first, second, data)
+    assert calls
+
+
+def compiled(first, second, data):
+    both = [torch.compile(model, backend="eager") for model in (first, second)]
+    for step in range(2):
+        both[1](both[0](data(step))).mean().backward()
+        update(first, second)
+
+
+def trained(wrap, train, rank, device, **options):
+    first = wrap(network(0, device), **options)
+    first(batch(rank, 0, device)).sum().backward()  # It has run before the second comes.
+    update(first)
+    second = wrap(network(1, device), **options)
+    train(first, second, lambda step: batch(rank, step, device))
+    return [parameter.cpu() for model in (first, second) for parameter in model.parameters()]
+
+
+@on_each_backend(2)
+def test_healthy_jobs_match_plain_ddp(manager, backend):
+    plain, unused = {}, {"find_unused_parameters": True}
+    small = {"bucket_cap_mb": 1e-5, "gradient_as_bucket_view": True}
+    cases = [
+        (train, options)
+        for train in (adversarial, accumulating, joining_in_turn, joining_together, with_a_hook)
+        for options in (plain, unused, small)
+    ]
+    cases += [(adversarial, {"static_graph": True})] + [(compiled, plain)] * (backend != "sim")
+    for train, options in cases:
+        ours, theirs = (
+            trained(wrap, train, manager.rank, manager.device, **options)
+            for wrap in (manager.wrap_ddp, DistributedDataParallel)
+        )
+        assert_close(ours, theirs, msg=f"{train.__name__} with {options}")
+
+
+def train_after_shutdown(shared_memory):
+    dist.init_process_group("gloo")
+    results = []
+    with DistributedRuntime(device="cpu", shared_memory=shared_memory) as manager:
+        ours = [manager.wrap_ddp(network(seed, "cpu")) for seed in range(2)]
+    for models in (ours, [DistributedDataParallel(network(seed, "cpu")) for seed in range(2)]):
+        adversarial(*models, lambda step: batch(dist.get_rank(), step, "cpu"))
+        results.append([parameter for model in models for parameter in model.parameters()])
+    assert_close(*results)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("shared_memory", [True, False], ids=["shared", "gloo"])
+def test_models_outlive_the_run_on_an_adopted_group(ranks, shared_memory):
+    assert (
+        values(ranks.run(train_after_shutdown, shared_memory, nproc=2, quick_exit=True))
+        == [None] * 2
+    )
