@@ -6,20 +6,17 @@ python -m benchmarks.overheads
 from __future__ import annotations
 
 import os
-import re
 import statistics
 import subprocess
 import sys
 import time
 import timeit
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from benchmarks.timing import duration, race, summary, table
-from benchmarks.workloads import many_parameters
 from runtime_manager import DistributedRuntime, launch
 from runtime_manager.spawn import RankServer
 
@@ -78,21 +75,19 @@ def start_time() -> Iterator[Row]:
     yield "The first `start`, likewise", summary(times[True]), "that + 100 ms"
 
 
-def memory(field: str) -> int:
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+def wake_time(manager: DistributedRuntime) -> float:
+    """From the last rank's arrival until one that has fallen asleep returns."""
+    time.sleep(0 if manager.is_main else 0.013)
+    arrived = time.perf_counter()  # One clock for the whole host.
+    manager.barrier()
+    times = manager.all_gather_object((arrived, time.perf_counter()))
+    return times[0][1] - times[1][0]
 
 
 def in_ranks(manager: DistributedRuntime) -> list[Row]:
-    tensors = [tensor.fill_(manager.rank) for tensor in many_parameters()]
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = memory("VmRSS")
-    manager.broadcast_parameters(tensors)
-    extra = manager.all_reduce(memory("VmHWM") - before, "max")
-    assert not any(tensor.any() for tensor in tensors)
     rows = [
-        ("Extra memory of `broadcast_parameters`, 72 MiB", f"{extra / 2**20:.1f} MiB", "64 MiB")
+        ("A sleeping rank's wake-up", summary([wake_time(manager) for _ in range(200)]), "200 µs")
     ]
-
     if not manager.is_main:
         time.sleep(10)
     before_cpu = time.process_time()

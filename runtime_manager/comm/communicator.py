@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import marshal
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
@@ -27,7 +26,7 @@ from runtime_manager.comm.signature import (
     tabulate,
     with_key,
 )
-from runtime_manager.comm.tensors import CPU, new
+from runtime_manager.comm.tensors import CPU, allocate, new
 from runtime_manager.errors import (
     DistributedRuntimeError,
     MismatchError,
@@ -37,7 +36,6 @@ from runtime_manager.errors import (
 
 _T = TypeVar("_T")
 _Error = TypeVar("_Error", bound=BaseException)
-_Metadata = TypeVar("_Metadata", bound=tuple[Any, ...])
 _Sends = Sequence[tuple[int | None, Bucket]]
 
 EVERY_RANK: Any = object()  # In place of `dst`, for which None must be an error.
@@ -45,11 +43,8 @@ EVERY_RANK: Any = object()  # In place of `dst`, for which None must be an error
 # For what plans an operation from its specs, since a loop repeats its calls.
 cached_plan = functools.lru_cache(maxsize=256)
 
-_UNCHECKED = bytes(DIGEST_BYTES)
 _FAILED = Signature("a collective with a bad argument")
 _READY = Signature("the next step of its call")
-_MARSHAL = 2  # The last version that gives equal values equal bytes.
-_NO_FIELDS = marshal.dumps((), _MARSHAL)
 _UNCONNECTED = Backend(0, 0)
 _MAY_NOT_FIT = 256 << 20
 _IN_STEP = "_runtime_manager_in_step"
@@ -60,6 +55,14 @@ class _Attachment(NamedTuple):
 
     payload: Payload
     issued: int  # Collectives so far, on the accelerator's process group.
+
+
+def _unchecked(digest: bytes) -> bytes:
+    return bytes(DIGEST_BYTES)
+
+
+def _reversed(digest: bytes) -> bytes:
+    return digest[::-1]
 
 
 class PayloadError(Exception):
@@ -120,13 +123,13 @@ class Communicator:
         self._connect = connect
         self._host: Backend | None = None
         # Of `_host`, and kept here since looking them up would add a tenth to a barrier.
-        self._all_gather: Callable[[bytes], list[bytes] | None] = _UNCONNECTED.exchange
+        self._exchange = _UNCONNECTED.exchange
         self._attaches = False
         self._inline: InlineBackend | None = None
         self._accelerator = accelerator
         self._issued: Sequence[int] = ()  # By each rank on the accelerator, where they differ.
         self._asynchronous = device.type != "cpu"
-        self._checked = checked
+        self._alter_digest = None if checked else _unchecked
         self._closing = False
         self._abort_token = abort_token
         self._fail_job = fail_job
@@ -175,13 +178,13 @@ class Communicator:
         self,
         signature: Signature,
         key: object = None,
-        metadata: _Metadata = (),  # type: ignore[assignment]
+        metadata: tuple[Any, ...] = (),
         sends: _Sends = (),
         tensors: Sequence[Tensor] = (),
         timeout: float | None = None,
         synchronize: bool = False,
-    ) -> list[_Metadata]:
-        """Check that all ranks make this call, and return each one's metadata.
+    ) -> Any:
+        """Check that all ranks make this call, and all-gather their metadata.
 
         Args:
             signature: What this rank asks for.
@@ -191,35 +194,30 @@ class Communicator:
                 or to all. Where an exchange is slow and they are small, they travel with it.
             timeout: The limit of the wait, in place of the run's.
             synchronize: Whether to wait for this rank's device first.
+
+        Returns:
+            A named tuple like `metadata`, of which each field is a tuple with every rank's value.
         """
         if key is not None:
             signature = with_key(signature, key)
         digest = signature.digest
-        if self._closing or not self._checked:
-            digest = digest[::-1] if self._checked else _UNCHECKED
-        self.timeout, self.call = timeout, signature
+        if self._alter_digest is not None:
+            digest = self._alter_digest(digest)
+        self.timeout = timeout
+        self.call = signature
         self.calls += 1
         host = self._host or self._connect_host()
         if self.size == 1 and not synchronize:
-            return [metadata]
-        fields: tuple[Any, ...] = metadata and metadata[:]  # marshal takes only a plain tuple.
+            return new(type(metadata), zip(metadata))
+        fields = metadata
         if self._attaches:
-            fields += (self._attachment(host, sends, tensors, synchronize)[:],)
-        mine = (marshal.dumps(fields, _MARSHAL) if fields else _NO_FIELDS) + digest
-        if (messages := self._all_gather(mine)) is None:
-            return [metadata] * self.size
-
-        heard, attachments, kind, count = [], [], type(metadata), len(metadata)
-        for message in messages:
-            if not message.endswith(digest):
-                self.raise_mismatch()
-            theirs = fields if message == mine else marshal.loads(message)  # It ignores the digest.
-            if len(theirs) > count:
-                attachments.append(new(_Attachment, theirs[count]))
-            heard.append(metadata if theirs is fields else new(kind, theirs[:count]))
-        if len(attachments) == self.size:
-            self._read_attachments(attachments)
-        return heard
+            fields += (self._attachment(host, sends, tensors, synchronize),)
+        if (columns := self._exchange(digest, fields)) is None:
+            self.raise_mismatch()
+        if self._attaches:
+            self._read_attachments(columns[-1])
+            columns = columns[:-1]
+        return columns and new(type(metadata), columns)
 
     def prepare(self) -> None:
         """Go back to local work, whose errors reach the peers. An exchange must follow."""
@@ -279,7 +277,7 @@ class Communicator:
         self.timeout, self.call = None, _FAILED
         self.calls += 1
         self._abort_token.check()
-        (self._host or self._connect_host()).exchange(_FAILED.digest)
+        (self._host or self._connect_host()).exchange(_FAILED.digest, ())
         cause = error.__cause__ or error if type(error) in (PayloadError, ModuleError) else error
         text = f"{type(cause).__name__}: {cause}".removeprefix("PlacementError: ")
         in_module = isinstance(error, ModuleError)
@@ -293,7 +291,7 @@ class Communicator:
 
     def _attachment(
         self, host: Backend, sends: _Sends, tensors: Sequence[Tensor], synchronize: bool
-    ) -> _Attachment:
+    ) -> tuple[Any, ...]:
         self._inline, self._issued = None, ()
         payload = pack_payload(sends, tensors, host.inline_bytes) if host.inline_bytes else None
         if self._asynchronous:
@@ -301,9 +299,11 @@ class Communicator:
                 torch.accelerator.synchronize(self.device)
             self._abort_token.check()  # Else this rank might pass on what an aborted kernel left.
         issued = self._accelerator.sequence_number() if self._accelerator else 0
-        return new(_Attachment, (payload, issued))
+        return new(_Attachment, (payload, issued))[:]
 
-    def _read_attachments(self, attachments: list[_Attachment]) -> None:
+    def _read_attachments(self, attachments: Sequence[Any]) -> None:
+        if None in attachments:  # From a rank on the CPU, among ranks with an accelerator.
+            return
         payloads, issued = zip(*attachments, strict=True)
         self._inline = InlineBackend.of(payloads, self.rank) if any(payloads) else None
         self._issued = issued if issued.count(issued[0]) != self.size else ()
@@ -313,17 +313,15 @@ class Communicator:
             record = record._replace(
                 text=f"has left the run; its shutdown hook calls {record.text}"
             )
-        mine = marshal.dumps(record[:])
-        messages = self._all_gather(mine) or [mine] * self.size
-        pairs = zip(self.ranks, messages, strict=True)
-        return {rank: CallRecord(*marshal.loads(message)) for rank, message in pairs}
+        columns = self._exchange(b"", record) or ()
+        return dict(zip(self.ranks, map(CallRecord, *columns), strict=True))
 
     def _where(self) -> str:
         return f"collective {self.calls}{self.label}"
 
     def _connect_host(self) -> Backend:
         host = self._connect()
-        self._all_gather = host.exchange
+        self._exchange = host.exchange
         self._attaches = bool(host.inline_bytes) or self._asynchronous
         self._host = host
         return host
@@ -370,10 +368,10 @@ class Communicator:
         Where memory may well run out, that is an error on all ranks and the job goes on.
         """
         if nbytes < _MAY_NOT_FIT:
-            return [allocate() for allocate in allocators]
+            return allocate(allocators)
         call, inline = self.call, self._inline
         self.prepare()
-        results = [allocate() for allocate in allocators]
+        results = allocate(allocators)
         self.confirm()
         self.call, self._inline = call, inline
         return results
@@ -406,12 +404,13 @@ class Communicator:
         Else the barrier in the hook of a rank that left early would let the others pass theirs.
         """
         self._closing = True
+        self._alter_digest = self._alter_digest or _reversed
 
     def on_close(self, callback: Callable[[], object]) -> None:
         self._restore.callback(callback)
 
     def close(self) -> None:
         """Let go of every connection, although a `Group`, a plan or a graph may still hold this."""
-        self._connect, self._all_gather = LocalBackend, _UNCONNECTED.exchange
+        self._connect, self._exchange = LocalBackend, _UNCONNECTED.exchange
         self._host = self._inline = self._accelerator = self._fail_job = None
         self._restore.close()

@@ -76,7 +76,7 @@ def reduce_numbers(
         rows = [[w * x for x in row] for w, row in zip(weights, rows, strict=True) if w]
     result = rows[0]
     for row in rows[1:]:
-        result = list(map(_NUMBER_OPS[op], result, row))
+        result = [*map(_NUMBER_OPS[op], result, row)]
     if op == "mean":
         return [total / count for total in result]
     if len(rows) == 1 and op in ("sum", "product"):

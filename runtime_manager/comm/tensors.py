@@ -17,6 +17,13 @@ from runtime_manager.compat import torch_api
 
 CPU = torch.device("cpu")
 
+# Neither complex nor quantized, which saves two questions to a tensor.
+_REAL = frozenset(
+    dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not (dtype.is_complex or "torch.q" in str(dtype))
+)
+
 # `new(Type, fields)` makes a named tuple in a third of the time that its own constructor takes.
 new = tuple.__new__
 
@@ -32,19 +39,25 @@ class TensorSpec(NamedTuple):
     numpy: bool = False
 
     def allocator(self) -> Callable[[], Tensor]:
-        """Makes a new dense tensor like this at each call, in half the time of `torch.empty`."""
-        strides = [
-            math.prod(max(n, 1) for n in self.shape[i + 1 :]) for i in range(len(self.shape))
-        ]
-        return partial(
-            _template(self.dtype, self.device).new_empty_strided, (*self.shape,), (*strides,)
-        )
+        """Makes a new dense tensor like this at each call, in less time than `torch.empty`."""
+        shape = (*self.shape,)
+        strides = (*(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape))),)
+        if self.device == CPU:
+            return partial(torch_api.empty_strided_cpu, shape, strides, self.dtype)
+        return partial(_template(self.dtype, self.device).new_empty_strided, shape, strides)
 
     def render(self, accelerator: str | None) -> str:
         """What ranks must agree on, as text. A length of -1 may differ."""
         lengths = ", ".join("*" if length < 0 else str(length) for length in self.shape)
         place = " on the accelerator" if self.device.type == accelerator else ""
         return f"{'numpy ' * self.numpy}{dtype_name(self.dtype)}[{lengths}]{place}"
+
+
+def allocate(allocators: Iterable[Callable[[], Tensor]]) -> list[Tensor]:
+    tensors = []
+    for make in allocators:  # For a few, a comprehension takes twice as long before Python 3.12.
+        tensors.append(make())
+    return tensors
 
 
 @cache
@@ -79,10 +92,10 @@ def describe(tensor: Tensor) -> TensorSpec:
     """Return the tensor's spec, or raise TypeError if its values cannot be read from memory."""
     if torch_api.may_be_intercepted():
         require_eager(tensor)
-    on_cpu = tensor.is_cpu
+    dtype, device = tensor.dtype, CPU if tensor.is_cpu else tensor.device
     try:
         dense, shape = tensor.is_contiguous(), tensor.shape
-        plain = on_cpu and dense and type(tensor) is Tensor and not tensor.is_quantized
+        plain = dense and device is CPU and type(tensor) is Tensor and dtype in _REAL
     except RuntimeError:  # Some kinds of sparse and nested tensor have no such thing.
         plain = False
     if not (plain or is_plain(tensor)):
@@ -99,16 +112,9 @@ def describe(tensor: Tensor) -> TensorSpec:
                 "FSDP weight's is after its reshard; clone it while it is whole"
             )
         # Autograd's lazy zeros have no memory.
-        dense = dense and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
-    fields = (
-        tensor.dtype,
-        shape,
-        CPU if on_cpu else tensor.device,
-        dense,
-        tensor.requires_grad,
-        False,
-    )
-    return new(TensorSpec, fields)
+        if tensor.is_neg() or not tensor.data_ptr() or (not plain and tensor.is_conj()):
+            dense = False
+    return new(TensorSpec, (dtype, shape, device, dense, tensor.requires_grad, False))
 
 
 def is_plain(tensor: Tensor) -> bool:

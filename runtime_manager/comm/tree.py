@@ -12,6 +12,7 @@ import numbers
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from itertools import islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +50,9 @@ def flatten(
     `classify` may name the kind of any part, which makes that part a leaf among `others`.
     """
     kind = type(value)
+    if kind is Tensor and classify is None:
+        tensors.append(value)
+        return describe(value)
     if kind in NUMBER_TYPES:
         others.append(value)
         return NUMBER
@@ -121,13 +125,13 @@ def _open(value: Any) -> tuple[str, tuple[Any, ...], Sequence[Any]] | None:
     if isinstance(value, tuple):
         return "()", getattr(value, "_fields", ()), value
     if isinstance(value, (dict, MutableMapping)):
-        brackets, keys = "{}", _sorted_keys(tuple(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        keys, get_items = _sorted_keys(tuple(value))
+        return "{}", keys, get_items(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value))
-        brackets, keys = _FIELDS, tuple(name for name in names if hasattr(value, name))
-    else:
-        return None
-    return brackets, keys, _items(value, brackets, keys)
+        keys = tuple(name for name in names if hasattr(value, name))
+        return _FIELDS, keys, _items(value, _FIELDS, keys)
+    return None
 
 
 def _items(value: Any, brackets: str, keys: tuple[Any, ...]) -> Any:
@@ -166,12 +170,13 @@ def label_of(key: object) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _sorted_keys(keys: tuple[Any, ...]) -> tuple[Any, ...]:
-    """In an order that does not depend on that of insertion, in which ranks may differ."""
+def _sorted_keys(keys: tuple[Any, ...]) -> tuple[tuple[Any, ...], Callable[[Any], Sequence[Any]]]:
+    """The keys in an order that all ranks share, and what gets a mapping's items in that order."""
     by_label = {label_of(key): key for key in keys}
     if len(by_label) != len(keys):
         raise TypeError("a dict has different keys that print alike, so they cannot be matched")
-    return tuple(by_label[label] for label in sorted(by_label))
+    keys = tuple(by_label[label] for label in sorted(by_label))
+    return keys, itemgetter(*keys) if len(keys) > 1 else lambda value: _items(value, "{}", keys)
 
 
 def walk(spec: Spec) -> Iterator[Spec]:

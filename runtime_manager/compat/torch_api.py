@@ -39,6 +39,10 @@ _UNUSED_TAG = 0x7FFFFFFF
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _is_tracing = getattr(torch._C, "_is_tracing", bool)  # TorchScript is being removed.
 
+# Takes a shape, strides and a dtype. Compiled code allocates with it, past the dispatcher.
+empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+increment_version = torch._C._increment_version  # Takes only a sequence, and so is twice as fast.
+
 # Methods of a ProcessGroup whose one output or input is the ranks' parts end to end.
 all_gather_flat, reduce_scatter_flat = (
     getattr(dist.ProcessGroup, new, None) or getattr(dist.ProcessGroup, old)

@@ -78,12 +78,12 @@ class Connections:
             problem = str(error)
         offers = comm.exchange(START, None, _Offer(handle, problem), timeout=timeout)
         try:
-            if not (problem or segment) and (handle := offers[neighbours[0]].handle):
+            if not (problem or segment) and (handle := offers.handle[neighbours[0]]):
                 segment = Segment.attach(handle)
         except OSError as error:
             problem = str(error)
         offers = comm.exchange(START, None, _Offer(None, problem), timeout=timeout)
-        problems = group_ranks(enumerate(offer.problem for offer in offers))
+        problems = group_ranks(enumerate(offers.problem))
         if first := next(filter(None, problems), None):
             self.summary += f" ({name_ranks(problems[first])}: {first})"
             return

@@ -47,14 +47,14 @@ def main_first(groups: Groups, local: bool, method: str = "main_first") -> Itera
 
 
 def _hand_over(groups: Groups, method: str, failed: str | None) -> None:
-    def wait(comm: Communicator) -> list[_Outcome]:
+    def wait(comm: Communicator) -> list[str | None]:
         # Only heartbeats can tell a long download from a dead rank.
         timeout = math.inf if groups.config.watchdog else None
         signature = Signature(f"{method}(the wait for the main rank)")
-        return comm.exchange(signature, None, _Outcome(failed), timeout=timeout)
+        return list(comm.exchange(signature, None, _Outcome(failed), timeout=timeout).failure)
 
     outcomes = groups.comm.run(method, wait)
-    if failures := {rank: text for rank, (text,) in enumerate(outcomes) if text}:
+    if failures := {rank: text for rank, text in enumerate(outcomes) if text}:
         raise PeerError(failures[min(failures)], failures)
 
 

@@ -256,7 +256,7 @@ class Session:
         assert topology.device is not None
         on_nccl = backend_for(topology.backend, topology.device_type) == "nccl"
         gpu = _Gpu(environment.gpu_identity(topology.device) if on_nccl else "")
-        nccl.check_own_gpus([g.identity for g in comm.exchange(START, None, gpu, timeout=timeout)])
+        nccl.check_own_gpus(comm.exchange(START, None, gpu, timeout=timeout).identity)
         if not self._adopted:
             with environment.gloo_settings(address):
                 prefixed = dist.PrefixStore("torch", store)

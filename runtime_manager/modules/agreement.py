@@ -37,7 +37,7 @@ class ModuleCall:
         """Return each rank's plain data."""
         reports = self.comm.exchange(self._signature, self._key, _Report(report))
         self.comm.prepare()
-        return [report.value for report in reports]
+        return list(reports.value)
 
     def overwrite(self, tensors: Sequence[Tensor], src: int) -> None:
         self.comm.run(self.title, broadcast_into, Origin(self.title, self._key), tensors, src)

@@ -95,3 +95,19 @@ def test_sharded_and_pending_tensors_are_recognised(manager):
     pending = _functional_collectives.all_reduce(x, "sum", dist.group.WORLD)
     assert torch_api.is_pending(pending)
     assert type(pending.wait()) is torch.Tensor and pending.wait().tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_the_fast_allocator_makes_an_ordinary_tensor(inference):
+    with torch.inference_mode(inference):
+        tensor = torch_api.empty_strided_cpu((2, 3), (3, 1), torch.bfloat16)
+        assert tensor.is_inference() == inference and tensor.is_contiguous() and tensor.is_cpu
+        assert tensor.resize_(100).fill_(1).sum() == 100 and tensor.dtype is torch.bfloat16
+
+
+def test_increment_version_counts_as_a_write():
+    x = torch.ones(2, requires_grad=True)
+    y = x.exp()
+    torch_api.increment_version([y.detach()])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import marshal
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +21,7 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {
     "min": torch.minimum,
 }
 
+Columns = tuple[tuple[Any, ...], ...]
 Buffers = list[Tensor | None]  # One for each rank.
 
 
@@ -39,7 +43,7 @@ class Backend:
 
     Buffers are dense tensors of any shape, without a graph, on the backend's device; None stands
     for an empty one. `sizes` are in bytes, one for each rank. `op` is "sum", "product", "max" or
-    "min". A subclass needs `exchange` and `all_to_all`, and overrides what it can do better.
+    "min". A subclass needs `all_gather_bytes` and `all_to_all`, and may override the rest.
 
     Attributes:
         inline_bytes: Up to here, sending a call's data with its exchange saves time.
@@ -52,12 +56,24 @@ class Backend:
         self.rank = rank
         self.size = size
 
-    def exchange(self, message: bytes) -> list[bytes] | None:
+    def all_gather_bytes(self, message: bytes) -> list[bytes] | None:
         """Every rank's message; or None if all are equal. Safe before the ranks agree."""
         raise NotImplementedError
 
     def all_to_all(self, sends: Buffers, recvs: Buffers) -> None:
         raise NotImplementedError
+
+    def exchange(self, digest: bytes, fields: tuple[Any, ...]) -> Columns | None:
+        """For each of `fields`, every rank's value. Returns None if the ranks' digests differ.
+
+        The fields are plain data. A rank that has fewer counts as None in the rest.
+        """
+        if (messages := self.all_gather_bytes(marshal.dumps(fields[:], 2) + digest)) is None:
+            return tuple(zip(*[fields] * self.size))
+        for message in messages:
+            if not message.endswith(digest):
+                return None
+        return tuple(zip_longest(*map(marshal.loads, messages)))[: len(fields)]
 
     def broadcast(self, sends: Sequence[Tensor] | None, recvs: Sequence[Tensor], src: int) -> None:
         """Fill each of `recvs` from `src`'s `sends`, which there may be the same tensors."""

@@ -88,20 +88,20 @@ class GlooBackend(_C10dBackend):
         rank: int,
         size: int,
         connect: Callable[[], Any],
-        exchange: Callable[[bytes], list[bytes]],
+        all_gather_bytes: Callable[[bytes], list[bytes]],
     ) -> None:
         super().__init__(rank, size)
         self.inline_bytes = _INLINE_BYTES // size
         self._connect = connect
-        self._exchange = exchange
+        self._all_gather_bytes = all_gather_bytes
         self._gloo: Any = None
 
     def _group(self) -> Any:
         self._gloo = self._gloo or self._connect()
         return self._gloo
 
-    def exchange(self, message: bytes) -> list[bytes]:
-        return self._exchange(message)
+    def all_gather_bytes(self, message: bytes) -> list[bytes]:
+        return self._all_gather_bytes(message)
 
     def all_to_all(self, sends: Buffers, recvs: Buffers) -> None:
         gloo, works = self._group(), []

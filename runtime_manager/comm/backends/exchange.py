@@ -81,10 +81,10 @@ class HierarchicalAllGather:
         self._order = sorted(range(len(arrival)), key=arrival.__getitem__)
 
     def __call__(self, message: bytes) -> list[bytes]:
-        nearby = self._local.exchange(message) or [message] * self._local.size
+        nearby = self._local.all_gather_bytes(message) or [message] * self._local.size
         news = b""
         if self._remote is not None:
             news = marshal.dumps(self._remote(marshal.dumps(nearby)))
-        bundles = marshal.loads((self._local.exchange(news) or [news])[0])
+        bundles = marshal.loads((self._local.all_gather_bytes(news) or [news])[0])
         arrived = [message for bundle in bundles for message in marshal.loads(bundle)]
         return [arrived[index] for index in self._order]

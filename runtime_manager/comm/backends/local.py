@@ -14,7 +14,7 @@ class LocalBackend(Backend):
     def sequence_number(self) -> int:
         return 0
 
-    def exchange(self, message: bytes) -> None:
+    def all_gather_bytes(self, message: bytes) -> None:
         return None
 
     def all_to_all(self, sends: Buffers, recvs: Buffers) -> None:

@@ -216,8 +216,7 @@ def all_gather(
     recording = plan.recording if plan.recording and torch.is_grad_enabled() else ()
 
     mine = new(_Metadata, (plan.described, others, recording))
-    heard = comm.exchange(plan.signature, key, mine, plan.sends, tensors)
-    described, rows, recordings = zip(*heard)
+    described, rows, recordings = comm.exchange(plan.signature, key, mine, plan.sends, tensors)
     results: list[Any] = tensors
     if tensors:
         try:

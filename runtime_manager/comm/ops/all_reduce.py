@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from runtime_manager.comm import tree
 from runtime_manager.comm.autograd import Backward
@@ -25,7 +24,8 @@ from runtime_manager.comm.reduction import (
     require_weight,
 )
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import TensorSpec, new, require_writable
+from runtime_manager.comm.tensors import TensorSpec, allocate, new, require_writable
+from runtime_manager.compat.torch_api import increment_version
 
 _ALONE = 1 << 20  # A reduction takes more rounds than a message, so packing pays for longer.
 
@@ -93,11 +93,12 @@ def all_reduce(
     results: list[Any] = tensors
     overwrites = inplace and _can_overwrite(plan, value, tensors, numbers, recording)
     if tensors and not overwrites:
-        results = [make() for make in plan.allocators] if plan.keeps else [None] * len(tensors)
+        results = allocate(plan.allocators) if plan.keeps else [None] * len(tensors)
 
     mine = new(_Metadata, (numbers, weight, recording, bool(inplace)))
-    heard = comm.exchange(plan.signature, key, mine, plan.sends, tensors)
-    rows, weights, recordings, inplaces = zip(*heard)
+    rows, weights, recordings, inplaces = comm.exchange(
+        plan.signature, key, mine, plan.sends, tensors
+    )
     records = any(recordings)
     if records and any(inplaces):
         comm.prepare()
@@ -124,6 +125,9 @@ def all_reduce(
             if not target.direct:
                 target.unpack(recv, results)
 
+    if overwrites:
+        increment_version(tensors)  # They were written behind autograd's back.
+        return value
     if plan.widened and any(inplaces):
         comm.prepare()
         if inplace:
@@ -132,12 +136,13 @@ def all_reduce(
     if inplace:
         _overwrite(plan, value, tensors, results)
         return value
-    for index in sorted(set().union(*recordings)) if records else ():
-        tensor, label = tensors[index], comm.backward_key(plan.name, key, index)
+    if records:
         share = shares[comm.rank] if shares else 1 / comm.size
-        rule = functools.partial(backward, comm, label, plan.op, dst, share)
-        result = results[index] if plan.keeps else tensor.new_empty(0)
-        (results[index],) = comm.link([tensor], [result], rule, plan.op not in ("sum", "mean"))
+        for index in sorted(set().union(*recordings)):
+            tensor, label = tensors[index], comm.backward_key(plan.name, key, index)
+            rule = functools.partial(backward, comm, label, plan.op, dst, share)
+            result = results[index] if plan.keeps else tensor.new_empty(0)
+            (results[index],) = comm.link([tensor], [result], rule, plan.op not in ("sum", "mean"))
     if plan.keeps:
         reduced = reduce_numbers(rows, plan.op, shares and weights) if numbers else ()
         return tree.unflatten(spec, value, iter(results), iter(reduced))
@@ -193,9 +198,6 @@ def _require_fit(tensors: list[Tensor], results: list[Tensor]) -> None:
 
 
 def _overwrite(plan: _Plan, value: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
-    if results is tensors:
-        increment_version(tensors)  # They were written behind autograd's back.
-        return
     for tensor, result in zip(tensors, results, strict=True):
         tensor.detach().copy_(result)
     for array, result in _arrays(value, results) if plan.has_arrays else ():

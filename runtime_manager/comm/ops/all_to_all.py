@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from runtime_manager.comm.ops.routing import Sends, transfer
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import CPU, TensorSpec, describe, new
 
+_ONLY = operator.itemgetter(0)
 _ONLY_TENSORS = {Tensor}
 _ANY_TENSORS = Signature("all_to_all()")
 
@@ -45,7 +46,7 @@ def all_to_all(
         tensors = list(map(autograd.wait, tensors))
     plan = _Plan(comm, tuple(map(describe, tensors)))
     received = _send(comm, key, plan.signature, plan.sends, tensors, backward)
-    results = list(itertools.chain(*received))
+    results = list(map(_ONLY, received))
     if plan.may_land_elsewhere:
         return [result.to(tensor.device) for result, tensor in zip(results, tensors)]
     return results
@@ -72,7 +73,7 @@ def _send(
     backward: autograd.Backward,
 ) -> list[list[Tensor]]:
     mine = new(_Metadata, (sends.manifest, sends.requires_grad and torch.is_grad_enabled()))
-    manifests, records = zip(*comm.exchange(signature, key, mine, sends.buckets, tensors))
+    manifests, records = comm.exchange(signature, key, mine, sends.buckets, tensors)
     received = transfer(comm, sends, tensors, manifests)
     if not any(records):
         return received

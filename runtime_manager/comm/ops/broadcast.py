@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from runtime_manager.comm import autograd, tree
 from runtime_manager.comm.buckets import make_buckets, runs
@@ -17,6 +16,7 @@ from runtime_manager.comm.ops.objects import FOR_ALL, deserialize, plan_objects,
 from runtime_manager.comm.ops.routing import transfer
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import CPU, TensorSpec, describe, new, require_writable
+from runtime_manager.compat.torch_api import increment_version
 
 
 class _Metadata(NamedTuple):
@@ -37,22 +37,24 @@ def broadcast(
         data, tensors, specs, may_fail, leaves = 0, [], (), False, tree.plain_leaves(obj)
     signature, sends = plan_objects(comm, "broadcast", src, specs, None, leaves is not None)
     leaves = leaves or []
-    recording = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
-    if recording and not torch.is_grad_enabled():
-        recording = []
+    recording = []
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor) and leaf.requires_grad and torch.is_grad_enabled():
+            recording.append(index)
 
     mine = new(_Metadata, (data, sends.manifest, may_fail, len(leaves), recording))
     heard = comm.exchange(signature, key, mine, sends.buckets, tensors)
-    pickles, manifests, risks, _, recordings = zip(*heard)
+    pickles, manifests, risks, counts, recordings = heard
     received = transfer(comm, sends, tensors, manifests, src)
     (result,) = deserialize(comm, risks[src], [pickles[src]], [received[src]])
-    count = heard[src].leaves
+    count = counts[src]
     if not count or not any(recordings):
         return result
 
     # A rank's own leaves stand for the result's if they are as many. Else each stands for all.
-    recorded = {i for other in heard for i in (other.recording if other.leaves == count else ())}
-    if any(other.recording and other.leaves != count for other in heard):
+    others = list(zip(counts, recordings, strict=True))
+    recorded = {i for theirs, positions in others for i in positions if theirs == count}
+    if any(positions and theirs != count for theirs, positions in others):
         recorded = set(range(count))
     results = tree.plain_leaves(result) or []
     for index in sorted(recorded):
@@ -90,7 +92,7 @@ def broadcast_into(comm: Communicator, key: object, tensors: Sequence[Tensor], s
     plan = _Plan(comm, tuple(map(describe, tensors)), src)
     if comm.rank != src:
         require_writable(tensors)
-    accelerated = (True,) in comm.exchange(plan.signature, key, _Placement(plan.accelerated))
+    accelerated = any(comm.exchange(plan.signature, key, _Placement(plan.accelerated)).accelerated)
     for batch in plan.batches[accelerated] if comm.size > 1 else ():
         backend = comm.backend(accelerated)
         if comm.rank == src:

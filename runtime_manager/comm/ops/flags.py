@@ -15,7 +15,7 @@ class _Flag(NamedTuple):
     value: bool
 
 
-_FLAGS = _Flag(False), _Flag(True)
+_FALSE, _TRUE = _Flag(False), _Flag(True)
 
 
 def barrier(comm: Communicator, key: object, timeout: object) -> None:
@@ -27,4 +27,4 @@ def any_equals(
     comm: Communicator, key: object, signature: Signature, flag: object, sought: bool
 ) -> bool:
     """Whether the truth of any rank's flag is `sought`."""
-    return _FLAGS[sought] in comm.exchange(signature, key, _FLAGS[bool(flag)])
+    return sought in comm.exchange(signature, key, _TRUE if flag else _FALSE).value

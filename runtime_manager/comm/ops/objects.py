@@ -83,7 +83,7 @@ def gather_object(comm: Communicator, key: object, obj: Any, dst: Any) -> Any:
     signature, sends = plan_objects(comm, name, dst, specs, None, False)
 
     mine = new(_Metadata, (data, sends.manifest, may_fail))
-    pickles, manifests, risks = zip(*comm.exchange(signature, key, mine, sends.buckets, tensors))
+    pickles, manifests, risks = comm.exchange(signature, key, mine, sends.buckets, tensors)
     received = transfer(comm, sends, tensors, manifests)
     keeps = dst is None or dst == comm.rank
     objects = deserialize(comm, any(risks), pickles if keeps else (), received)

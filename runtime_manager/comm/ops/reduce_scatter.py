@@ -81,7 +81,7 @@ def reduce_scatter(
     inputs = [tensor] if plan.direct else tensor.split_with_sizes(plan.lengths, plan.axis)
 
     mine = new(_Metadata, (spec.requires_grad and torch.is_grad_enabled(), plan.direct))
-    records, direct = zip(*comm.exchange(plan.signature, key, mine, plan.sends, inputs))
+    records, direct = comm.exchange(plan.signature, key, mine, plan.sends, inputs)
     steps = plan.direct_steps if all(direct) else plan.staged_steps
     if plan.direct and not all(direct):
         inputs = tensor.split_with_sizes(plan.lengths, plan.axis)

@@ -45,10 +45,10 @@ def scatter(
 
     mine = _Metadata(pickles, sends.manifest, may_fail, values, any(map(autograd.records, own)))
     heard = comm.exchange(signature, key, mine, sends.buckets, tensors)
-    _, manifests, _, _, records = zip(*heard)
-    received, sent = transfer(comm, sends, tensors, manifests), heard[src]
-    (result,) = deserialize(comm, sent.may_fail, [sent.pickles[comm.rank]], [received[src]])
-    if not any(records) or not sent.values[comm.rank]:
+    received = transfer(comm, sends, tensors, heard.manifest)
+    data = heard.pickles[src][comm.rank]
+    (result,) = deserialize(comm, heard.may_fail[src], [data], [received[src]])
+    if not any(heard.records) or not heard.values[src][comm.rank]:
         return result
 
     results = tree.plain_leaves(result) or []

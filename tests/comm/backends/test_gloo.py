@@ -35,8 +35,8 @@ def test_an_exchange_takes_log_n_rounds_at_any_length(manager):
 @pytest.mark.distributed(world_size=2, config={"device": "cpu", "shared_memory": False})
 def test_a_small_collective_is_one_exchange(manager):
     manager.barrier()
-    exchange, exchanges = manager._comm._all_gather, []
-    manager._comm._all_gather = lambda message: exchanges.append(0) or exchange(message)
+    exchange, exchanges = manager._comm._exchange, []
+    manager._comm._exchange = lambda *message: exchanges.append(0) or exchange(*message)
     GlooBackend._group = None  # Any other transfer would fail.
     x = torch.ones(100, requires_grad=True)
     calls = [

@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -131,7 +132,9 @@ NO_MEMORY = SimpleNamespace(nbytes=4, data_ptr=lambda: 0)
 @pytest.mark.parametrize(
     ("method", "arguments", "error", "text"),
     [
-        ("exchange", ["text"], TypeError, "expected bytes"),
+        ("exchange", [b"", [1]], TypeError, "a tuple"),
+        ("exchange", [b"", (object(),)], ValueError, "unmarshallable"),
+        ("all_gather_bytes", ["text"], TypeError, "expected bytes"),
         ("all_reduce", [ONE, TWO, SUM], ValueError, "differs in length"),
         ("all_reduce", [ONE, None, SUM], ValueError, "differs in length"),
         ("all_reduce", [ODD, ODD, SUM], ValueError, "within an element"),
@@ -193,14 +196,14 @@ def test_a_wrong_length_from_a_peer_is_an_error(on_ranks, call, who_notices):
 
 
 @pytest.mark.parametrize("length", [0, 1, SLOT - 64, SLOT - 63, 100_000])
-def test_an_exchange_gives_every_message_unless_all_are_equal(on_ranks, length):
+def test_all_gather_bytes_gives_every_message_unless_all_are_equal(on_ranks, length):
     same = bytes(length)
     last_byte_differs = [same + bytes([rank // 2]) for rank in range(3)]
     lengths_differ = [same * rank + b"x" * rank for rank in range(3)]
 
     def call(kernel, rank):
         sent = same, last_byte_differs[rank], lengths_differ[rank]
-        return [kernel.exchange(message) for message in sent]
+        return [kernel.all_gather_bytes(message) for message in sent]
 
     equal = None if length <= SLOT - 64 else [same] * 3
     assert on_ranks(call, 3) == [[equal, last_byte_differs, lengths_differ]] * 3
@@ -267,7 +270,7 @@ def test_calls_leak_no_reference(on_ranks):
         kernel.all_reduce(mine, mine, SUM)
         with pytest.raises(ValueError):
             kernel.all_reduce(mine, ONE, SUM)
-        heard = kernel.exchange(message)
+        heard = kernel.all_gather_bytes(message)
         assert list(map(sys.getrefcount, watched)) == before
         like_it = [bytes(9) + message]
         assert sys.getrefcount(heard) == sys.getrefcount(like_it)
@@ -280,12 +283,12 @@ def test_a_wait_releases_the_gil(connect):
     # `check` runs no bytecode, so it gives no other thread a turn.
     polls = iter(range(250))
     waiting, peer = connect(check=polls.__next__), connect(rank=1)
-    timer = threading.Timer(0.05, peer.exchange, [b"late"])
+    timer = threading.Timer(0.05, peer.all_gather_bytes, [b"late"])
     interval = sys.getswitchinterval()
     sys.setswitchinterval(100)
     try:
         timer.start()
-        assert waiting.exchange(b"early") == [b"early", b"late"]
+        assert waiting.all_gather_bytes(b"early") == [b"early", b"late"]
     finally:
         sys.setswitchinterval(interval)
         timer.join()
@@ -307,7 +310,7 @@ def test_a_wait_answers_ctrl_c(connect):
     try:
         with pytest.raises(KeyboardInterrupt):
             timer.start()
-            kernel.exchange(b"")
+            kernel.all_gather_bytes(b"")
     finally:
         timer.join()
         signal.signal(signal.SIGINT, previous)
@@ -315,6 +318,26 @@ def test_a_wait_answers_ctrl_c(connect):
 
 
 def test_a_call_within_a_call_is_refused(connect):
-    kernel = connect(check=lambda: kernel.exchange(b"inner"))
+    kernel = connect(check=lambda: kernel.all_gather_bytes(b"inner"))
     with pytest.raises(RuntimeError, match="in a call"):
-        kernel.exchange(b"outer")
+        kernel.all_gather_bytes(b"outer")
+
+
+class Named(NamedTuple):
+    first: object
+    second: object
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [
+        ([(), ()], [(), ()]),
+        ([Named(1, [2.5])] * 2, [((1, 1), ([2.5], [2.5]))] * 2),
+        ([(1, b"x" * 3000), ("a", None)], [((1, "a"), (b"x" * 3000, None))] * 2),
+        ([(1, 2), (3,)], [((1, 3), (2, None)), ((1, 3),)]),
+        ([(), (3,)], [(), ((None, 3),)]),
+    ],
+)
+def test_an_exchange_gives_each_field_of_every_rank(on_ranks, rows, columns):
+    assert on_ranks(lambda kernel, rank: kernel.exchange(b"digest", rows[rank])) == columns
+    assert on_ranks(lambda kernel, rank: kernel.exchange(b"%d" % rank, rows[rank])) == [None] * 2

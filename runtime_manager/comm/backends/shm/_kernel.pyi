@@ -1,7 +1,7 @@
 """The native kernel of the shared-memory backend, built from `module.c` and `kernel.c`."""
 
 from collections.abc import Callable
-from typing import final
+from typing import Any, final
 
 from torch import Tensor
 
@@ -35,8 +35,12 @@ class Kernel:
         check: Callable[[], object],
         /,
     ) -> Kernel: ...
-    def exchange(self, message: bytes, /) -> list[bytes] | None:
+    def all_gather_bytes(self, message: bytes, /) -> list[bytes] | None:
         """Every rank's message. None says that all are equal."""
+    def exchange(
+        self, digest: bytes, fields: tuple[Any, ...], /
+    ) -> tuple[tuple[Any, ...], ...] | None:
+        """As `Backend.exchange`."""
     def all_reduce(self, send: Tensor, recv: Tensor, reducer: int, /) -> None: ...
     def reduce(self, send: Tensor, recv: Tensor | None, reducer: int, dst: int, /) -> None: ...
     def reduce_scatter(

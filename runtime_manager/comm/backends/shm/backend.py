@@ -28,10 +28,9 @@ class SharedMemoryBackend(Backend):
         super().__init__(rank, len(regions))
         from runtime_manager.comm.backends.shm import _kernel  # A `Segment` proves that it exists.
 
-        self._reducers = {
-            (name.split()[0], getattr(torch, name.split()[1])): index
-            for index, name in enumerate(_kernel.REDUCERS)
-        }
+        self._reducers: dict[str, dict[torch.dtype, int]] = {}
+        for index, (op, dtype) in enumerate(map(str.split, _kernel.REDUCERS)):
+            self._reducers.setdefault(op, {})[getattr(torch, dtype)] = index
         offsets = [segment.offset(*region) for region in regions]
         slot_size = segment.slot_size(regions[0][1])
         self._kernel = _kernel.Kernel(
@@ -39,6 +38,7 @@ class SharedMemoryBackend(Backend):
         )
         # The kernel's own methods, since one of ours around each would add a tenth to a barrier.
         vars(self).update(
+            all_gather_bytes=self._kernel.all_gather_bytes,
             exchange=self._kernel.exchange,
             all_to_all=self._kernel.all_to_all,
             all_gather=self._kernel.gather,
@@ -52,10 +52,10 @@ class SharedMemoryBackend(Backend):
         self._kernel.gather(send, recv, sizes)
 
     def reduce_scatter(self, send: Tensor, recv: Tensor | None, sizes: list[int], op: str) -> None:
-        self._kernel.reduce_scatter(send, recv, sizes, self._reducers[op, send.dtype])
+        self._kernel.reduce_scatter(send, recv, sizes, self._reducers[op][send.dtype])
 
     def all_reduce(self, send: Tensor, recv: Tensor, op: str) -> None:
-        self._kernel.all_reduce(send, recv, self._reducers[op, send.dtype])
+        self._kernel.all_reduce(send, recv, self._reducers[op][send.dtype])
 
     def reduce(self, send: Tensor, recv: Tensor | None, op: str, dst: int) -> None:
-        self._kernel.reduce(send, recv, self._reducers[op, send.dtype], dst)
+        self._kernel.reduce(send, recv, self._reducers[op][send.dtype], dst)

@@ -20,7 +20,7 @@ typedef struct {
 } Kernel;
 
 static const Buffer NOTHING = {NULL, 0};
-static PyObject *data_ptr_name, *nbytes_name;
+static PyObject *data_ptr_name, *nbytes_name, *marshal_dumps, *marshal_loads, *marshal_version;
 
 static bool refuse(const char *problem) {
     PyErr_SetString(PyExc_ValueError, problem);
@@ -129,7 +129,7 @@ static PyObject *done(Kernel *self, Status status) {
     return succeeded(self, status) ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *do_exchange(Kernel *self, Group *group, PyObject *const *args) {
+static PyObject *do_all_gather_bytes(Kernel *self, Group *group, PyObject *const *args) {
     Buffer mine;
     Py_ssize_t length;
     if (PyBytes_AsStringAndSize(args[0], &mine.data, &length)) return NULL;
@@ -154,6 +154,63 @@ static PyObject *do_exchange(Kernel *self, Group *group, PyObject *const *args) 
     }
     if (messages && !succeeded(self, finish_transfer(group, NULL))) Py_CLEAR(messages);
     return messages;
+}
+
+static bool ends_with(PyObject *bytes, PyObject *end) {
+    Py_ssize_t length = PyBytes_Size(end), start = PyBytes_Size(bytes) - length;
+    return start >= 0 && !memcmp(PyBytes_AsString(bytes) + start, PyBytes_AsString(end), length);
+}
+
+/* Put one rank's fields into the columns. Those that it lacks are None. */
+static void fill_row(PyObject *columns, int rank, PyObject *fields) {
+    Py_ssize_t count = PyTuple_Check(fields) ? PyTuple_Size(fields) : 0;
+    for (Py_ssize_t index = 0; index < PyTuple_Size(columns); index++) {
+        PyObject *field = index < count ? PyTuple_GetItem(fields, index) : Py_None;
+        PyTuple_SetItem(PyTuple_GetItem(columns, index), rank, Py_NewRef(field));
+    }
+}
+
+/* `messages` is what `all_gather_bytes` returned. */
+static PyObject *to_columns(Group *group, PyObject *messages, PyObject *digest, PyObject *mine) {
+    for (int rank = 0; messages != Py_None && rank < group->size; rank++)
+        if (!ends_with(PyList_GetItem(messages, rank), digest)) Py_RETURN_NONE;
+    Py_ssize_t count = PyTuple_Size(mine);
+    PyObject *columns = PyTuple_New(count);
+    for (Py_ssize_t index = 0; columns && index < count; index++) {
+        PyObject *column = PyTuple_New(group->size);
+        if (!column || PyTuple_SetItem(columns, index, column)) Py_CLEAR(columns);
+    }
+    for (int rank = 0; columns && count && rank < group->size; rank++) {
+        PyObject *fields, *message = messages == Py_None ? NULL : PyList_GetItem(messages, rank);
+        if (!message || rank == group->rank) fields = Py_NewRef(mine);
+        else if (PyBytes_Size(message) == PyBytes_Size(digest)) fields = PyTuple_New(0);
+        else fields = PyObject_CallFunctionObjArgs(marshal_loads, message, NULL);
+        if (fields) fill_row(columns, rank, fields);
+        else Py_CLEAR(columns);
+        Py_XDECREF(fields);
+    }
+    return columns;
+}
+
+/* A message is the marshalled fields, if there are any, and then the digest. */
+static PyObject *do_exchange(Kernel *self, Group *group, PyObject *const *args) {
+    PyObject *digest = args[0], *fields = args[1], *message;
+    if (!PyBytes_Check(digest) || !PyTuple_Check(fields))
+        return PyErr_Format(PyExc_TypeError, "expected bytes and a tuple");
+    if (PyTuple_Size(fields)) {
+        PyObject *plain = PyTuple_GetSlice(fields, 0, PY_SSIZE_T_MAX); /* Not a named tuple. */
+        if (!plain) return NULL;
+        message = PyObject_CallFunctionObjArgs(marshal_dumps, plain, marshal_version, NULL);
+        Py_DECREF(plain);
+        PyBytes_Concat(&message, digest);
+    } else {
+        message = Py_NewRef(digest);
+    }
+    PyObject *messages = message ? do_all_gather_bytes(self, group, &message) : NULL;
+    PyObject *columns = messages ? to_columns(group, messages, digest, fields) : NULL;
+    Py_XDECREF(message);
+    Py_XDECREF(messages);
+    return columns;
 }
 
 static PyObject *do_all_reduce(Kernel *self, Group *group, PyObject *const *args) {
@@ -242,7 +299,8 @@ static PyObject *do_all_to_all(Kernel *self, Group *group, PyObject *const *args
         self->busy = false;                                                               \
         return result;                                                                    \
     }
-METHOD(exchange, 1)
+METHOD(all_gather_bytes, 1)
+METHOD(exchange, 2)
 METHOD(all_reduce, 3)
 METHOD(reduce, 4)
 METHOD(reduce_scatter, 4)
@@ -252,8 +310,9 @@ METHOD(all_to_all, 2)
 
 #define ENTRY(name) {#name, (PyCFunction)(void (*)(void))method_##name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
-    ENTRY(exchange), ENTRY(all_reduce), ENTRY(reduce),     ENTRY(reduce_scatter),
-    ENTRY(gather),   ENTRY(broadcast),  ENTRY(all_to_all), {NULL, NULL, 0, NULL},
+    ENTRY(all_gather_bytes), ENTRY(exchange), ENTRY(all_reduce), ENTRY(reduce),
+    ENTRY(reduce_scatter),   ENTRY(gather),   ENTRY(broadcast),  ENTRY(all_to_all),
+    {NULL, NULL, 0, NULL},
 };
 
 static bool initialise(Kernel *self, PyObject *args) {
@@ -320,10 +379,19 @@ static PyType_Spec type_spec = {
     type_slots};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_size = -1};
 
+static bool load_constants(void) {
+    PyObject *marshal = PyImport_ImportModule("marshal");
+    bool loaded = marshal && (marshal_dumps = PyObject_GetAttrString(marshal, "dumps")) &&
+                  (marshal_loads = PyObject_GetAttrString(marshal, "loads")) &&
+                  (marshal_version = PyLong_FromLong(2)) && /* Equal values get equal bytes. */
+                  (data_ptr_name = PyUnicode_InternFromString("data_ptr")) &&
+                  (nbytes_name = PyUnicode_InternFromString("nbytes"));
+    Py_XDECREF(marshal);
+    return loaded;
+}
+
 PyMODINIT_FUNC PyInit__kernel(void) {
-    data_ptr_name = PyUnicode_InternFromString("data_ptr");
-    nbytes_name = PyUnicode_InternFromString("nbytes");
-    PyObject *names = data_ptr_name && nbytes_name ? PyTuple_New(reducer_count) : NULL;
+    PyObject *names = load_constants() ? PyTuple_New(reducer_count) : NULL;
     for (size_t index = 0; names && index < reducer_count; index++) {
         PyObject *name = PyUnicode_FromString(reducers[index].name);
         if (!name || PyTuple_SetItem(names, index, name)) Py_CLEAR(names);
