@@ -5,6 +5,7 @@ python -m benchmarks.accelerator
 
 from __future__ import annotations
 
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -59,6 +60,8 @@ def measure() -> list[list[str]]:
     simulator.install()
     rows = []
     with DistributedRuntime() as manager:
+        # As mpirun does. Else the two, which wake each other, often share a core for a while.
+        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[manager.rank]])
 
         def host_time(call: Call) -> float:
             manager.barrier()

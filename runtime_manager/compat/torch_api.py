@@ -43,6 +43,8 @@ _is_tracing = getattr(torch._C, "_is_tracing", bool)  # TorchScript is being rem
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 increment_version = torch._C._increment_version  # Takes only a sequence, and so is twice as fast.
 
+AllgatherOptions = c10d.AllgatherOptions  # torch.distributed exports all the others.
+
 # Methods of a ProcessGroup whose one output or input is the ranks' parts end to end.
 all_gather_flat, reduce_scatter_flat = (
     getattr(dist.ProcessGroup, new, None) or getattr(dist.ProcessGroup, old)

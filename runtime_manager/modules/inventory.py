@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -40,8 +41,9 @@ class Entry:
     def dtype_after(self, dtype: torch.dtype | None) -> torch.dtype:
         """Return the dtype that `Module.to(dtype)` would leave this tensor with."""
         own = self.tensor.dtype
-        casts = self.is_registered and (own.is_floating_point or own.is_complex)
-        return dtype if dtype is not None and casts else own
+        if dtype is not None and self.is_registered and (own.is_floating_point or own.is_complex):
+            return dtype
+        return own
 
 
 def distinct(named: Iterable[tuple[str, Tensor, Kind]]) -> list[Entry]:
@@ -167,7 +169,7 @@ def describe(entries: Iterable[Entry], dtype: torch.dtype | None = None) -> dict
     for group in overlapping(entries):
         for entry in group:
             tensor = entry.tensor
-            text = f"{entry.kind} {dtype_name(entry.dtype_after(dtype))}{list(tensor.shape)}"
+            text = _render(entry.kind, entry.dtype_after(dtype), tensor.shape)
             if len(entry.names) > 1:
                 text += f", tied as {' = '.join(sorted(entry.names))}"
             if len(group) > 1:
@@ -179,6 +181,11 @@ def describe(entries: Iterable[Entry], dtype: torch.dtype | None = None) -> dict
                 )
             described.update(dict.fromkeys(entry.names, text))
     return described
+
+
+@functools.lru_cache(maxsize=256)  # A model's layers repeat a few shapes.
+def _render(kind: Kind, dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{kind} {dtype_name(dtype)}{list(shape)}"
 
 
 def put_back(module: nn.Module, entries: Iterable[Entry]) -> None:

@@ -26,11 +26,17 @@ _FLOATS = frozenset((torch.float64, torch.float32, torch.float16, torch.bfloat16
 @functools.cache
 def _options(kind: Any, op: str | None = None, root: int | None = None) -> Any:
     options = kind()
+    options.asyncOp = False  # NCCL then queues on the current stream, with no events between two.
     if op is not None:
         options.reduceOp = getattr(dist.ReduceOp, op.upper())
     if root is not None:
         options.rootRank = root
     return options
+
+
+def _wait(work: Any) -> None:
+    if work is not None:
+        work.wait()
 
 
 def _reduces_natively(dtype: torch.dtype, op: str) -> bool:
@@ -60,13 +66,13 @@ class _C10dBackend(Backend):
             copy(send, recv)
         options = _options(dist.BroadcastOptions, root=src)
         for work in [self._group().broadcast([_movable(recv)], options) for recv in recvs]:
-            work.wait()
+            _wait(work)
 
     def all_reduce(self, send: Tensor, recv: Tensor, op: str) -> None:
         if not _reduces_natively(send.dtype, op):
             return super().all_reduce(send, recv, op)
         copy(send, recv)
-        self._group().allreduce([_real(recv)], _options(dist.AllreduceOptions, op)).wait()
+        _wait(self._group().allreduce([_real(recv)], _options(dist.AllreduceOptions, op)))
 
     def reduce(self, send: Tensor, recv: Tensor | None, op: str, dst: int) -> None:
         if not _reduces_natively(send.dtype, op):
@@ -74,7 +80,7 @@ class _C10dBackend(Backend):
         copy(send, recv)
         if recv is None:  # gloo leaves partial sums in every rank's tensor.
             recv = send.clone() if send.is_cpu else send
-        self._group().reduce([_real(recv)], _options(dist.ReduceOptions, op, dst)).wait()
+        _wait(self._group().reduce([_real(recv)], _options(dist.ReduceOptions, op, dst)))
 
 
 class GlooBackend(_C10dBackend):
@@ -120,7 +126,7 @@ class GlooBackend(_C10dBackend):
 class DeviceBackend(_C10dBackend):
     """On the process group that DDP, FSDP and the user call too, as a rule NCCL's.
 
-    `wait` orders the current stream, and does not block the host.
+    Each call is queued on the current stream, and does not block the host.
     """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
@@ -136,28 +142,28 @@ class DeviceBackend(_C10dBackend):
         inputs = [self._or_empty(send, torch.uint8) for send in sends]
         outputs = [self._or_empty(recv, torch.uint8) for recv in recvs]
         options = _options(dist.AllToAllOptions)
-        self._group().alltoall([*map(_movable, outputs)], [*map(_movable, inputs)], options).wait()
+        _wait(self._group().alltoall([*map(_movable, outputs)], [*map(_movable, inputs)], options))
 
     def all_gather(self, send: Tensor | None, recv: Tensor, sizes: list[int]) -> None:
         send, recv = _movable(self._or_empty(send, recv.dtype)), _movable(recv)
+        options = _options(torch_api.AllgatherOptions)
         if sizes.count(sizes[0]) == self.size:
-            torch_api.all_gather_flat(self._group(), recv, send).wait()
+            _wait(torch_api.all_gather_flat(self._group(), recv, send, options))
         else:
-            self._group().allgather([split(recv, sizes)], [flat_view(send)]).wait()
+            _wait(self._group().allgather([split(recv, sizes)], [flat_view(send)], options))
 
     def gather(self, send: Tensor | None, recv: Tensor | None, sizes: list[int], dst: int) -> None:
         if send is None or sizes.count(sizes[0]) != self.size:
             return super().gather(send, recv, sizes, dst)
         outputs = [] if recv is None else [split(_movable(recv), sizes)]
         options = _options(dist.GatherOptions, root=dst)
-        self._group().gather(outputs, [flat_view(_movable(send))], options).wait()
+        _wait(self._group().gather(outputs, [flat_view(_movable(send))], options))
 
     def scatter(self, sends: Buffers, recv: Tensor, src: int) -> None:
         inputs = [flat_view(_movable(send)) for send in sends if send is not None]
         options = _options(dist.ScatterOptions, root=src)
-        self._group().scatter(
-            [flat_view(_movable(recv))], [inputs] if inputs else [], options
-        ).wait()
+        outputs = [flat_view(_movable(recv))]
+        _wait(self._group().scatter(outputs, [inputs] if inputs else [], options))
 
     def reduce_scatter(self, send: Tensor, recv: Tensor | None, sizes: list[int], op: str) -> None:
         if not _reduces_natively(send.dtype, op):
@@ -165,9 +171,9 @@ class DeviceBackend(_C10dBackend):
         send, recv = _real(send), _real(self._or_empty(recv, send.dtype))
         options = _options(dist.ReduceScatterOptions, op)
         if sizes.count(sizes[0]) == self.size:
-            torch_api.reduce_scatter_flat(self._group(), recv, send, options).wait()
+            _wait(torch_api.reduce_scatter_flat(self._group(), recv, send, options))
         else:
-            self._group().reduce_scatter([flat_view(recv)], [split(send, sizes)], options).wait()
+            _wait(self._group().reduce_scatter([flat_view(recv)], [split(send, sizes)], options))
 
     def _or_empty(self, buffer: Tensor | None, dtype: torch.dtype) -> Tensor:
         return torch.empty(0, dtype=dtype, device=self._device) if buffer is None else buffer

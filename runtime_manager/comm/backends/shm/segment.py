@@ -10,7 +10,7 @@ import weakref
 DIRECTORY = "/dev/shm"
 
 # A region is the two slots that one rank writes for one group. Region 0 is the world's.
-_WORLD_SLOT = 256 << 10
+_WORLD_SLOT = 512 << 10
 _GROUP_SLOT = 64 << 10
 _GROUP_REGIONS = 24
 BYTES_PER_RANK = 2 * _WORLD_SLOT + 2 * _GROUP_REGIONS * _GROUP_SLOT
