@@ -94,7 +94,7 @@ class RendezvousClient:
     def _search(self) -> Membership:
         if self._endpoint and self._serves:
             self._serve(self._endpoint)
-        cutting = network.cutting_after(self._deadline + _GRACE, lambda: self._finder.port_in_use)
+        cutting = network.cutting_after(self._deadline + _GRACE, lambda: self._finder.in_use)
         self._cleanup.enter_context(cutting)
         while True:
             late, left_out = time.monotonic() > self._deadline, None
@@ -177,12 +177,12 @@ class RendezvousClient:
         address = store.address_of(found)
         bound = None
         # An adopted store listens everywhere, so "localhost" counts unless the launcher objects.
-        adopted_here = not self._endpoint and address and network.is_loopback(address[0])
+        adopted_here = not self._endpoint and address and network.is_loopback(address.host)
         several_hosts = self._me.local_world_size not in (None, self._me.world_size)
         if self._one_host or (adopted_here and not several_hosts):
             bound, hosts = network.LOOPBACK, [network.LOOPBACK]
         elif address:
-            hosts = [network.route_to(address[0]) or self._me.host, self._me.host]
+            hosts = [network.route_to(address.host) or self._me.host, self._me.host]
         else:
             hosts = [*network.outward_addresses(), network.LOOPBACK]
         if self._listener is None:
@@ -218,7 +218,7 @@ class RendezvousClient:
     def _greet(self, found: dist.Store, invitation: messages.Invitation) -> Link | None:
         # The leader is usually on the store's host, and this rank knows that it can reach that.
         address = store.address_of(found)
-        near = [address[0]] if address and invitation.hosts != [network.LOOPBACK] else []
+        near = [address.host] if address and invitation.hosts != [network.LOOPBACK] else []
         problems = []
         for host in dict.fromkeys(near + invitation.hosts):
             try:

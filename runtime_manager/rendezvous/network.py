@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import socket
 import stat
@@ -11,23 +10,30 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from runtime_manager.cluster.endpoint import LOOPBACK as LOOPBACK
 from runtime_manager.cluster.endpoint import is_loopback as is_loopback
 
-_IFF_UP = 1
-_ADDRESS_BYTES = {socket.AF_INET: (4, 8), socket.AF_INET6: (8, 24)}  # Within a sockaddr.
+_WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}  # Where a connection to each of them ends.
 
 
-class _InterfaceAddress(ctypes.Structure):
-    """The start of C's `struct ifaddrs`."""
+class Address(NamedTuple):
+    """Where a server is. `ips` is what `host` resolved to, and empty if it did not."""
 
-    _fields_ = (
-        ("next", ctypes.c_void_p),
-        ("name", ctypes.c_char_p),
-        ("flags", ctypes.c_uint),
-        ("address", ctypes.c_void_p),
-    )
+    host: str
+    port: int
+    ips: frozenset[str]
+
+
+def look_up(host: str, port: int) -> Address:
+    """Resolve `host` now: once its server has failed, the name may be gone, or DNS may hang."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        found = []
+    ips = (plain_address(str(address[0])) for *_, address in found)
+    return Address(host, port, frozenset(_WILDCARDS.get(ip, ip) for ip in ips))
 
 
 def listen(host: str | None, port: int = 0) -> socket.socket:
@@ -67,24 +73,15 @@ def route_to(host: str) -> str | None:
 
 
 def own_addresses() -> dict[str, str]:
-    """Each address of this host, with its interface. Python has no call that lists them."""
-    libc, first = ctypes.CDLL(None), ctypes.c_void_p()
-    if libc.getifaddrs(ctypes.byref(first)):
-        return {}
-    found = {}
-    pointer = first.value
-    while pointer:
-        info = _InterfaceAddress.from_address(pointer)
-        pointer = info.next
-        if info.address and info.flags & _IFF_UP:
-            head = ctypes.string_at(info.address, 2)
-            number = int.from_bytes(head, sys.byteorder) if sys.platform == "linux" else head[1]
-            for family, (start, end) in _ADDRESS_BYTES.items():
-                if family == number:
-                    packed = ctypes.string_at(info.address, end)[start:]
-                    found[socket.inet_ntop(family, packed)] = os.fsdecode(info.name)
-    libc.freeifaddrs(first)
-    return found
+    """Each address of this host, with its interface."""
+    import psutil  # Late: a job on one Linux host starts without it.
+
+    return {
+        address.address.partition("%")[0]: interface
+        for interface, addresses in psutil.net_if_addrs().items()
+        for address in addresses
+        if address.family in (socket.AF_INET, socket.AF_INET6)
+    }
 
 
 def outward_addresses() -> list[str]:
@@ -110,9 +107,9 @@ def gloo_interface(address: str) -> str | None:
     That address is known to work. The host's name, which gloo goes by, often resolves to
     loopback, to another network, or not at all.
     """
-    own = own_addresses()
     if is_loopback(address):
-        return own.get(LOOPBACK)
+        return "lo" if sys.platform == "linux" else own_addresses().get(LOOPBACK)
+    own = own_addresses()
     return None if _gloo_default(own) == address else own.get(address.partition("%")[0])
 
 
@@ -132,23 +129,24 @@ def own_sockets() -> Iterator[socket.socket]:
                 yield duplicate
 
 
-def cut_connections_to(port: int) -> None:
+def cut_connections_to(server: Address) -> None:
     """Fail the calls that wait for a store. If its host is frozen, they ignore their timeout."""
     for connection in own_sockets():
         with contextlib.suppress(OSError):
-            if connection.getpeername()[1] == port:
+            ip, port = connection.getpeername()[:2]
+            if port == server.port and (plain_address(ip) in server.ips or not server.ips):
                 connection.shutdown(socket.SHUT_RDWR)
 
 
 @contextlib.contextmanager
-def cutting_after(deadline: float, port: Callable[[], int | None]) -> Iterator[None]:
-    """Past `deadline`, cut the connections to `port()`. Again and again: torch redials."""
+def cutting_after(deadline: float, server: Callable[[], Address | None]) -> Iterator[None]:
+    """Past `deadline`, cut the connections to `server()`. Again and again: torch redials."""
     done = threading.Event()
 
     def watch() -> None:
         while not done.wait(min(max(deadline - time.monotonic(), 0.25), 60.0)):
-            if time.monotonic() >= deadline and (number := port()) is not None:
-                cut_connections_to(number)
+            if time.monotonic() >= deadline and (address := server()) is not None:
+                cut_connections_to(address)
 
     thread = threading.Thread(target=watch, name="runtime-start-deadline", daemon=True)
     thread.start()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import selectors
 import socket
@@ -170,10 +171,10 @@ class RendezvousServer:
         link.close()
 
     def _announce(self) -> list[RankInfo]:
-        own = network.own_addresses()
+        own_addresses = functools.cache(network.own_addresses)
 
         def is_here(info: RankInfo) -> bool:
-            return info.address in own or network.is_loopback(info.address)
+            return network.is_loopback(info.address) or info.address in own_addresses()
 
         # The leader's host is known by the address that the ranks of other hosts dialled.
         remote = [link for link, info in self._present.items() if not is_here(info)]

@@ -111,10 +111,10 @@ def _open_file(path: str, rank: int) -> dist.Store:
         ) from None
 
 
-def address_of(store: dist.Store) -> tuple[str, int] | None:
+def address_of(store: dist.Store) -> network.Address | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return (store.host, store.port) if isinstance(store, dist.TCPStore) else None
+    return network.look_up(store.host, store.port) if isinstance(store, dist.TCPStore) else None
 
 
 class Finder:
@@ -128,7 +128,7 @@ class Finder:
         self._began = time.monotonic()
         self._others: Iterator[str] = iter(())
         self.problem = ""
-        self.port_in_use: int | None = None  # Of the store that a call may be waiting for.
+        self.in_use: network.Address | None = None  # The store that a call may be waiting for.
 
     def note(self, problem: str) -> None:
         """Keep the first line of why the likeliest store is of no use, for the error."""
@@ -144,16 +144,16 @@ class Finder:
     @contextlib.contextmanager
     def resting(self) -> Iterator[None]:
         """For a block that makes no call to a store."""
-        port, self.port_in_use = self.port_in_use, None
+        address, self.in_use = self.in_use, None
         try:
             yield
         finally:
-            self.port_in_use = port
+            self.in_use = address
 
     def stores(self) -> Iterator[dist.Store]:
         place = self._place
         if isinstance(place, dist.Store):
-            self.port_in_use = (address_of(place) or (None, None))[1]
+            self.in_use = self.in_use or address_of(place)
             yield place
         elif place.file is not None:
             # Kept open: the last FileStore to close deletes the file, even under a newcomer.
@@ -162,7 +162,6 @@ class Finder:
             yield self._clients[place.file]
         else:
             for index, address in enumerate(self._addresses(place)):
-                self.port_in_use = address[1]
                 try:
                     client = self._connect(address)
                 except (OSError, RuntimeError, UnicodeError) as error:
@@ -186,8 +185,11 @@ class Finder:
         return [(host, port) for host in hosts for port in place.ports]
 
     def _connect(self, address: tuple[str, int]) -> dist.Store:
-        if address not in self._clients:
-            self._clients[address] = dist.TCPStore(
-                _ping(*address), address[1], timeout=_CONNECT_TIMEOUT, wait_for_workers=False
-            )
-        return self._clients[address]
+        if (client := self._clients.get(address)) is not None:
+            self.in_use = address_of(client)
+            return client
+        ip, port = _ping(*address), address[1]
+        self.in_use = network.look_up(ip, port)
+        client = dist.TCPStore(ip, port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False)
+        self._clients[address] = client
+        return client

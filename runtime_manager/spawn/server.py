@@ -19,8 +19,9 @@ import warnings
 from collections.abc import Collection
 from contextlib import suppress
 from importlib import import_module
-from pathlib import Path
 from typing import NoReturn
+
+import psutil
 
 from runtime_manager.spawn import wire
 from runtime_manager.spawn.rank import RELAYED_SIGNALS, Rank, skip_teardown_if_asked
@@ -141,19 +142,10 @@ def _end_descendants(pids: list[int]) -> None:
         while True:
             # Each death hands us the next generation, even one that left the process group.
             if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                for pid in _children():
-                    with suppress(OSError):
-                        os.kill(pid, signal.SIGKILL)
+                for child in psutil.Process().children():
+                    with suppress(psutil.Error):
+                        child.kill()
                 time.sleep(0.002)
-
-
-def _children() -> list[int]:
-    found = []
-    for stat in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, IndexError):
-            if int((stat / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(stat.name))
-    return found
 
 
 def _relay_signals(children: Collection[int]) -> None:

@@ -175,7 +175,7 @@ class Waits:
     def wake_store_calls(self) -> None:
         """Fail the calls that wait for the store."""
         if self._store_address is not None:
-            network.cut_connections_to(self._store_address[1])
+            network.cut_connections_to(self._store_address)
 
 
 def _key(common_name: str, backend: str) -> str:

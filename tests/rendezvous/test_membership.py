@@ -1,9 +1,7 @@
 """The rendezvous's judgements, and a large rendezvous among threads."""
 
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import torch.distributed as dist
 
@@ -47,19 +45,6 @@ def test_a_process_is_left_out_unless_it_was_in_that_job():
     assert membership.left_out_error(member, job, "") is None
     assert "pid 1 has it" in str(membership.left_out_error(other, job, ""))
     assert "world size 3, and that job 2" in str(membership.left_out_error(stranger, job, ""))
-
-
-def test_own_addresses_are_those_of_the_system():
-    families = (socket.AF_INET, socket.AF_INET6)
-    known = {
-        address.address.partition("%")[0]: name
-        for name, addresses in psutil.net_if_addrs().items()
-        for address in addresses
-        if address.family in families
-    }
-    found = network.own_addresses()
-    assert network.LOOPBACK in found and found.keys() <= known.keys()
-    assert network.gloo_interface("::1") == known[network.LOOPBACK]
 
 
 def form_job(size):
