@@ -110,7 +110,7 @@ def gpu(session: nox.Session) -> None:
 @nox.session
 def workloads(session: nox.Session) -> None:
     """Pretrained weights from Hugging Face, and runs inside and around other frameworks."""
-    install(session, "transformers", *PEERS, extra="test")
+    install(session, "transformers", "lightning", *PEERS, extra="test")
     session.run("pytest", "-m", "workloads", "tests/workloads", *session.posargs)
 
 

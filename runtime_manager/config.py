@@ -9,10 +9,11 @@ import math
 import numbers
 import re
 import signal
+import warnings
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import torch
 import torch.distributed as dist
@@ -49,6 +50,8 @@ _CLOCK = r"(?:(\d+)(?:-| days?, ))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)"
 _ISO = r"p(?:(\d+)d)?(?:t(?:(\d+)h)?(?:(\d+)m)?(?:(\d+(?:\.\d+)?)s)?)?"
 _LONGEST = timedelta(days=36500)  # torch counts a deadline in 64-bit nanoseconds
 
+_warned_of: set[str] = set()
+
 
 def _nearest(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     return next(iter(difflib.get_close_matches(name.lower(), list(choices), 1, cutoff)), None)
@@ -58,6 +61,11 @@ def _whole_number(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"expected a whole number, not {value}")
     return int(value) if isinstance(value, numbers.Integral) else value
+
+
+def _minus_one_is_unset(value: object) -> object:
+    """As in torch's `init_process_group`, and in the defaults of most scripts' options."""
+    return None if str(value).strip() == "-1" else value
 
 
 def _seconds(value: object) -> float:
@@ -104,8 +112,10 @@ def _signal_name(value: object) -> str:
 
 
 _Whole = BeforeValidator(_whole_number)
-_Index = Annotated[int, Field(ge=0), _Whole]
-_Count = Annotated[int, Field(ge=1), _Whole]
+_Unset = BeforeValidator(_minus_one_is_unset)
+_Index = Annotated[Annotated[int, Field(ge=0), _Whole] | None, _Unset]
+_Count = Annotated[Annotated[int, Field(ge=1), _Whole] | None, _Unset]
+_Port = Annotated[Annotated[int, Field(ge=1, le=65535), _Whole] | None, _Unset]
 _Duration = Annotated[
     timedelta,
     BeforeValidator(to_duration),
@@ -118,10 +128,10 @@ class RuntimeConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    rank: _Index | None = Field(None, description="This process's number in the job.")
-    world_size: _Count | None = Field(None, description="The number of processes in the job.")
-    local_rank: _Index | None = Field(None, description="This process's number on its host.")
-    local_world_size: _Count | None = Field(None, description="The processes on this host.")
+    rank: _Index = Field(None, description="This process's number in the job.")
+    world_size: _Count = Field(None, description="The number of processes in the job.")
+    local_rank: _Index = Field(None, description="This process's number on its host.")
+    local_world_size: _Count = Field(None, description="The processes on this host.")
     backend: str | None = Field(
         None, description='A torch backend, or one a device type, as in "cpu:gloo,cuda:nccl".'
     )
@@ -129,9 +139,7 @@ class RuntimeConfig(BaseModel):
         None, description='Where this rank computes. "cuda" without an index means its own GPU.'
     )
     master_addr: str | None = Field(None, description="The host where the ranks meet.")
-    master_port: Annotated[int, Field(ge=1, le=65535), _Whole] | None = Field(
-        None, description="The port where the ranks meet."
-    )
+    master_port: _Port = Field(None, description="The port where the ranks meet.")
     init_method: str | None = Field(
         None, description="Where the ranks meet, as tcp://HOST:PORT, file:///PATH or env://."
     )
@@ -247,13 +255,14 @@ class RuntimeConfig(BaseModel):
         scheme, separator, rest = value.strip().partition("://")
         scheme = scheme.lower()
         text = scheme + separator + rest
-        if "?" in rest:
-            raise ValueError("a query is not read; pass rank and world_size as fields of their own")
+        _query_identity(text)
+        rest = rest.partition("?")[0]
         if scheme == "tcp":
             url = urlsplit(text)
             valid = bool(url.hostname and url.port and url.path in ("", "/"))
         else:
-            valid = text == "env://" or (scheme == "file" and rest[:1] == "/" and rest[-1] != "/")
+            is_path = rest.startswith("/") and not rest.endswith("/")
+            valid = (scheme + separator + rest == "env://") or (scheme == "file" and is_path)
         if not valid:
             raise ValueError("expected tcp://HOST:PORT, file:///ABSOLUTE/PATH or env://")
         return text
@@ -273,6 +282,23 @@ class RuntimeConfig(BaseModel):
         names = [_signal_name(item) for item in value]
         # A set's order differs between processes, and ranks compare their configs.
         return tuple(dict.fromkeys(sorted(names) if isinstance(value, set | frozenset) else names))
+
+
+def _query_identity(url: str) -> dict[str, int]:
+    """The rank and world size in a URL's query, as torch reads them."""
+    query = dict(parse_qsl(urlsplit(url).query, keep_blank_values=True))
+    query.pop("use_libuv", None)  # It chooses between two servers that speak alike.
+    if query.keys() not in (set(), {"rank", "world_size"}):
+        raise ValueError("a query may hold only rank and world_size together, and use_libuv")
+    if not all(text.isdecimal() for text in query.values()):
+        raise ValueError("the query's rank and world_size must be whole numbers")
+    return {name: int(text) for name, text in query.items()}
+
+
+def split_init_method(config: RuntimeConfig) -> tuple[str, dict[str, int]]:
+    """The URL where the ranks meet, without its query, and the identity that the query gives."""
+    url = config.init_method or "env://"
+    return url.partition("?")[0], _query_identity(url)
 
 
 def _device_name(text: str) -> str:
@@ -296,18 +322,35 @@ def find_variables(environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:
         if not text:
             continue
         if field not in RuntimeConfig.model_fields:
-            if nearest := _nearest(field, RuntimeConfig.model_fields, cutoff=0.75):
-                raise ConfigError(
-                    f"{name}={text!r} is not a setting. Did you mean {PREFIX}{nearest.upper()}? "
-                    "Rename it or unset it."
-                )
+            _warn_of_unknown(name, field)
+        elif _means_unset(field, text):
+            continue
         elif field in found and found[field][1] != text:
             other, other_text = found[field]
             raise ConfigError(f"{other}={other_text!r} and {name}={text!r} disagree. Unset one.")
-        elif text.lower() not in ("none", "null") or RuntimeConfig.model_fields[field].default:
-            # Where the default is "nothing", a template's None means the same as unset.
+        else:
             found[field] = name, text
     return found
+
+
+def _means_unset(field: str, text: str) -> bool:
+    info = RuntimeConfig.model_fields[field]
+    if text == "-1":
+        return _Unset in info.metadata
+    # Where the default is "nothing", a template's None means the same as unset.
+    return text.lower() in ("none", "null") and not info.default
+
+
+def _warn_of_unknown(name: str, field: str) -> None:
+    """Warn once a process. It is no error, as the variable may be another program's."""
+    if name not in _warned_of:
+        nearest = str(_nearest(field, RuntimeConfig.model_fields, cutoff=0))
+        warnings.warn(
+            f"{name} is not a setting, and is ignored. The nearest field is {nearest}: did you "
+            f"mean {PREFIX}{nearest.upper()}? Rename it or unset it.",
+            stacklevel=1,
+        )
+        _warned_of.add(name)
 
 
 def parse_variable(field: str, name: str, text: str) -> Any:
@@ -326,7 +369,7 @@ def effective_config(config: RuntimeConfig, environ: Mapping[str, str]) -> Runti
     """Return `config` with the fields that it does not set taken from their variables."""
     settled = _RESOLVED | {f for f in config.model_fields_set if getattr(config, f) is not None}
     # The endpoint has two spellings, and an explicit one outranks both in the environment.
-    if config.init_method not in (None, "env://"):
+    if split_init_method(config)[0] != "env://":
         settled |= {"master_addr", "master_port"}
     if config.master_addr is not None or config.master_port is not None:
         settled |= {"init_method"}

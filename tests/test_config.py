@@ -139,7 +139,8 @@ def test_bad_durations(given):
         ({"worldsize": 2}, "did you mean 'world_size'"),
         ({"zzz": 2}, "the fields are rank, "),
         ({"rank": True}, "whole number"),
-        ({"rank": -1}, "greater than or equal to 0"),
+        ({"rank": -2}, "greater than or equal to 0"),
+        ({"seed": -1}, "greater than or equal to 0"),
         ({"rank": 1.5}, "integer"),
         ({"rank": 2, "world_size": 2}, "rank=2 must be below world_size=2"),
         ({"local_rank": 2, "local_world_size": 2}, "must be below local_world_size"),
@@ -158,6 +159,7 @@ def test_bad_durations(given):
         ({"init_method": "tcp://node1"}, "tcp://HOST:PORT"),
         ({"init_method": "file://relative"}, "ABSOLUTE"),
         ({"init_method": "tcp://a:1?rank=0"}, "query"),
+        ({"init_method": "tcp://a:1?rank=one&world_size=2"}, "whole numbers"),
         ({"stop_signals": "kill"}, "SIGKILL cannot be caught"),
         ({"stop_signals": ["SIGTREM"]}, "not a signal"),
     ],
@@ -176,7 +178,7 @@ def test_variables_fill_only_what_is_not_set():
         "RUNTIME_MANAGER_SHARED_MEMORY": "outranked, so never parsed",
         "RUNTIME_MANAGER_START_TIMEOUT": " ",
         "RUNTIME_MANAGER_PRECISION": "None",
-        "RUNTIME_MANAGER_SERVICE_HOST": "another program's",
+        "RUNTIME_MANAGER_MASTER_PORT": "-1",
         "RUNTIME_MANAGER_RANK": "1",
         "RUNTIME_MANAGER_DEVICE": "cpu",
     }
@@ -187,6 +189,39 @@ def test_variables_fill_only_what_is_not_set():
         "watchdog": False,
         "stop_signals": ("SIGTERM", "SIGUSR1"),
     }
+
+
+@pytest.mark.parametrize("given", [-1, "-1", np.int64(-1)], ids=repr)
+def test_minus_one_is_unset(given):
+    names = ("rank", "world_size", "local_rank", "local_world_size", "master_port")
+    assert RuntimeConfig(**dict.fromkeys(names, given)).model_dump() == RuntimeConfig().model_dump()
+
+
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [
+        ("TIMEOUT_SECONDS", "timeout"),
+        ("TIMOUT", "timeout"),
+        ("HEARTBEAT", "heartbeat_timeout"),
+        ("heartbeat_timeout_s", "heartbeat_timeout"),
+        ("START-TIMEOUT", "start_timeout"),
+        ("STARTUP_TIMEOUT", "start_timeout"),
+        ("PORT", "master_port"),
+        ("ADDRESS", "master_addr"),
+        ("SIGNALS", "stop_signals"),
+        ("DISABLE_WATCHDOG", "watchdog"),
+        ("RANDOM_SEED", "seed"),
+        ("SHM", "shared_memory"),
+        ("Q", r"\w+"),
+    ],
+)
+def test_an_unknown_variable_warns_once_and_names_the_nearest_field(monkeypatch, name, nearest):
+    monkeypatch.setattr("runtime_manager.config._warned_of", set())
+    environ = {f"RUNTIME_MANAGER_{name}": "a secret"}
+    with pytest.warns(UserWarning, match=f"_{name} is not a setting.* is {nearest}:") as caught:
+        configs = [effective_config(RuntimeConfig(), environ) for _ in range(2)]
+    assert configs == [RuntimeConfig()] * 2
+    assert len(caught) == 1 and "secret" not in str(caught[0].message)
 
 
 def test_an_explicit_meeting_place_outranks_its_other_spelling():
@@ -201,7 +236,7 @@ def test_an_explicit_meeting_place_outranks_its_other_spelling():
         ({"RUNTIME_MANAGER_TIMEOUT": "soon"}, "RUNTIME_MANAGER_TIMEOUT='soon'.*\"90s\".*unset it"),
         ({"RUNTIME_MANAGER_TIMEOUT": "none"}, "RUNTIME_MANAGER_TIMEOUT='none'"),
         ({"RUNTIME_MANAGER_WATCHDOG": "maybe"}, "RUNTIME_MANAGER_WATCHDOG='maybe'.*boolean"),
-        ({"RUNTIME_MANAGER_TIMOUT": "5"}, "Did you mean RUNTIME_MANAGER_TIMEOUT"),
+        ({"RUNTIME_MANAGER_SEED": "-1"}, "RUNTIME_MANAGER_SEED='-1'"),
         ({"RUNTIME_MANAGER_SEED": "1", "runtime_manager_seed": "2"}, "disagree"),
     ],
 )

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from runtime_manager.cluster.launchers import Environment, Launch, detect, launcher_process, token
 from runtime_manager.cluster.model import Topology
 from runtime_manager.cluster.resolution import is_whole_job
-from runtime_manager.config import RuntimeConfig, parse_variable
+from runtime_manager.config import RuntimeConfig, parse_variable, split_init_method
 from runtime_manager.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
@@ -52,8 +52,8 @@ def find_endpoint(
     job = token(launch.name, launch.job, parent) if launch.job or parent else ""
     leads = topology.rank == 0
 
-    method = config.init_method or "env://"
-    _check_one_place(config)
+    method, _ = split_init_method(config)
+    _check_one_place(config, method)
     if method.startswith("file://"):
         path = method.removeprefix("file://")
         origin = f"init_method={method}"
@@ -66,9 +66,9 @@ def find_endpoint(
 
     # The agent holds its port on rank 0's host, by whatever name the user calls that host.
     agent = launch.agent_store and str(port) == env.text("MASTER_PORT")
-    loopback = topology.one_host or (host is not None and is_loopback(host))
-    if agent and topology.local_world_size not in (None, topology.world_size):
-        loopback = False  # It listens everywhere, so only its own host need say "localhost".
+    # torch listens everywhere, so in a job of several hosts the first one may say "localhost".
+    says_loopback = host is not None and is_loopback(host)
+    loopback = topology.one_host or (says_loopback and not topology.several_hosts)
     hosts: Iterable[str]
     if host is not None and (agent or not loopback):
         hosts = (host,)
@@ -117,10 +117,10 @@ def _given(config: RuntimeConfig, env: Environment) -> tuple[str | None, int | N
     return values.get("master_addr"), values.get("master_port"), origins
 
 
-def _check_one_place(config: RuntimeConfig) -> None:
-    if config.init_method in (None, "env://"):
+def _check_one_place(config: RuntimeConfig, method: str) -> None:
+    if method == "env://":
         return
-    url = urlsplit(config.init_method)
+    url = urlsplit(method)
     address = config.master_addr and config.master_addr.lower()
     if address not in (None, url.hostname) or config.master_port not in (None, url.port):
         raise ConfigError(

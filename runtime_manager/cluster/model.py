@@ -81,6 +81,8 @@ class Topology:
     """The launcher's own name for this rank's node."""
     one_host: bool
     """The whole job is known to be on one host."""
+    several_hosts: bool
+    """Something speaks of a second host. Before `locate`, both may be false."""
     nodes: tuple[tuple[int, ...], ...] | None
     """The ranks of each node, by node rank and then by local rank."""
 

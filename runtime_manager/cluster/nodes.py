@@ -41,6 +41,7 @@ def locate(
         origins=origins,
         hints=hints,
         one_host=len(nodes) == 1,
+        several_hosts=len(nodes) > 1,
         nodes=tuple(tuple(sorted(node, key=node.__getitem__)) for node in nodes),
     )
     current = {members[rank].device_index for rank in here}

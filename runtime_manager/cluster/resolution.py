@@ -9,9 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from runtime_manager.cluster import devices
-from runtime_manager.cluster.launchers import Launch, Number, detect
+from runtime_manager.cluster.launchers import Launch, Number, detect, suggests_several_hosts
 from runtime_manager.cluster.model import INDEX_MARK, Accelerators, GroupSnapshot, Topology
-from runtime_manager.config import RuntimeConfig, find_variables, parse_variable
+from runtime_manager.config import (
+    RuntimeConfig,
+    find_variables,
+    parse_variable,
+    split_init_method,
+)
 from runtime_manager.errors import ConfigError
 
 _LOCAL = ("local_rank", "local_world_size", "node_rank", "num_nodes")
@@ -45,6 +50,8 @@ def resolve(
     node = launch.node_label
     if node is None and launch.node_rank:
         node = f"{INDEX_MARK}{launch.node_rank.get()}"
+    one_host = value.get("local_world_size") == value["world_size"]
+    hosts_named = "local_world_size" in value or suggests_several_hosts(environ)
     topology = Topology(
         rank=value["rank"],
         world_size=value["world_size"],
@@ -65,7 +72,9 @@ def resolve(
         },
         hints=(*launch.hints, *_unserved(found, accelerators)),
         node=node,
-        one_host=value.get("local_world_size") == value["world_size"],
+        one_host=one_host,
+        # Our own `launch` has one host, whatever its ranks inherit or are told.
+        several_hosts=hosts_named and not one_host and launch.name != "launch",
         nodes=((0,),) if value["world_size"] == 1 else None,
     )
     return devices.place(topology, accelerators, environ)
@@ -75,10 +84,13 @@ def _above_launchers(
     config: RuntimeConfig, environ: Mapping[str, str], group: GroupSnapshot | None
 ) -> dict[str, _Found]:
     variables = find_variables(environ)
+    _, query = split_init_method(config)
     found = {}
     for name in ("rank", "world_size", "local_rank", "local_world_size", "backend", "device"):
         if (value := getattr(config, name)) is not None:
             found[name] = _Found(value, "explicit", f"{name}={value!r}")
+        elif name in query:
+            found[name] = _Found(query[name], "explicit", f"{name}={query[name]} in init_method")
         elif (value := getattr(group, name, None)) is not None:
             found[name] = _Found(value, "process_group", f"the process group's {name} {value}")
         elif name in variables:
@@ -107,6 +119,13 @@ def _add_identity(found: dict[str, _Found], launch: Launch) -> None:
             f"{rank.origin} gives a rank, but nothing gives the world size. Set WORLD_SIZE or "
             "RUNTIME_MANAGER_WORLD_SIZE to the number of processes, or pass world_size; "
             "to run alone, leave the rank unset."
+        )
+    if rank is None and world and world.value > 1 and launch.name == "env" and launch.node_rank:
+        raise ConfigError(
+            f"{world.origin} and {launch.node_rank.origin} are set but RANK is not, as when "
+            "Lightning starts the processes itself. Put the `with DistributedRuntime():` block "
+            "after `fabric.launch()`. To have the block around that call or `trainer.fit()`, "
+            "start the script with torchrun or srun. Without Lightning, set RANK for each process."
         )
     if rank is None and world and world.value > 1:
         raise ConfigError(

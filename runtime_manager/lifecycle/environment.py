@@ -12,18 +12,22 @@ import torch
 
 from runtime_manager import precision
 from runtime_manager.cluster import Accelerators, Topology, has_device_backend, nccl
+from runtime_manager.cluster.launchers import Environment
 from runtime_manager.compat import torch_api
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.environ import variables
 from runtime_manager.errors import StartupError
-from runtime_manager.rendezvous.network import gloo_interface
+from runtime_manager.rendezvous import Membership
+from runtime_manager.rendezvous.network import gloo_interface, is_loopback
 
 # The index that a run made current, by device type. A later run must not take it for the user's.
 _moved_to: dict[str, int] = {}
 
 
 @contextmanager
-def process_settings(config: RuntimeConfig, topology: Topology, sharers: int) -> Iterator[None]:
+def process_settings(
+    config: RuntimeConfig, topology: Topology, membership: Membership, sharers: int
+) -> Iterator[None]:
     """Apply a run's settings, and put them back afterwards. Only the current device stays.
 
     `sharers` is the number of ranks that compete for this rank's cores.
@@ -32,6 +36,9 @@ def process_settings(config: RuntimeConfig, topology: Topology, sharers: int) ->
     with ExitStack() as stack:
         if config.env_defaults:
             stack.enter_context(variables(default_variables(topology, os.environ)))
+            if topology.world_size > 1:
+                address = address_variables(membership.host, membership.port, os.environ)
+                stack.enter_context(variables(address))
             if sharers > 1:
                 stack.enter_context(share_cores(sharers))
         if config.precision is not None:
@@ -71,8 +78,21 @@ def default_variables(topology: Topology, environ: Mapping[str, str]) -> dict[st
         changes["NCCL_ASYNC_ERROR_HANDLING"] = None
     if topology.world_size > 1:
         # Also over a stale value, which would give other libraries the wrong rank.
-        for name in ("rank", "local_rank", "world_size", "local_world_size"):
+        for name in ("rank", "local_rank", "world_size", "local_world_size", "node_rank"):
             changes[name.upper()] = str(getattr(topology, name))
+    return changes
+
+
+def address_variables(host: str, port: int | None, environ: Mapping[str, str]) -> dict[str, str]:
+    """Where the ranks met, for other libraries. What is set stays: it may be meant for RPC."""
+    env, changes = Environment(environ), {}
+    given_host, given_port = env.text("MASTER_ADDR"), env.text("MASTER_PORT")
+    if port is not None and given_port is None:
+        changes["MASTER_PORT"] = given_port = str(port)
+    # The store of a job on one host listens on loopback, whatever name that host was given.
+    on_loopback = given_port == str(port) and is_loopback(host)
+    if given_host is None or (on_loopback and not is_loopback(given_host)):
+        changes["MASTER_ADDR"] = host
     return changes
 
 

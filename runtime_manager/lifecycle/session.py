@@ -46,6 +46,7 @@ from runtime_manager.lifecycle.groups import Groups
 from runtime_manager.rendezvous import Membership, RankInfo, rendezvous
 from runtime_manager.rendezvous.client import leaving_nothing
 from runtime_manager.rendezvous.network import LOOPBACK
+from runtime_manager.rendezvous.store import is_on_one_host
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import Waits, Watchdog, failure
 
@@ -84,7 +85,8 @@ class Session:
                 self.topology = topology = locate(topology, os.environ, infos, accelerators)
                 me = infos[topology.rank]
                 sharers = sum((i.host, i.cores) == (me.host, me.cores) for i in infos)
-                process.enter_context(environment.process_settings(config, topology, sharers))
+                settings = environment.process_settings(config, topology, membership, sharers)
+                process.enter_context(settings)
                 self.groups, self.connections = self._connect(members, membership, sharers)
             members.callback(self._cut_if_failed)
             assert topology.device is not None
@@ -187,7 +189,10 @@ class Session:
         torch_api.start_recorder()
         timeout = config.start_timeout.total_seconds()
         if self._adopted:
-            return rendezvous(me, torch_api.default_store(), timeout, one_host=topology.one_host)
+            store, one_host = torch_api.default_store(), topology.one_host
+            if topology.rank == 0 and not (one_host or topology.several_hosts):
+                one_host = is_on_one_host(store)
+            return rendezvous(me, store, timeout, one_host=one_host)
         return rendezvous(me, find_endpoint(config, os.environ, topology), timeout)
 
     def _watch(self, stack: ExitStack, membership: Membership) -> Watchdog:

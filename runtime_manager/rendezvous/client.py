@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import islice
 
 import torch.distributed as dist
 
@@ -37,7 +38,10 @@ _TWIN_TIME = 1.0  # For a process that has just taken the port to open its rende
 def rendezvous(
     me: RankInfo, place: Endpoint | dist.Store, timeout: float, *, one_host: bool = False
 ) -> Membership:
-    """Meet at `place`: an address, or the store of an existing group, where rank 0 leads."""
+    """Meet at `place`: an address, or the store of an existing group, where rank 0 leads.
+
+    With `one_host`, or an endpoint that says so, only loopback is listened on.
+    """
     with leaving_nothing():
         return RendezvousClient(me, place, timeout, one_host).run()
 
@@ -172,38 +176,50 @@ class RendezvousClient:
                     return self._follow(found, link, invitation)
         return self._lead(found, posted) if self._leads else None
 
-    def _listen(self, found: dist.Store) -> tuple[socket.socket, list[str]]:
-        """This rank's listener, and the addresses under which others may find it."""
-        address = store.address_of(found)
-        bound = None
-        # An adopted store listens everywhere, so "localhost" counts unless the launcher objects.
-        adopted_here = not self._endpoint and address and network.is_loopback(address.host)
-        several_hosts = self._me.local_world_size not in (None, self._me.world_size)
-        if self._one_host or (adopted_here and not several_hosts):
-            bound, hosts = network.LOOPBACK, [network.LOOPBACK]
-        elif address:
-            hosts = [network.route_to(address.host) or self._me.host, self._me.host]
-        else:
-            hosts = [*network.outward_addresses(), network.LOOPBACK]
+    def _listen(self, loopback: bool) -> socket.socket:
         if self._listener is None:
-            self._listener = self._cleanup.enter_context(network.listen(bound))
-        return self._listener, hosts
+            listener = network.listen(network.LOOPBACK if loopback else None)
+            self._listener = self._cleanup.enter_context(listener)
+        return self._listener
+
+    def _own_hosts(self, found: dist.Store) -> list[str]:
+        """The addresses under which the others may find the leader."""
+        if self._one_host:
+            return [network.LOOPBACK]
+        if (address := store.address_of(found)) is None:
+            return [*network.outward_addresses(), network.LOOPBACK]
+        # Others may reach the store through a proxy, such as a service that forwards one port.
+        route = network.route_to(address.host) or self._me.host
+        return [route, *network.outward_addresses(), self._me.host]
+
+    def _membership(
+        self, found: dist.Store, token: str, infos: list[RankInfo], tree: Tree
+    ) -> Membership:
+        address = store.address_of(found)
+        if self._endpoint:
+            names = list(islice(self._endpoint.hosts, 2))
+        else:
+            names = [address.host] if address else []
+        host = names[0] if len(names) == 1 else infos[tree.root].address
+        port = address.port if address else None
+        return Membership(infos, tree, self._links, dist.PrefixStore(token, found), host, port)
 
     def _lead(self, found: dist.Store, stale: str) -> Membership | None:
-        listener, hosts = self._listen(found)
+        listener, hosts = self._listen(self._one_host), self._own_hosts(found)
         token = secrets.token_hex(16)
         port = listener.getsockname()[1]
         invitation = messages.encode(messages.Invitation(hosts, port, token, self._me))
         if found.compare_set(self._key, stale, invitation).decode() != invitation:
             return None
-        place = "on any port"
+        place = f"on any port{self._where}"
         if hosts == [network.LOOPBACK]:
-            place = "on loopback, which other hosts cannot"
+            place = (
+                f"on loopback, which other hosts cannot{self._where}. If the job has several, "
+                "set LOCAL_WORLD_SIZE to the number of ranks on each"
+            )
         try:
             with self._finder.resting():
-                server = RendezvousServer(
-                    self._me, listener, token, place + self._where, self._deadline
-                )
+                server = RendezvousServer(self._me, listener, token, place, self._deadline)
                 infos, self._links = server.gather(self._timeout)
         finally:
             with contextlib.suppress(RuntimeError):
@@ -213,7 +229,7 @@ class RendezvousClient:
         tree = Tree(len(infos), self._me.rank)
         for rank in self._links.keys() - tree.children(self._me.rank):
             self._links.pop(rank).close()
-        return Membership(infos, tree, self._links, dist.PrefixStore(token, found))
+        return self._membership(found, token, infos, tree)
 
     def _greet(self, found: dist.Store, invitation: messages.Invitation) -> Link | None:
         # The leader is usually on the store's host, and this rank knows that it can reach that.
@@ -240,7 +256,8 @@ class RendezvousClient:
         self._links[leader.rank] = link
         me = replace(self._me, address=network.plain_address(link.socket.getsockname()[0]))
         if me.world_size > FAN_OUT + 1:
-            me = replace(me, port=self._listen(found)[0].getsockname()[1])
+            listener = self._listen(self._one_host or invitation.hosts == [network.LOOPBACK])
+            me = replace(me, port=listener.getsockname()[1])
         link.send(messages.Hello(token, me))
         # A twin that lost the port has only moments left, but the leader hears others out first.
         answer = self._await(leader, self._began + self._timeout)
@@ -251,7 +268,7 @@ class RendezvousClient:
         infos = answer.infos
         tree = Tree(len(infos), leader.rank)
         self._join_tree(tree, infos, token)
-        return Membership(infos, tree, self._links, dist.PrefixStore(token, found))
+        return self._membership(found, token, infos, tree)
 
     def _await(self, leader: RankInfo, deadline: float, linking: bool = False) -> Message:
         """The leader's next word. At `deadline`, ask it who is missing."""

@@ -11,17 +11,23 @@ from runtime_manager.cluster import RankInfo
 from runtime_manager.comm.signature import tabulate
 from runtime_manager.errors import StartupError, group_ranks, name_ranks, outliers
 from runtime_manager.rendezvous.link import Link
+from runtime_manager.rendezvous.network import LOOPBACK
 from runtime_manager.rendezvous.tree import Tree
 
 
 @dataclass(frozen=True)
 class Membership:
-    """A job that has formed. `store` has a prefix that no other run has used."""
+    """A job that has formed. `store` has a prefix that no other run has used.
+
+    `host` and `port` are where it met. If that was a file, they are the leader's address and None.
+    """
 
     infos: list[RankInfo]
     tree: Tree
     links: dict[int, Link]
     store: dist.Store
+    host: str = LOOPBACK
+    port: int | None = None
 
 
 def find_conflict(infos: Sequence[RankInfo]) -> StartupError | None:

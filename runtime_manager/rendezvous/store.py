@@ -117,6 +117,23 @@ def address_of(store: dist.Store) -> network.Address | None:
     return network.look_up(store.host, store.port) if isinstance(store, dist.TCPStore) else None
 
 
+def is_on_one_host(store: dist.Store) -> bool:
+    """Whether the store of an existing group is reached by loopback, and by no other host.
+
+    Only the process that serves it sees the other hosts' connections.
+    """
+    address = address_of(store)
+    if address is None or not network.is_loopback(address.host):
+        return False
+    for connection in network.own_sockets():
+        with contextlib.suppress(OSError):
+            (own, port, *_), (peer, *_) = connection.getsockname(), connection.getpeername()
+            is_remote = peer != own and not network.is_loopback(network.plain_address(peer))
+            if port == address.port and is_remote:
+                return False
+    return True
+
+
 class Finder:
     """Yields the stores that may be the job's. `problem` says why the likeliest was not reached."""
 

@@ -119,12 +119,43 @@ def test_loopback(address, local_size, host):
     assert (found.hosts, found.loopback, found.serves) == ((host,), True, True)
 
 
+@pytest.mark.parametrize(
+    ("sign", "several"),
+    [
+        ({"LOCAL_WORLD_SIZE": "1"}, True),
+        ({"RUNTIME_MANAGER_LOCAL_WORLD_SIZE": "1"}, True),
+        ({"PET_NNODES": "2"}, True),
+        ({"PET_NNODES": "2", "PET_NODE_RANK": "0"}, True),
+        ({"PET_NNODES": "1:4"}, True),
+        ({"NNODES": ' "2"\r'}, True),
+        ({"GROUP_WORLD_SIZE": "2"}, True),
+        ({"NODE_RANK": "1"}, True),
+        ({"SLURM_JOB_NUM_NODES": "2"}, True),
+        ({"AWS_BATCH_JOB_NUM_NODES": "2"}, True),
+        ({"SM_HOST_COUNT": "2"}, True),
+        (ENVS["openmpi_in_sbatch_first_node"] | {"WORLD_SIZE": "64"}, True),
+        ({}, False),
+        ({"PET_NNODES": "1", "NODE_RANK": "0", "SLURM_NNODES": "1", "NNODES": "auto"}, False),
+        ({"LOCAL_WORLD_SIZE": "-1", "KUBERNETES_SERVICE_HOST": "cluster"}, False),
+        ({"LOCAL_WORLD_SIZE": "2", "SLURM_JOB_NUM_NODES": "2"}, False),
+        ({"_RUNTIME_MANAGER_LAUNCH": "a", "LOCAL_WORLD_SIZE": "1"}, False),
+    ],
+    ids=str,
+)
+def test_a_loopback_address_keeps_others_out_unless_there_is_a_sign_of_them(sign, several):
+    for address in ("localhost", "127.0.1.1", "::1"):
+        assert point(PLAIN | sign | {"MASTER_ADDR": address}).loopback is not several
+    assert point(PLAIN | sign, init_method="tcp://localhost:5").loopback is not several
+
+
 def test_init_method():
     environ = PLAIN | {"MASTER_ADDR": "a", "MASTER_PORT": "1"}
     tcp, file = (point(environ, init_method=url) for url in ("tcp://b:2", "file:///tmp/meet"))
     assert (tcp.hosts, tcp.ports, tcp.serves) == (("b",), (2,), True)
     assert (file.file, file.serves, file.leads) == ("/tmp/meet", False, True)
     assert point(environ, init_method="env://") == point(environ)
+    assert point(environ, init_method="env://?use_libuv=0") == point(environ)
+    assert point({}, init_method="file:///tmp/meet?rank=0&world_size=2") == file
     with pytest.raises(ConfigError, match="only one of them"):
         point(environ, init_method="tcp://b:2", master_port=3)
 

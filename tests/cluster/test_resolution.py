@@ -12,6 +12,12 @@ from runtime_manager.errors import ConfigError
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "envs.json").read_text())
 ENVS = {case["name"]: case["env"] for case in RECORDED}
 CPU = Accelerators(None, 0)
+IDENTITY = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+LIGHTNINGS_CHILD = {"WORLD_SIZE": "2", "LOCAL_RANK": "1", "NODE_RANK": "0"}
+ONE_TASK = {
+    **dict.fromkeys(("SLURM_STEP_ID", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0"),
+    **dict.fromkeys(("SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"), "1"),
+}
 
 
 def resolved(environ, group=None, **fields):
@@ -82,6 +88,14 @@ def test_an_allocation_without_srun_gets_a_hint(case):
         ({"WORLD_SIZE": "1"}, {}, (0, 1, 0, 1)),
         ({"LOCAL_RANK": "3"}, {}, (0, 1, 0, 1)),
         ({"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "-1"}, {}, (1, 2, None, None)),
+        ({"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "None"}, {}, (1, 2, None, None)),
+        (dict.fromkeys([*IDENTITY, "NODE_RANK"], "-1"), {}, (0, 1, 0, 1)),
+        ({f"RUNTIME_MANAGER_{name}": "-1" for name in IDENTITY}, {}, (0, 1, 0, 1)),
+        ({"RANK": "-1", "WORLD_SIZE": "1"}, {}, (0, 1, 0, 1)),
+        (ENVS["srun_block"] | dict.fromkeys(IDENTITY, " -1"), {}, (2, 4, 0, 2)),
+        (ENVS["srun_block"] | {"RUNTIME_MANAGER_RANK": "-1"}, {}, (2, 4, 0, 2)),
+        (ENVS["srun_block"], {name.lower(): -1 for name in IDENTITY}, (2, 4, 0, 2)),
+        ({}, {"init_method": "tcp://a:1?rank=1&world_size=2&use_libuv=0"}, (1, 2, None, None)),
         ({}, {"rank": 0}, (0, 1, 0, 1)),
         ({"WORLD_SIZE": "4"}, {"rank": 3}, (3, 4, None, None)),
         ({"RANK": "bad", "WORLD_SIZE": "bad"}, {"rank": 1, "world_size": 2}, (1, 2, None, None)),
@@ -108,6 +122,9 @@ def test_a_group_completes_half_an_identity():
     ("environ", "fields", "message"),
     [
         ({"WORLD_SIZE": "4"}, {}, "WORLD_SIZE=4.*set RANK"),
+        ({"RANK": "-1", "WORLD_SIZE": "4"}, {}, "WORLD_SIZE=4.*set RANK"),
+        (LIGHTNINGS_CHILD, {}, r"block after `fabric.launch\(\)`"),
+        (LIGHTNINGS_CHILD | ONE_TASK, {}, r"block after `fabric.launch\(\)`"),
         ({}, {"world_size": 4}, "world_size=4.*pass rank"),
         ({"RANK": "0"}, {}, "RANK=0.*Set WORLD_SIZE"),
         ({}, {"rank": 1}, "rank=1.*pass world_size"),

@@ -133,3 +133,15 @@ def two_hosts(names=("alpha", "beta"), networks=("10.0.0.1/24", "10.0.0.2/24")):
             flags = "nodad" if ":" in network else ""
             host.configure(f"ip address add {network} dev eth0 {flags}; ip link set eth0 up")
         yield first, second
+
+
+def srun_variables(rank):
+    """What `srun` gives a rank of a step with one task on each of the two hosts."""
+    return {
+        **dict.fromkeys(("SLURM_PROCID", "SLURM_NODEID"), str(rank)),
+        **dict.fromkeys(("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_LOCALID"), "0"),
+        **dict.fromkeys(("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES"), "2"),
+        **dict.fromkeys(("SLURM_NODELIST", "SLURM_STEP_NODELIST"), "alpha,beta"),
+        "SLURM_NTASKS_PER_NODE": "1",
+        "SLURM_STEP_TASKS_PER_NODE": "1(x2)",
+    }

@@ -1,8 +1,11 @@
 """Ranks on two hosts, with nothing set but their identity and the address of rank 0."""
 
+import contextlib
 import os
 import socket
+import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ import torch.distributed as dist
 from runtime_manager import DistributedRuntime, PeerError, StartupError
 from runtime_manager.comm.backends.shm.segment import missing_kernel
 from tests.end_to_end.exercises import exercise
-from tests.end_to_end.hosts import enter, two_hosts
+from tests.end_to_end.hosts import enter, srun_variables, two_hosts
 from tests.end_to_end.report import observe
 
 TRANSPORT = missing_kernel() or "shared memory within each host, torch.distributed between hosts"
@@ -101,11 +104,15 @@ def test_meeting_in_a_file(hosts, spread, tmp_path, own_name):
     check_two_and_one(results(job))
 
 
-@pytest.mark.parametrize("by_localhost", [False, True])
-def test_an_adopted_group(hosts, spread, by_localhost):
+@pytest.mark.parametrize(
+    "on_first_host",
+    [{}, {"MASTER_ADDR": "localhost"}, {"MASTER_ADDR": "localhost", "LOCAL_WORLD_SIZE": "2"}],
+    ids=["address", "localhost", "localhost and size"],
+)
+def test_an_adopted_group(hosts, spread, on_first_host):
     def rank():
-        if by_localhost and socket.gethostname() == "alpha":
-            os.environ |= {"MASTER_ADDR": "localhost", "LOCAL_WORLD_SIZE": "2"}
+        if socket.gethostname() == "alpha":
+            os.environ |= on_first_host
         dist.init_process_group("gloo")
         return look_around()
 
@@ -113,6 +120,95 @@ def test_an_adopted_group(hosts, spread, by_localhost):
     for host in hosts:
         host.resolve({host.name: host.address})
     check_two_and_one(results(spread(rank, [first, first, second], MASTER_PORT="29500")))
+
+
+@pytest.mark.parametrize(
+    ("address", "sign"),
+    [
+        ("localhost", {"LOCAL_WORLD_SIZE": "1"}),
+        ("localhost", {"PET_NNODES": "2"}),
+        ("127.0.1.1", {"NNODES": "2"}),
+        ("0.0.0.0", {}),
+    ],
+    ids=str,
+)
+def test_the_first_host_calls_itself_by_a_local_address(hosts, spread, address, sign):
+    def rank():
+        if socket.gethostname() == "alpha":
+            os.environ["MASTER_ADDR"] = address
+        return look_around()
+
+    assert [rank["place"] for rank in results(spread(rank, hosts, **sign))] == [[0, 0], [1, 0]]
+
+
+def test_with_no_sign_of_a_second_host_localhost_keeps_it_out(hosts, spread):
+    def rank():
+        if socket.gethostname() == "alpha":
+            os.environ["MASTER_ADDR"] = "localhost"
+        with pytest.raises(StartupError) as caught:
+            DistributedRuntime(start_timeout=1).start()
+        return caught.value
+
+    errors = results(spread(rank, hosts))
+    assert "set LOCAL_WORLD_SIZE" in str(errors[0]) and "refused" in str(errors[1])
+
+
+def test_an_address_that_forwards_only_the_stores_port(hosts, spread):
+    """As a Kubernetes service does. The proxy is a thread of the second host's rank."""
+
+    def copy(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                target.sendall(data)
+
+    def forward(listener):
+        while True:
+            near, far = listener.accept()[0], socket.socket()
+            if far.connect_ex((store_host, 29500)) == 0:
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=copy, args=ends, daemon=True).start()
+            else:
+                near.close()
+
+    def rank():
+        if socket.gethostname() == "beta":
+            listener = socket.create_server(("10.0.0.99", 29500))
+            threading.Thread(target=forward, args=[listener], daemon=True).start()
+        return look_around()
+
+    store_host = hosts[0].address
+    hosts[1].configure("ip address add 10.0.0.99/24 dev eth0")
+    found = results(spread(rank, hosts, MASTER_ADDR="10.0.0.99"))
+    assert [rank["place"] for rank in found] == [[0, 0], [1, 0]]
+
+
+@pytest.mark.parametrize("case", ["srun", "MPI in Slurm", "init_method", "one host by name"])
+def test_other_libraries_find_the_store_by_the_exported_variables(hosts, spread, case):
+    def rank():
+        index, config = os.environ.pop("RANK"), {}
+        del os.environ["WORLD_SIZE"], os.environ["MASTER_ADDR"]
+        if case == "srun":
+            os.environ |= srun_variables(int(index))
+        elif case == "MPI in Slurm":
+            os.environ |= {"OMPI_COMM_WORLD_RANK": index, "OMPI_COMM_WORLD_SIZE": "2"}
+            os.environ |= {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "alpha,beta"}
+        elif case == "init_method":
+            config = {"init_method": f"tcp://alpha:1234?rank={index}&world_size=2"}
+        else:
+            config = {"rank": int(index), "world_size": 2, "local_world_size": 2}
+            os.environ["MASTER_ADDR"] = "alpha"
+        before = dict(os.environ)
+        with DistributedRuntime(start_timeout=30, **config):
+            store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=30)))
+            store.set(f"from {rank}", os.environ["NODE_RANK"])
+            nodes = [int(store.get(f"from {other}")) for other in range(size)]
+        assert dict(os.environ) == before
+        return nodes
+
+    for host in hosts:
+        host.resolve({other.name: other.address for other in hosts})
+    placement, nodes = ([hosts[0]] * 2, [0, 0]) if case == "one host by name" else (hosts, [0, 1])
+    assert results(spread(rank, placement)) == [nodes] * 2
 
 
 def test_round_robin_with_a_deep_tree(hosts, spread):

@@ -10,7 +10,7 @@ from runtime_manager import ConfigError, RuntimeConfig
 from runtime_manager.cluster import Accelerators, resolve
 from runtime_manager.environ import variables
 from runtime_manager.lifecycle.default_group import usable_backend
-from runtime_manager.lifecycle.environment import default_variables
+from runtime_manager.lifecycle.environment import address_variables, default_variables
 
 ALONE = resolve(RuntimeConfig(), {}, None, Accelerators(None, 0))
 SPREAD = replace(ALONE, rank=5, world_size=8, local_rank=1, local_world_size=4, one_host=False)
@@ -40,7 +40,24 @@ def test_several_hosts_keep_infiniband_and_a_stale_rank_is_replaced():
         "WORLD_SIZE": "8",
         "LOCAL_RANK": "1",
         "LOCAL_WORLD_SIZE": "4",
+        "NODE_RANK": "0",
     }
+
+
+@pytest.mark.parametrize(
+    ("host", "port", "given", "exported"),
+    [
+        ("node1", 7, {}, {"MASTER_ADDR": "node1", "MASTER_PORT": "7"}),
+        ("node1", 7, {"MASTER_ADDR": "node1", "MASTER_PORT": "-1"}, {"MASTER_PORT": "7"}),
+        ("node1", 7, {"MASTER_ADDR": " ", "MASTER_PORT": "7"}, {"MASTER_ADDR": "node1"}),
+        ("10.0.0.1", None, {}, {"MASTER_ADDR": "10.0.0.1"}),
+        ("127.0.0.1", 7, {"MASTER_ADDR": "localhost", "MASTER_PORT": "7"}, {}),
+        ("127.0.0.1", 7, {"MASTER_ADDR": "node1", "MASTER_PORT": "8"}, {}),
+        ("127.0.0.1", 7, {"MASTER_ADDR": "a", "MASTER_PORT": "7"}, {"MASTER_ADDR": "127.0.0.1"}),
+    ],
+)
+def test_the_address_is_exported_where_it_is_unset_or_not_listened_on(host, port, given, exported):
+    assert address_variables(host, port, given) == exported
 
 
 @pytest.mark.parametrize(("old", "new"), [("0", "0"), (" ", "1")])

@@ -173,6 +173,7 @@ def test_shutdown_and_a_failed_start_put_everything_back(ranks):
         "TOKENIZERS_PARALLELISM": "false",
         "NCCL_IB_DISABLE": "1",
         "LOCAL_WORLD_SIZE": "2",
+        "NODE_RANK": "0",
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
     }
     assert values(run(ranks, changes_and_restores, env=env)) == [expected] * 2

@@ -3,7 +3,11 @@
 from runtime_manager.cluster.launchers.base import Environment, Launch, Number, token
 from runtime_manager.cluster.launchers.hostlist import HostList
 from runtime_manager.cluster.launchers.mpi import launcher_process
-from runtime_manager.cluster.launchers.nesting import detect, is_launcher_variable
+from runtime_manager.cluster.launchers.nesting import (
+    detect,
+    is_launcher_variable,
+    suggests_several_hosts,
+)
 
 __all__ = [
     "Environment",
@@ -13,5 +17,6 @@ __all__ = [
     "detect",
     "is_launcher_variable",
     "launcher_process",
+    "suggests_several_hosts",
     "token",
 ]

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from runtime_manager.environ import clean
 from runtime_manager.errors import ConfigError
 
+_UNSET = ("", "-1", "None")  # What scripts export for an option that was not given.
+
 
 @dataclass(frozen=True)
 class Number:
@@ -63,7 +65,7 @@ class Launch:
 
 
 class Environment:
-    """Variables as people set them: empty is unset, and spaces and quotes do not count."""
+    """Variables as people set them: spaces and quotes do not count, and some values mean unset."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
@@ -74,7 +76,7 @@ class Environment:
     def text(self, *names: str) -> str | None:
         """The value of the first of `names` that is set."""
         texts = (clean(self._environ.get(name, "")) for name in names)
-        return next(filter(None, texts), None)
+        return next((text for text in texts if text not in _UNSET), None)
 
     def index(self, *names: str) -> Number | None:
         """The first of `names` that is set, as a number that counts from 0."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from runtime_manager.cluster.launchers import allocation, mpi, plain, sagemaker, slurm
+from runtime_manager.cluster.launchers import allocation, host_count, mpi, plain, sagemaker, slurm
 from runtime_manager.cluster.launchers.base import Environment, Launch
 from runtime_manager.errors import ConfigError
 
@@ -34,7 +34,7 @@ _VARIABLES = (
 
 def is_launcher_variable(name: str) -> bool:
     """Whether identity or the endpoint can depend on this launcher's variable."""
-    return name in _VARIABLES
+    return name in _VARIABLES or host_count.is_variable(name)
 
 
 def detect(environ: Mapping[str, str], world_size: int | None = None) -> Launch:
@@ -54,8 +54,30 @@ def detect(environ: Mapping[str, str], world_size: int | None = None) -> Launch:
     return launch
 
 
+def suggests_several_hosts(environ: Mapping[str, str]) -> bool:
+    """Whether any launcher or scheduler around this process speaks of a second host."""
+    env = Environment(environ)
+    launches = filter(None, (read(env) for read in (*_INNERMOST, *_CLUSTER, *_LOOSE)))
+    return any(map(_spans_hosts, launches)) or host_count.exceeds_one(environ)
+
+
+def _spans_hosts(launch: Launch) -> bool:
+    numbers = (launch.node_rank, launch.local_world_size, launch.world_size)
+    node_rank, here, world = (number.peek() if number else None for number in numbers)
+    if launch.name == "sagemaker":
+        here = 1
+    return bool(node_rank or (here and world and here < world))
+
+
 def _first(readers: Iterable[Reader], env: Environment) -> Launch | None:
     return next(filter(None, (read(env) for read in readers)), None)
+
+
+def _is_extra_process(cluster: Launch, loose: Launch) -> bool:
+    """Whether LOCAL_RANK is beyond the tasks of this host, as in a child of Lightning's."""
+    slot = loose.local_rank.peek() if loose.local_rank else None
+    tasks = cluster.local_world_size.peek() if cluster.local_world_size else None
+    return loose.node_rank is not None and slot is not None and tasks is not None and slot >= tasks
 
 
 def _choose(cluster: Launch, loose: Launch, world_size: int | None) -> Launch:
@@ -65,6 +87,8 @@ def _choose(cluster: Launch, loose: Launch, world_size: int | None) -> Launch:
         return loose if fits and outer and outer.peek() != world_size else cluster
     if inner is None or loose.rank is None:
         if inner and outer and inner.peek() != outer.peek():
+            if _is_extra_process(cluster, loose):
+                return loose  # It must not pass for the task that started it.
             hint = f"{inner.origin} has no RANK beside it, so {outer.origin} decides."
             return replace(cluster, hints=(hint,))
         return cluster

@@ -23,8 +23,7 @@ def _identity(env: Environment, name: str) -> Launch:
         name,
         rank=env.index("RANK"),
         world_size=env.count("WORLD_SIZE"),
-        # Hugging Face's scripts write -1 for "none".
-        local_rank=None if env.text("LOCAL_RANK") == "-1" else env.index("LOCAL_RANK"),
+        local_rank=env.index("LOCAL_RANK"),
         local_world_size=env.count("LOCAL_WORLD_SIZE"),
         plain=True,
     )
