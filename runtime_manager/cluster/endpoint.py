@@ -15,6 +15,7 @@ from runtime_manager.config import RuntimeConfig, parse_variable, split_init_met
 from runtime_manager.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
+_LOOPBACK_NAMES = ("localhost", "localhost.", "localhost.localdomain", "ip6-localhost")
 _TORCH_PORT = 29500
 # Below the kernel's ephemeral range, Kubernetes' node ports and torch's own defaults.
 _DERIVED_PORTS = range(20000, 29000)
@@ -73,7 +74,7 @@ def find_endpoint(
     if host is not None and (agent or not loopback):
         hosts = (host,)
     elif topology.one_host or host is not None:
-        literal = host is not None and host.lower() != "localhost" and is_loopback(host)
+        literal = host is not None and says_loopback and host.lower() not in _LOOPBACK_NAMES
         hosts = (host if host and literal else LOOPBACK,)
         if topology.one_host and not literal:
             origins.append("loopback, as all ranks are on one host")
@@ -134,7 +135,7 @@ def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host.lower() == "localhost"
+        return host.lower() in _LOOPBACK_NAMES
 
 
 def _derive_ports(job: str) -> tuple[int, ...]:

@@ -76,7 +76,12 @@ class Session:
         self._adopted = default.snapshot() is not None
         self._has_spoken = False  # Of its own failure or its end, to the peers.
         self._check_before_rendezvous()
-        with leaving_nothing(), ExitStack() as process, ExitStack() as members:
+        with leaving_nothing():
+            self._start()  # In a frame of its own: only one that has ended can let go of the store.
+
+    def _start(self) -> None:
+        config, topology = self.config, self.topology
+        with ExitStack() as process, ExitStack() as members:
             membership = self._rendezvous()
             self._waits = Waits(config.timeout.total_seconds(), membership.store)
             self._watchdog = self._watch(members, membership)
@@ -93,7 +98,7 @@ class Session:
             self.collective_device = collective_device(topology.backend, topology.device)
             exporting = children.export_to_children(topology, config.stop_signals)
             self._lifeline = process.enter_context(exporting)
-            process.enter_context(stop.listening(config.stop_signals))
+            process.enter_context(self._stop.listening(config.stop_signals))
             if config.seed is not None:
                 seeding.seed_everything(config.seed, topology.rank * config.seed_per_rank)
             self._process, self._members = process.pop_all(), members.pop_all()

@@ -112,7 +112,12 @@ def test_address_and_port_are_honoured_each_on_its_own():
 
 @pytest.mark.parametrize(
     ("address", "local_size", "host"),
-    [("LocalHost", "", "127.0.0.1"), ("::1", "", "::1"), ("node1", "2", "127.0.0.1")],
+    [
+        ("LocalHost", "", "127.0.0.1"),
+        ("localhost.localdomain", "", "127.0.0.1"),
+        ("::1", "", "::1"),
+        ("node1", "2", "127.0.0.1"),
+    ],
 )
 def test_loopback(address, local_size, host):
     found = point(PLAIN | {"MASTER_ADDR": address, "LOCAL_WORLD_SIZE": local_size})
