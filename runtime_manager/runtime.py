@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import Self
 
 from runtime_manager import logs, precision, seeding
-from runtime_manager.cluster import collective_device
+from runtime_manager.cluster import collective_device, require_device
 from runtime_manager.comm import Collectives, Communicator, Group, Signature
 from runtime_manager.comm.ops.flags import any_equals
 from runtime_manager.compat.torch_api import eager_only
@@ -318,6 +318,7 @@ class DistributedRuntime(Collectives):
         module: _Module,
         *,
         dtype: torch.dtype | None = None,
+        cast_buffers: bool = True,
         device: _DeviceLike = None,
         src: int = 0,
         init: Callable[[_Module], object] | None = None,
@@ -326,11 +327,13 @@ class DistributedRuntime(Collectives):
     ) -> _Module:
         """Move and cast `module`. If any rank has a meta tensor, fill every rank's from `src`.
 
-        Ties and parameter identity are kept. All ranks of the group call it.
+        Filling copies training modes, `requires_grad` and extra state too. Ties and parameter
+        identity are kept. All ranks of the group call it.
 
         Args:
             module: The module, which is changed in place and returned.
-            dtype: The type to cast floating-point tensors to.
+            dtype: The type to cast floating-point tensors to. Complex ones stay complex.
+            cast_buffers: Whether `dtype` applies to buffers. Rotary frequencies need `False`.
             device: Where to put it, by default this rank's device.
             src: The rank, within the group, whose weights the others get.
             init: Called as `init(module)` to fill a `src` that is itself on meta.
@@ -344,6 +347,7 @@ class DistributedRuntime(Collectives):
             self._member_of(group),
             module,
             dtype=dtype,
+            cast_buffers=cast_buffers,
             device=device,
             src=src,
             init=init,
@@ -360,6 +364,8 @@ class DistributedRuntime(Collectives):
     ) -> None:
         """Overwrite a module's parameters and buffers, a tensor, or several, with `src`'s.
 
+        A module also gets `src`'s training modes and extra state.
+
         Args:
             target: What to overwrite. All ranks of the group pass the same names and shapes.
             src: The rank, within the group, whose values the others get.
@@ -368,22 +374,28 @@ class DistributedRuntime(Collectives):
 
         Raises:
             MismatchError: The ranks' tensors differ in name, shape, dtype or ties.
+            PlacementError: Some of a module's state cannot be copied.
         """
         placement.broadcast_parameters(self._member_of(group), target, src=src, key=key)
 
     def wrap_ddp(
         self, module: nn.Module, *, group: _GroupLike = None, **kwargs: Any
     ) -> DistributedDataParallel:
-        """torch's DistributedDataParallel, with one rank too. `kwargs` go to it."""
+        """torch's DistributedDataParallel, with one rank too. `kwargs` go to it.
+
+        With the first rank's weights, all get its training modes and extra state.
+        """
         if group is None:
             group = kwargs.pop("process_group", None)
+        if group is None and getattr(kwargs.get("device_mesh"), "ndim", None) == 1:
+            group = kwargs["device_mesh"].get_group()
         return ddp.wrap_ddp(self._member_of(group), module, kwargs)
 
     def wrap_fsdp(
         self,
         module: _Module,
         *,
-        blocks: type[nn.Module] | Iterable[type[nn.Module]] = (),
+        blocks: fsdp.Blocks = (),
         mesh: DeviceMesh | None = None,
         src: int = 0,
         init: Callable[[_Module], object] | None = None,
@@ -391,22 +403,22 @@ class DistributedRuntime(Collectives):
     ) -> _Module:
         """Apply `fully_shard` to each of the `blocks`, then to `module`, with `src`'s weights.
 
-        Make the optimizer afterwards.
+        All ranks get `src`'s training modes and extra state too. Make the optimizer afterwards.
 
         Args:
             module: The module, which is changed in place and returned.
-            blocks: The classes of the submodules to shard one by one.
-            mesh: The ranks to shard over, by default all.
-            src: The rank whose weights the others get.
+            blocks: The classes of the submodules to shard one by one, or their names.
+            mesh: The ranks to shard over, by default all. After tensor parallelism, the
+                data-parallel ones.
+            src: The rank, within `mesh`, whose weights the others get.
             init: Called as `init(module)` to fill a `src` that is itself on meta.
             **kwargs: For `fully_shard`.
         """
         groups = self._state.groups
 
         def shard_over(mesh: DeviceMesh) -> _Module:
-            group = groups.of_mesh(mesh)
             return fsdp.wrap_fsdp(
-                group, module, mesh=mesh, blocks=blocks, src=src, init=init, options=kwargs
+                groups.of_mesh, module, mesh=mesh, blocks=blocks, src=src, init=init, options=kwargs
             )
 
         if mesh is not None:
@@ -475,7 +487,11 @@ class DistributedRuntime(Collectives):
         return precision.Pin()
 
     def is_reduced_precision(self, device: _DeviceLike = None) -> bool:
-        """Measure whether float32 products on `device` lose precision, as with TF32."""
+        """Measure whether float32 products on `device` lose precision, as with TF32.
+
+        Raises:
+            ConfigError: This process has no such device.
+        """
         return precision.is_reduced_precision(self._device_or_own(device))
 
     def warn_if_reduced_precision(self, device: _DeviceLike = None) -> bool:
@@ -487,7 +503,7 @@ class DistributedRuntime(Collectives):
         return precision.warn_if_reduced_precision(probed)
 
     def _device_or_own(self, device: _DeviceLike) -> torch.device:
-        return self.device if device is None else torch.device(device)
+        return self.device if device is None else require_device(device)
 
     # Preemption
 

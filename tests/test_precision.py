@@ -296,3 +296,10 @@ def test_the_probe_sees_tf32_and_then_the_pin():
         assert is_reduced_precision(torch.device("cuda"))
         with Pin():
             assert not is_reduced_precision(torch.device("cuda"))
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "xpu:99", "xla", "gpu", "meta", 99])
+def test_a_missing_device_is_an_error_of_ours(runtime, device):
+    with pytest.raises(ConfigError, match=f"device.*{device}"):
+        runtime.is_reduced_precision(device)
+    assert not runtime.warn_if_reduced_precision(device)  # Advice must not end a run.

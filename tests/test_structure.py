@@ -17,6 +17,7 @@ FOREIGN = {
     "logs.py": {"record"},
     "modules/ddp.py": {"ddp"},
     "modules/memory.py": {"tensor"},
+    "modules/modes.py": {"submodule"},
     "precision.py": {"torch.backends.cudnn"},
     "pytest_plugin.py": {"report", "test.hypothesis", "warnings"},
 }

@@ -1,6 +1,11 @@
 """Decisions: config, process group and environment in; who and where this rank is out."""
 
-from runtime_manager.cluster.devices import backend_for, collective_device, has_device_backend
+from runtime_manager.cluster.devices import (
+    backend_for,
+    collective_device,
+    has_device_backend,
+    require_device,
+)
 from runtime_manager.cluster.endpoint import Endpoint, find_endpoint
 from runtime_manager.cluster.model import Accelerators, GroupSnapshot, RankInfo, Topology
 from runtime_manager.cluster.nodes import locate
@@ -19,5 +24,6 @@ __all__ = [
     "find_endpoint",
     "has_device_backend",
     "locate",
+    "require_device",
     "resolve",
 ]

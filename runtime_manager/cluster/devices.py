@@ -12,6 +12,7 @@ import torch.distributed as dist
 from runtime_manager.cluster import nccl
 from runtime_manager.cluster.launchers import Environment, slurm
 from runtime_manager.cluster.model import Accelerators, Topology
+from runtime_manager.errors import ConfigError
 
 # These show all the ranks of a host the same devices. Others may show each rank its own.
 _SAME_DEVICES = ("torchrun", "launch", "deepspeed")
@@ -24,6 +25,21 @@ def _by_device_type(backend: str) -> dict[str, str]:
         pairs = (pair.partition(":") for pair in backend.split(","))
         return {device_type.strip(): name.strip() for device_type, _, name in pairs}
     return dict.fromkeys(dist.Backend.backend_capability.get(backend, ["cpu", "cuda"]), backend)
+
+
+def require_device(device: torch.device | str | int) -> torch.device:
+    """The device, with its index. torch's own error for a missing one may be an AssertionError."""
+    try:
+        usable = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise ConfigError(
+            f"device {device!r} cannot be used: {reason}. "
+            "Name a device that this process has, or leave it out for this rank's own."
+        ) from error
+    if usable.type == "meta":
+        raise ConfigError("device must hold real memory, and meta does not.")
+    return usable
 
 
 def backend_for(backend: str, device_type: str) -> str | None:

@@ -8,9 +8,9 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from torch import Tensor
 
-from runtime_manager.comm import Communicator, Group, Signature, communicator_of
+from runtime_manager.comm import Communicator, Group, Signature, communicator_of, gradients
 from runtime_manager.comm.communicator import ModuleError
-from runtime_manager.comm.ops.broadcast import broadcast_into
+from runtime_manager.comm.ops.broadcast import broadcast, broadcast_into
 from runtime_manager.comm.signature import Origin, tabulate
 from runtime_manager.errors import MismatchError, PlacementError, group_ranks, outliers
 
@@ -23,9 +23,9 @@ class _Report(NamedTuple):
 
 
 class ModuleCall:
-    """One call of a `collective` function. Between its exchanges, it prepares."""
+    """One collective call on a module. Between its exchanges, it prepares."""
 
-    def __init__(self, group: Group, method: str, name: object, key: object) -> None:
+    def __init__(self, group: Group, method: str, name: object = None, key: object = None) -> None:
         self.group = group
         self.comm = communicator_of(group)
         self.title = method if name is None else f"{method}({name!r})"
@@ -33,11 +33,30 @@ class ModuleCall:
         self._signature = Signature(f"{method}()")
         self._key = key
 
+    def run(self, function: Callable[[], _T]) -> _T:
+        """Return `function()`, as an operation in which all ranks succeed or none."""
+
+        def operation(comm: Communicator) -> _T:
+            try:
+                result = function()
+            except Exception as error:
+                if comm.call or comm.is_in_step(error):
+                    raise
+                raise ModuleError from error
+            comm.confirm()
+            return result
+
+        return self.comm.run(self.title, operation)
+
     def all_gather(self, report: Any) -> list[Any]:
         """Return each rank's plain data."""
         reports = self.comm.exchange(self._signature, self._key, _Report(report))
         self.comm.prepare()
         return list(reports.value)
+
+    def broadcast(self, obj: Any, src: int) -> Any:
+        origin = Origin(self.title, self._key)
+        return self.comm.run(self.title, broadcast, origin, obj, src, gradients.of_broadcast)
 
     def overwrite(self, tensors: Sequence[Tensor], src: int) -> None:
         self.comm.run(self.title, broadcast_into, Origin(self.title, self._key), tensors, src)
@@ -88,18 +107,8 @@ def collective(
 
     @functools.wraps(function)
     def call_on(group: Group, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        def operation(comm: Communicator) -> _T:
-            try:
-                result = function(call, *args, **kwargs)
-            except Exception as error:
-                if comm.call or comm.is_in_step(error):
-                    raise
-                raise ModuleError from error
-            comm.confirm()
-            return result
-
         call = ModuleCall(group, function.__name__, kwargs.get("name"), kwargs.get("key"))
-        return call.comm.run(call.title, operation)
+        return call.run(lambda: function(call, *args, **kwargs))
 
     return call_on
 

@@ -6,6 +6,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -18,16 +19,24 @@ from runtime_manager.comm import Communicator, Signature, gradients
 from runtime_manager.comm.communicator import EVERY_RANK
 from runtime_manager.comm.ops.all_reduce import all_reduce
 from runtime_manager.comm.signature import Origin
-from runtime_manager.compat import torch_api
+from runtime_manager.comm.tensors import is_expanded
+from runtime_manager.compat import torch_api, torch_modules
 from runtime_manager.errors import CollectiveTimeoutError, PeerError, PlacementError
 from runtime_manager.modules.agreement import ModuleCall, collective
-from runtime_manager.modules.inventory import registered
+from runtime_manager.modules.inventory import Entry, qualified, refuse_unplaceable, registered
+from runtime_manager.modules.state import StateCopy
+from runtime_manager.modules.unusual import is_unusual
 
 _Hook = Callable[[Any, dist.GradBucket], "torch.futures.Future[Tensor]"]
 
 
 _routers: dict[Communicator, list[_GradientRouter]] = {}  # Of each model wrapped in this run.
 _BACKWARD = Signature("backward()")
+_SENDABLE = {  # By all of torch's backends.
+    *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex32, torch.complex64, torch.complex128),
+}
 
 
 @collective
@@ -43,8 +52,7 @@ def wrap_ddp(
         kwargs["process_group"] = call.group.process_group
         _require_backend(module, kwargs["process_group"])
     comm = call.comm
-    comm.confirm()  # The constructor communicates, so an error in it cannot wait for an exchange.
-    ddp = DistributedDataParallel(module, **kwargs)
+    ddp = _construct(call, module, kwargs)
 
     plain = kwargs.keys().isdisjoint(("device_mesh", "mixed_precision"))
     if comm.size > 1 and plain and not torch_api.ddp_reduces_in_python(ddp):
@@ -60,6 +68,83 @@ def wrap_ddp(
     return ddp
 
 
+def _construct(
+    call: ModuleCall, module: nn.Module, kwargs: dict[str, Any]
+) -> DistributedDataParallel:
+    """Construct DDP, and copy from the first rank what its own broadcast cannot or does not."""
+    entries = _synced_tensors(module, kwargs)
+    hidden = [entry for entry in entries if _must_hide(entry)]
+    copies = kwargs.get("init_sync", True)
+    with ExitStack() as undo:
+        state = StateCopy(call, module, entries, 0, _left_to_each_rank(module))
+        if copies:
+            state.receive(undo)
+            if dense := [entry.tensor for entry in hidden if not is_unusual(entry.tensor)]:
+                call.overwrite(dense, 0)
+        # The constructor communicates, so an error in it cannot wait for an exchange.
+        call.comm.confirm()
+        with torch_modules.hidden_from_ddp(module, [name for e in hidden for name in e.names]):
+            ddp = DistributedDataParallel(module, **kwargs)
+        state.load()
+        undo.pop_all()
+    return ddp
+
+
+def _synced_tensors(module: nn.Module, kwargs: dict[str, Any]) -> list[Entry]:
+    """Return the tensors that DDP would broadcast or train."""
+    ignored = torch_api.ignored_by_ddp(module)
+    at_start = kwargs.get("init_sync", True)
+    if (in_forward := kwargs.get("forward_sync_buffers")) is None:
+        buffers = kwargs.get("broadcast_buffers") in (None, True)
+    else:
+        buffers = in_forward or at_start
+    return [
+        entry
+        for entry in registered(module)
+        if ignored.isdisjoint(entry.names)
+        and (buffers if entry.kind == "buffer" else at_start or entry.tensor.requires_grad)
+    ]
+
+
+def _left_to_each_rank(module: nn.Module) -> Callable[[str], bool]:
+    """Names that DDP is told to ignore, and those in a submodule of which it ignores all."""
+    ignored, prefixes = torch_api.ignored_by_ddp(module), []
+    for path, submodule in module.named_modules() if ignored else ():
+        names = {qualified(path, name) for e in registered(submodule) for name in e.names}
+        if names and names <= ignored:
+            prefixes.append(qualified(path, ""))
+    return lambda name: name in ignored or f"{name}.".startswith(tuple(prefixes))
+
+
+def _must_hide(entry: Entry) -> bool:
+    """Whether DDP cannot send this tensor. Raises unless that can be done in its place."""
+    tensor = entry.tensor
+    if torch_api.is_dtensor(tensor):
+        return False
+    trains = entry.kind == "parameter" and tensor.requires_grad
+    # NCCL has the 8-bit floats, and gloo has not.
+    sendable = tensor.dtype in _SENDABLE or (tensor.is_floating_point() and not tensor.is_cpu)
+    if not trains and (is_unusual(tensor) or not sendable):
+        return True
+    if tensor.layout is not torch.strided or not sendable:
+        raise _unsendable(entry, f"{tensor.layout}, {tensor.dtype}")
+    if is_expanded(tensor) and not trains:
+        raise _unsendable(entry, "it is expanded, so its elements share memory")
+    if type(tensor) not in (Tensor, nn.Parameter):
+        try:
+            torch_modules.flatten_as_ddp(tensor)
+        except Exception as error:
+            raise _unsendable(entry, f"a {type(tensor).__name__}: {error}") from error
+    return False
+
+
+def _unsendable(entry: Entry, why: str) -> PlacementError:
+    return PlacementError(
+        f"DDP cannot send {entry.name!r} ({why}). Make it a plain, contiguous tensor of a common "
+        "dtype or, if it does not train, hold it as a plain attribute."
+    )
+
+
 def _check_module(module: object, kwargs: dict[str, Any]) -> dict[str, str]:
     """Refuse what DDP would, and describe what must agree: it pairs tensors by position alone."""
     if not isinstance(module, nn.Module):
@@ -68,6 +153,17 @@ def _check_module(module: object, kwargs: dict[str, Any]) -> dict[str, str]:
         raise TypeError("pass the process group as group=.")
     inspect.signature(DistributedDataParallel).bind(module, **kwargs)
     ignored, entries = torch_api.ignored_by_ddp(module), registered(module)
+    shared = [entry for entry in entries if ignored.isdisjoint(entry.names)]
+    refuse_unplaceable(shared, allow_dtensors=True)
+    sends_all = "device_mesh" not in kwargs and kwargs.get("init_sync", True)
+    for entry in shared:
+        if sends_all and torch_api.is_dtensor(entry.tensor):
+            raise PlacementError(
+                f"{entry.name!r} is a DTensor. After tensor parallelism, pass the data-parallel "
+                'ranks as in device_mesh=mesh["dp"]. A module that FSDP has sharded needs no DDP.'
+            )
+        if entry.tensor.is_nested:
+            raise _unsendable(entry, "it is nested")
     for entry in entries:
         if entry.tensor.is_meta:
             raise PlacementError(f"{entry.name!r} is on meta. Call place_module first.")
@@ -79,7 +175,7 @@ def _check_module(module: object, kwargs: dict[str, Any]) -> dict[str, str]:
     return {
         entry.name: f"{entry.tensor.dtype} {list(entry.tensor.shape)} at position {position}, "
         f"requires_grad={entry.tensor.requires_grad}"
-        for position, entry in enumerate(e for e in entries if ignored.isdisjoint(e.names))
+        for position, entry in enumerate(shared)
     }
 
 
@@ -126,6 +222,7 @@ class _GradientRouter:
         """Does nothing if the model has a hook already, this one or the user's."""
         if (ddp := self._ddp()) is not None and not torch_api.ddp_has_hook(ddp):
             ddp.register_comm_hook(self, _route)
+            torch_modules.unlist_comm_hook(ddp)
             ddp.register_comm_hook = self  # type: ignore[method-assign]
 
     def __call__(self, state: Any, hook: _Hook) -> None:
@@ -136,8 +233,9 @@ class _GradientRouter:
         self._user = hook, state
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of a DDP module has no hook, so it gets torch's own method back.
-        return functools.partial, (_register_with_torch, self._ddp())
+        # A copy of a DDP module has no hook, so it gets torch's own method back, and loads with
+        # torch alone.
+        return functools.partial, (DistributedDataParallel.register_comm_hook, self._ddp())
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         ddp, buffer = self._ddp(), bucket.buffer()
@@ -180,8 +278,8 @@ def _check_model(comm: Communicator, origin: Origin) -> None:
     comm.exchange(_BACKWARD, origin)
 
 
-def _register_with_torch(ddp: DistributedDataParallel, state: Any, hook: _Hook) -> None:
-    DistributedDataParallel.register_comm_hook(ddp, state, hook)
+# Pickles that earlier releases made name this, and `_route`.
+_register_with_torch = DistributedDataParallel.register_comm_hook
 
 
 def _route(router: _GradientRouter, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -7,6 +7,7 @@ from which each rank keeps its part, so a rank that started on meta never holds 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -15,10 +16,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from runtime_manager.comm import Group
 from runtime_manager.comm.buckets import runs
-from runtime_manager.compat.torch_api import convert_tensors, is_dtensor
+from runtime_manager.compat.torch_api import convert_tensors, is_dtensor, is_scripted
+from runtime_manager.compat.torch_modules import local_tensor
 from runtime_manager.errors import PlacementError
-from runtime_manager.modules.agreement import ModuleCall, collective
+from runtime_manager.modules import tensor_parallel
+from runtime_manager.modules.agreement import ModuleCall
+from runtime_manager.modules.initialise import Init
 from runtime_manager.modules.inventory import (
     Entry,
     describe,
@@ -28,67 +33,117 @@ from runtime_manager.modules.inventory import (
 )
 from runtime_manager.modules.memory import lend, relocate
 from runtime_manager.modules.source import Source
+from runtime_manager.modules.state import StateCopy
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor import DTensor
 
 _Module = TypeVar("_Module", bound=nn.Module)
+Blocks = type[nn.Module] | str | Iterable[type[nn.Module] | str]
+_Classes = tuple[type[nn.Module] | str, ...]
 
 _BUCKET_BYTES = 8 * 2**20
 _ALIGNMENT = 16  # The widest element, complex128.
 
 
-@collective
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """The arguments of a call, once all ranks of the mesh have checked and compared them."""
+
+    source: Source
+    entries: list[Entry]
+    classes: _Classes
+    kwargs: dict[str, Any]
+
+    def is_sharded(self, entry: Entry) -> bool:
+        ignored = self.kwargs.get("ignored_params") or ()
+        return entry.kind == "parameter" and entry.tensor not in ignored
+
+
 def wrap_fsdp(
-    call: ModuleCall,
+    group_of: Callable[[DeviceMesh], Group],
     module: _Module,
     *,
     mesh: DeviceMesh,
-    blocks: type[nn.Module] | Iterable[type[nn.Module]],
+    blocks: Blocks,
     src: int,
-    init: Callable[[_Module], object] | None,
+    init: Init | None,
     options: dict[str, Any],
 ) -> _Module:
     """Apply `fully_shard` to each submodule of a class in `blocks`, then to `module`."""
-    device = torch.device("cpu") if mesh.device_type == "cpu" else call.comm.device
-    source = Source.agree(call, module, src, init)
+    call = ModuleCall(group_of(mesh), "wrap_fsdp")
+    check = functools.partial(_check, call, module, mesh, blocks, src, init, options)
+    if (split_over := tensor_parallel.mesh_of(module, mesh)) is None:
+        call.run(lambda: _shard(call, module, mesh, init, check()))
+        return module
+
+    # The calls on `mesh` run inside one across it, so that an error reaches the ranks of both.
+    across = ModuleCall(group_of(split_over), "wrap_fsdp")
+
+    def shard_each_part() -> None:
+        plan = call.run(check)
+        replicated = tensor_parallel.replicated_names(across, module)
+        call.run(lambda: _shard(call, module, mesh, init, plan))
+        tensor_parallel.copy_replicated(across, module, replicated)
+
+    across.run(shard_each_part)
+    return module
+
+
+def _check(
+    call: ModuleCall,
+    module: nn.Module,
+    mesh: DeviceMesh,
+    blocks: Blocks,
+    src: int,
+    init: Init | None,
+    options: dict[str, Any],
+) -> _Plan:
+    source = Source.agree(call, module, src, init, allow_dtensors=True)
+    tensor_parallel.refuse_other_meshes(module, mesh)
     classes, kwargs = _check_blocks(blocks, module), _check_options(options)
-    ignored = kwargs.get("ignored_params") or set()
-
-    def is_sharded(entry: Entry) -> bool:
-        return entry.kind == "parameter" and entry.tensor not in ignored
-
     entries = source.tensors(module, init)
-    _refuse_unshardable(module, entries, is_sharded)
+    plan = _Plan(source, entries, classes, kwargs)
+    _refuse_unshardable(module, entries, plan.is_sharded)
     call.require_same("the arguments", call.all_gather(_describe_arguments(mesh, classes, kwargs)))
     call.require_same_tensors(describe(entries), source.rank)
-    call.require_same_tensors(_describe_layout(filter(is_sharded, entries)), source.rank)
+    call.require_same_tensors(_describe_layout(filter(plan.is_sharded, entries)), source.rank)
+    return plan
 
+
+def _shard(
+    call: ModuleCall, module: nn.Module, mesh: DeviceMesh, init: Init | None, plan: _Plan
+) -> None:
+    source, kwargs = plan.source, plan.kwargs
+    device = torch.device("cpu") if mesh.device_type == "cpu" else call.comm.device
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
-        entries = source.fill(module, entries, init, undo)
-        call.all_gather(None)  # torch shards a module only once, so none may begin if init failed.
-        sharded = [entry for entry in entries if is_sharded(entry)]
-        whole = sorted((e for e in entries if not is_sharded(e)), key=lambda entry: entry.name)
+        entries = source.fill(module, plan.entries, init, undo)
+        state = StateCopy(call, module, entries, source.rank)
+        state.receive(undo, requires_grad=True)  # init may have frozen some.
+        call.all_gather(None)  # torch shards a module only once, so none may begin if one failed.
+        sharded = [entry for entry in entries if plan.is_sharded(entry)]
+        whole = sorted((e for e in entries if not plan.is_sharded(e)), key=lambda e: e.name)
         undo.callback(put_back, module, sharded)
         relocate(whole, lambda e: (source.device_for(e, device), e.tensor.dtype), undo)
-        _shard_empty(module, _units(module, classes, sharded), sharded, mesh, device, kwargs)
-        sizes = [_padded(entry.tensor.nbytes) for entry in sharded]
+        _shard_empty(module, _units(module, plan.classes, sharded), sharded, mesh, device, kwargs)
+        weights = [local_tensor(entry.tensor) for entry in sharded]
+        sizes = [_padded(weight.nbytes) for weight in weights]
         capacity = max([min(sum(sizes), _BUCKET_BYTES), *sizes])
         buffer = torch.empty(capacity, dtype=torch.uint8, device=device)
 
-        call.overwrite([entry.tensor for entry in whole], source.rank)
+        call.overwrite([local_tensor(entry.tensor) for entry in whole], source.rank)
         for run in runs(sizes, capacity):
-            values = _carve(buffer, sharded[run])
-            for entry, value in zip(sharded[run], values, strict=True) if source.is_here else ():
-                value.copy_(entry.tensor)
+            values = _carve(buffer, weights[run])
+            for weight, value in zip(weights[run], values, strict=True) if source.is_here else ():
+                value.copy_(weight)
             call.overwrite(values, source.rank)
             for entry, value in zip(sharded[run], values, strict=True):
-                _keep_shard(cast("DTensor", module.get_parameter(entry.name)), value)
+                _keep_shard(cast("DTensor", module.get_parameter(entry.name)), value, entry.tensor)
+        state.load()
         undo.pop_all()
     if kwargs.get("reshard_after_forward") is None:
         module.register_forward_hook(_reshard_without_backward)
-    return module
 
 
 def _reshard_without_backward(root: Any, args: object, output: object) -> None:
@@ -100,20 +155,34 @@ def _reshard_without_backward(root: Any, args: object, output: object) -> None:
         root.reshard()
 
 
-def _check_blocks(blocks: object, module: nn.Module) -> tuple[type[nn.Module], ...]:
+def _check_blocks(blocks: object, module: nn.Module) -> _Classes:
     one = isinstance(blocks, (str, nn.Module)) or not isinstance(blocks, Iterable)
     classes: tuple[Any, ...] = (blocks,) if one else tuple(cast(Iterable[Any], blocks))
     for block in classes:
-        if not (isinstance(block, type) and issubclass(block, nn.Module)):
-            given = repr(block) if isinstance(block, (str, type)) else f"a {type(block).__name__}"
-            raise TypeError(f"blocks must hold module classes, as in blocks=[Block], not {given}.")
-    if classes and not any(isinstance(submodule, classes) for submodule in module.modules()):
+        if not (
+            issubclass(block, nn.Module) if isinstance(block, type) else isinstance(block, str)
+        ):
+            given = repr(block) if isinstance(block, type) else f"a {type(block).__name__}"
+            raise TypeError(
+                f"blocks must hold module classes or their names, as in [Block], not {given}."
+            )
+    if classes and not any(_matches(submodule, classes) for submodule in module.modules()):
         present = sorted({type(submodule).__name__ for submodule in module.modules()})
         raise ValueError(
-            f"The module has no {' or '.join(block.__name__ for block in classes)} for blocks to "
-            f"match. Its classes are {', '.join(present)}."
+            f"The module has no {' or '.join(map(_name, classes))} for blocks to match. "
+            f"Its classes are {', '.join(present)}."
         )
     return classes
+
+
+def _matches(module: nn.Module, classes: _Classes) -> bool:
+    """Like `isinstance`, for the names of classes too."""
+    names = {base.__name__ for base in type(module).__mro__}
+    return any(c in names if isinstance(c, str) else isinstance(module, c) for c in classes)
+
+
+def _name(block: type[nn.Module] | str) -> str:
+    return block if isinstance(block, str) else block.__name__
 
 
 def _check_options(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -147,16 +216,19 @@ def _refuse_unshardable(
                 "keep. Tie them as one parameter, as in head.weight = embedding.weight."
             )
     for entry in filter(is_sharded, entries):
+        if is_scripted(module.get_submodule(entry.name.rpartition(".")[0])):
+            raise PlacementError(
+                f"{entry.name!r} is in a TorchScript module, which FSDP cannot shard. "
+                "Leave the module unscripted, or pass its parameters in ignored_params=."
+            )
         if entry.tensor.ndim == 0:
             raise PlacementError(
                 f"{entry.name!r} is a scalar, which FSDP cannot shard. Give it the shape [1]."
             )
 
 
-def _describe_arguments(
-    mesh: DeviceMesh, classes: tuple[type[nn.Module], ...], kwargs: dict[str, Any]
-) -> str:
-    parts = [f"mesh={tuple(mesh.shape)}", f"blocks={sorted(block.__name__ for block in classes)}"]
+def _describe_arguments(mesh: DeviceMesh, blocks: _Classes, kwargs: dict[str, Any]) -> str:
+    parts = [f"mesh={tuple(mesh.shape)}", f"blocks={sorted(map(_name, blocks))}"]
     for name, value in sorted(kwargs.items()):
         comparable = value is None or isinstance(value, int) or dataclasses.is_dataclass(value)
         parts.append(f"{name}={value!r}" if comparable else f"{name}=...")
@@ -171,16 +243,14 @@ def _describe_layout(sharded: Iterable[Entry]) -> dict[str, str]:
     }
 
 
-def _units(
-    module: nn.Module, classes: tuple[type[nn.Module], ...], sharded: list[Entry]
-) -> list[nn.Module]:
+def _units(module: nn.Module, classes: _Classes, sharded: list[Entry]) -> list[nn.Module]:
     """Return the modules to shard, inner ones first.
 
     A block with a parameter tied outside it is left to the unit around it, which keeps the tie.
     """
     prefixes: dict[nn.Module, list[str]] = {}
     for path, submodule in module.named_modules(remove_duplicate=False):
-        if submodule is not module and isinstance(submodule, classes):
+        if submodule is not module and _matches(submodule, classes):
             prefixes.setdefault(submodule, []).append(f"{path}.")
     ties = [entry.names for entry in sharded if len(entry.names) > 1]
 
@@ -206,8 +276,7 @@ def _shard_empty(
 
     with ExitStack() as on_meta:
         for entry in sharded:
-            tensor = entry.tensor
-            lend(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), on_meta)
+            lend(entry.tensor, _on_meta(entry.tensor), on_meta)
         # FSDP takes the current device, which is GPU 0 in a new thread and before `start`.
         with torch.accelerator.device_index(device.index):
             for unit in units:
@@ -220,26 +289,34 @@ def _shard_empty(
     )
 
 
+def _on_meta(tensor: Tensor) -> Tensor:
+    if is_dtensor(tensor):
+        return torch.empty_like(tensor, device="meta", memory_format=torch.contiguous_format)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
 def _padded(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def _carve(buffer: Tensor, bucket: list[Entry]) -> list[Tensor]:
+def _carve(buffer: Tensor, bucket: list[Tensor]) -> list[Tensor]:
     """Return views of `buffer` with the dtypes and shapes of the bucket's tensors."""
     views, start = [], 0
-    for entry in bucket:
-        tensor = entry.tensor
+    for tensor in bucket:
         views.append(buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape))
         start += _padded(tensor.nbytes)
     return views
 
 
-def _keep_shard(parameter: DTensor, value: Tensor) -> None:
-    """Copy this rank's part of `value`, split as `torch.chunk` does, into `parameter`."""
+def _keep_shard(parameter: DTensor, value: Tensor, old: Tensor) -> None:
+    """Copy this rank's part of `value`, split as `torch.chunk` does, into `parameter`.
+
+    If `old` was a DTensor, `value` is a part already, and the last placements are those it had.
+    """
     mesh = parameter.device_mesh
-    for mesh_dim, placement in enumerate(parameter.placements):
-        if placement.is_shard():
-            dim = cast("Shard", placement).dim
+    own_dims = mesh.ndim - (cast("DTensor", old).device_mesh.ndim if is_dtensor(old) else 0)
+    for mesh_dim, placement in enumerate(parameter.placements[:own_dims]):
+        if (dim := getattr(placement, "dim", None)) is not None:
             length = value.shape[dim]
             step = -(-length // mesh.size(mesh_dim))
             start = min(mesh.get_local_rank(mesh_dim) * step, length)

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from runtime_manager.comm.tensors import CPU, byte_view
+from runtime_manager.compat.torch_api import is_dtensor
+from runtime_manager.compat.torch_modules import local_tensor
 from runtime_manager.errors import CollectiveTimeoutError, MismatchError, PeerError, PlacementError
 from runtime_manager.modules.agreement import list_names
 from runtime_manager.modules.inventory import Entry, describe, put_back, registered, survey
@@ -35,7 +37,7 @@ def initialise(
     entries = survey(module, attributes)
     before = describe(entries)
     empty = [entry for entry in entries if entry.tensor.is_meta]
-    relocate(empty, lambda entry: (CPU, entry.tensor.dtype), undo)
+    relocate(empty, lambda entry: (_device_for(entry.tensor), entry.tensor.dtype), undo)
     for entry in empty:
         _mark(entry.tensor)
 
@@ -68,6 +70,11 @@ def initialise(
     return entries
 
 
+def _device_for(tensor: Any) -> torch.device:
+    """Only on its mesh's device does each part of a DTensor get random numbers of its own."""
+    return torch.device(tensor.device_mesh.device_type) if is_dtensor(tensor) else CPU
+
+
 def _changed(name: str, before: str, after: str) -> PlacementError:
     return PlacementError(
         f"init changed {name!r} from [{before}] to [{after}], which the other ranks cannot "
@@ -91,6 +98,8 @@ def _adopt_replacements(module: nn.Module, entries: list[Entry]) -> None:
             if tensor.is_meta or tensor.shape != entry.tensor.shape:
                 given = f"shape {list(tensor.shape)} on {tensor.device}"
                 raise _changed(entry.name, f"shape {list(entry.tensor.shape)}", given)
+            if tensor.is_complex() and not entry.tensor.is_complex():
+                raise _changed(entry.name, "real", "complex")
         # `load_state_dict(assign=True)` gives each name of a tie its own, equal, tensor.
         written = new if len(new) == len(found) or _is_unfilled(entry) else found
         if not all(_same_values(written[0], tensor) for tensor in written[1:]):
@@ -104,7 +113,7 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    return byte_view(tensor.detach().resolve_conj().resolve_neg().contiguous())
+    return byte_view(local_tensor(tensor).detach().resolve_conj().resolve_neg().contiguous())
 
 
 def _marker(dtype: torch.dtype) -> int:
@@ -113,12 +122,13 @@ def _marker(dtype: torch.dtype) -> int:
 
 
 def _mark(tensor: Tensor) -> None:
+    tensor = local_tensor(tensor)
     whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
     whole.fill_(_marker(tensor.dtype))
 
 
 def _is_unfilled(entry: Entry) -> bool:
-    tensor, dtype = entry.tensor.detach(), entry.tensor.dtype
+    tensor, dtype = local_tensor(entry.tensor).detach(), entry.tensor.dtype
     if tensor.numel() == 0:
         return False
     inexact = dtype.is_floating_point or dtype.is_complex

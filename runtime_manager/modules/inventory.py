@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from runtime_manager.comm.tensors import dtype_name
 from runtime_manager.compat.torch_api import is_dtensor
+from runtime_manager.compat.torch_modules import local_tensor
 from runtime_manager.errors import PlacementError
 
 # An "attribute" is a tensor that a module holds without registering it. A "derived" one is
@@ -20,6 +21,7 @@ from runtime_manager.errors import PlacementError
 Kind = Literal["parameter", "buffer", "attribute", "derived", "tensor"]
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_PLAIN = (Tensor, nn.Parameter)
 
 
 @dataclass(eq=False)
@@ -38,12 +40,25 @@ class Entry:
     def is_registered(self) -> bool:
         return self.kind in ("parameter", "buffer")
 
-    def dtype_after(self, dtype: torch.dtype | None) -> torch.dtype:
-        """Return the dtype that `Module.to(dtype)` would leave this tensor with."""
-        own = self.tensor.dtype
-        if dtype is not None and self.is_registered and (own.is_floating_point or own.is_complex):
-            return dtype
-        return own
+
+@dataclass(frozen=True)
+class Cast:
+    """`Module.to(dtype)`, but that it drops no imaginary part, and may leave the buffers alone."""
+
+    dtype: torch.dtype | None = None
+    buffers: bool = True
+
+    def dtype_for(self, tensor: Tensor, kind: Kind) -> torch.dtype:
+        own = tensor.dtype
+        if self.dtype is None or not (kind == "parameter" or (kind == "buffer" and self.buffers)):
+            return own
+        casts = own.is_floating_point or (own.is_complex and self.dtype.is_complex)
+        return self.dtype if casts else own
+
+
+def qualified(path: str, name: str) -> str:
+    """Return the full name of an attribute of the submodule at `path`."""
+    return f"{path}.{name}" if path else name
 
 
 def distinct(named: Iterable[tuple[str, Tensor, Kind]]) -> list[Entry]:
@@ -71,7 +86,7 @@ def plain_attributes(module: nn.Module) -> Iterator[tuple[str, Tensor, Kind]]:
             if name in _MODULE_INTERNALS or (isinstance(owner, nn.RNNBase) and name[0] == "_"):
                 continue
             derived = f"{name}_orig" in parameters or {f"{name}_g", f"{name}_v"} <= parameters
-            for found, tensor in _tensors_in(value, f"{path}.{name}" if path else name, set()):
+            for found, tensor in _tensors_in(value, qualified(path, name), set()):
                 yield found, tensor, "derived" if derived else "attribute"
 
 
@@ -95,10 +110,10 @@ def survey(module: nn.Module, attributes: Collection[str] | None = None) -> list
     ]
 
 
-def refuse_unplaceable(entries: Iterable[Entry]) -> None:
+def refuse_unplaceable(entries: Iterable[Entry], allow_dtensors: bool = False) -> None:
     """Refuse what has no one whole value to move: DTensors and lazy tensors."""
     for entry in entries:
-        if is_dtensor(entry.tensor):
+        if is_dtensor(entry.tensor) and not (allow_dtensors and entry.is_registered):
             raise PlacementError(
                 f"{entry.name!r} is a DTensor, so it is already spread over ranks. "
                 "Make this call before applying FSDP or tensor parallelism."
@@ -110,11 +125,11 @@ def refuse_unplaceable(entries: Iterable[Entry]) -> None:
             )
 
 
-def refuse_unfillable(entries: Collection[Entry]) -> None:
+def refuse_unfillable(entries: Collection[Entry], allow_dtensors: bool = False) -> None:
     """Refuse what cannot be filled with another rank's bytes."""
-    refuse_unplaceable(entries)
+    refuse_unplaceable(entries, allow_dtensors)
     for entry in entries:
-        tensor = entry.tensor
+        tensor = local_tensor(entry.tensor) if allow_dtensors else entry.tensor
         wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
         if wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise PlacementError(
@@ -143,11 +158,12 @@ def overlapping(entries: Iterable[Entry]) -> list[list[Entry]]:
     groups: list[list[Entry]] = []
     by_storage: dict[tuple[torch.UntypedStorage, torch.dtype], list[Entry]] = {}
     for entry in entries:
-        if entry.kind == "derived" or entry.tensor.numel() == 0:
+        tensor = entry.tensor
+        dtensor = type(tensor) not in _PLAIN and is_dtensor(tensor)
+        if entry.kind == "derived" or dtensor or tensor.numel() == 0:
             groups.append([entry])
         else:
-            key = entry.tensor.untyped_storage(), entry.tensor.dtype
-            by_storage.setdefault(key, []).append(entry)
+            by_storage.setdefault((tensor.untyped_storage(), tensor.dtype), []).append(entry)
     for sharing in by_storage.values():
         if len(sharing) == 1:
             groups.append(sharing)
@@ -163,13 +179,16 @@ def overlapping(entries: Iterable[Entry]) -> list[list[Entry]]:
     return groups
 
 
-def describe(entries: Iterable[Entry], dtype: torch.dtype | None = None) -> dict[str, str]:
-    """Map each name to all that must agree between ranks once the module is cast to `dtype`."""
+def describe(entries: Iterable[Entry], cast: Cast | None = None) -> dict[str, str]:
+    """Map each name to all that must agree between ranks once the module is cast."""
     described = {}
     for group in overlapping(entries):
         for entry in group:
             tensor = entry.tensor
-            text = _render(entry.kind, entry.dtype_after(dtype), tensor.shape)
+            dtype = cast.dtype_for(tensor, entry.kind) if cast else tensor.dtype
+            text = _render(entry.kind, dtype, tensor.shape)
+            if type(tensor) not in _PLAIN and is_dtensor(tensor):
+                text += f", split as {tensor.placements}"  # type: ignore[attr-defined]
             if len(entry.names) > 1:
                 text += f", tied as {' = '.join(sorted(entry.names))}"
             if len(group) > 1:

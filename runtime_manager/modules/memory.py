@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from runtime_manager.comm.tensors import is_expanded
-from runtime_manager.compat.torch_api import swap_contents
+from runtime_manager.compat.torch_api import is_dtensor
+from runtime_manager.compat.torch_modules import local_tensor, swap_data
 from runtime_manager.modules.inventory import Entry, extent, overlapping
 
 Target = tuple[torch.device, torch.dtype]
@@ -37,18 +38,20 @@ def relocate(entries: Iterable[Entry], target: Callable[[Entry], Target], undo: 
 def lend(tensor: Tensor, data: Tensor, undo: ExitStack) -> None:
     """Make `tensor` hold `data` until `undo` is closed. One of the two is on meta."""
     data.requires_grad_(tensor.requires_grad and tensor.is_leaf)
-    swap_contents(tensor, data)
-    undo.callback(swap_contents, tensor, data)
+    swap_data(tensor, data)
+    undo.callback(swap_data, tensor, data)
 
 
 def _place(tensor: Tensor) -> tuple[torch.device, torch.dtype, int]:
-    return tensor.device, tensor.dtype, tensor.data_ptr()
+    return tensor.device, tensor.dtype, local_tensor(tensor).data_ptr()
 
 
 def _new_data(tensors: list[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     def convert(tensor: Tensor) -> Tensor:
         if tensor.is_meta:
             return torch.empty_like(tensor, device=device, dtype=dtype)
+        if is_dtensor(tensor):  # It is where its mesh is.
+            return tensor
         return tensor.to(device, dtype, copy=is_expanded(tensor))
 
     first = tensors[0].detach()

@@ -9,10 +9,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from runtime_manager.cluster import require_device
+from runtime_manager.compat.torch_api import convert_tensors
 from runtime_manager.errors import MismatchError, PlacementError
 from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.modules.initialise import Init
 from runtime_manager.modules.inventory import (
+    Cast,
     Entry,
     describe,
     distinct,
@@ -22,6 +25,8 @@ from runtime_manager.modules.inventory import (
 )
 from runtime_manager.modules.memory import relocate
 from runtime_manager.modules.source import Source
+from runtime_manager.modules.state import StateCopy
+from runtime_manager.modules.unusual import is_unusual
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -32,27 +37,35 @@ def place_module(
     module: _Module,
     *,
     dtype: torch.dtype | None,
+    cast_buffers: bool,
     device: torch.device | str | int | None,
     src: int,
     init: Init | None,
     name: str | None,
 ) -> _Module:
-    """Move and cast `module`; if any rank has a meta tensor, fill all ranks' tensors from `src`."""
-    _check_dtype(dtype)
+    """Move and cast `module`; if any rank has a meta tensor, make all ranks' like `src`'s."""
+    cast = _check_cast(dtype, cast_buffers)
     target = call.comm.device if device is None else _check_device(device, call.comm.device)
     source = Source.agree(call, module, src, init)
 
     # Tensors made in inference mode could never be trained.
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
         if not source.any_meta:
-            _move(module, target, dtype)
+            _move(module, target, cast)
             return module
         entries = source.tensors(module, init)
         call.require_same("name", call.all_gather(f"name={name!r}"))
-        call.require_same_tensors(describe(entries, dtype), source.rank)
+        call.require_same_tensors(describe(entries, cast), source.rank)
         entries = source.fill(module, entries, init, undo)
-        relocate(entries, lambda e: (source.device_for(e, target), e.dtype_after(dtype)), undo)
+        state = StateCopy(call, module, entries, source.rank)
+        state.receive(undo, requires_grad=True)
+        relocate(
+            entries,
+            lambda e: (source.device_for(e, target), cast.dtype_for(e.tensor, e.kind)),
+            undo,
+        )
         call.overwrite(_in_name_order(entries), source.rank)
+        state.load()
         undo.pop_all()
 
     for submodule in module.modules():
@@ -65,9 +78,25 @@ def place_module(
 def broadcast_parameters(
     call: ModuleCall, target: nn.Module | Tensor | Iterable[Tensor], *, src: int, key: object
 ) -> None:
-    """Overwrite a module's parameters and buffers, a tensor, or several, with `src`'s."""
+    """Overwrite a module's state, a tensor, or several, with `src`'s."""
     src = call.comm.require_rank("src", src)
-    entries = _entries_of(target)
+    if not isinstance(target, nn.Module):
+        entries = _entries_of(target)
+        _check_broadcast(call, entries, src)
+        call.overwrite(_in_name_order(entries), src)
+        return
+    entries = registered(target)
+    dense = [entry for entry in entries if not is_unusual(entry.tensor)]
+    _check_broadcast(call, dense, src)
+    with ExitStack() as undo:
+        state = StateCopy(call, target, entries, src)
+        state.receive(undo, mismatch=MismatchError)
+        call.overwrite(_in_name_order(dense), src)
+        state.load()
+        undo.pop_all()
+
+
+def _check_broadcast(call: ModuleCall, entries: list[Entry], src: int) -> None:
     refuse_unfillable(entries)
     for entry in entries:
         if entry.tensor.is_meta:
@@ -76,7 +105,6 @@ def broadcast_parameters(
             )
     call.require_same("src", call.all_gather(f"src={src}"))
     call.require_same_tensors(describe(entries), src, MismatchError)
-    call.overwrite(_in_name_order(entries), src)
 
 
 def _in_name_order(entries: list[Entry]) -> list[Tensor]:
@@ -84,8 +112,6 @@ def _in_name_order(entries: list[Entry]) -> list[Tensor]:
 
 
 def _entries_of(target: object) -> list[Entry]:
-    if isinstance(target, nn.Module):
-        return registered(target)
     if isinstance(target, Tensor):
         named = {"target": target}
     elif isinstance(target, Mapping):
@@ -103,27 +129,34 @@ def _entries_of(target: object) -> list[Entry]:
     return distinct((name, tensor, "tensor") for name, tensor in named.items())
 
 
-def _move(module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
-    tied = [e for e in registered(module) if e.kind == "buffer" and len(e.names) > 1]
-    module.to(device=device, dtype=dtype)
+def _move(module: nn.Module, device: torch.device, cast: Cast) -> None:
+    entries = registered(module)
+    buffers = {id(entry.tensor) for entry in entries if entry.kind == "buffer"}
+    tied = [entry for entry in entries if entry.kind == "buffer" and len(entry.names) > 1]
+
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor.to(cast.dtype_for(tensor, "buffer" if id(tensor) in buffers else "parameter"))
+
+    if cast.dtype is None or (cast.buffers and not any(e.tensor.is_complex() for e in entries)):
+        module.to(device=device, dtype=cast.dtype)  # The module may have its own `to`.
+    else:
+        convert_tensors(module, convert)
+        module.to(device=device)
     if tied:  # `Module.to` gives each name its own copy
         put_back(module, [Entry(e.names, module.get_buffer(e.names[0]), e.kind) for e in tied])
 
 
-def _check_dtype(dtype: object) -> None:
+def _check_cast(dtype: object, cast_buffers: object) -> Cast:
+    if not isinstance(cast_buffers, bool):
+        raise TypeError(f"cast_buffers must be True or False, not {cast_buffers!r}.")
     if dtype is None:
-        return
+        return Cast()
     if not isinstance(dtype, torch.dtype) or not (dtype.is_floating_point or dtype.is_complex):
         raise TypeError(f"dtype must be a floating-point or complex torch.dtype, not {dtype!r}.")
+    return Cast(dtype, cast_buffers)
 
 
 def _check_device(device: torch.device | str | int, own: torch.device) -> torch.device:
     if str(device) == own.type:  # Torch would take the current one, which is a thread's own.
         return own
-    try:
-        usable = torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"device {device!r} cannot be used: {error}") from error
-    if usable.type == "meta":
-        raise ValueError("device must hold real memory, and meta does not.")
-    return usable
+    return require_device(device)

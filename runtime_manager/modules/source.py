@@ -33,16 +33,24 @@ class Source:
     any_meta: bool
     attributes: frozenset[str]
     on_accelerator: frozenset[str]
+    allow_dtensors: bool
 
     @classmethod
-    def agree(cls, call: ModuleCall, module: object, src: object, init: object) -> Source:
+    def agree(
+        cls,
+        call: ModuleCall,
+        module: object,
+        src: object,
+        init: object,
+        allow_dtensors: bool = False,
+    ) -> Source:
         """Check the arguments, and combine what every rank holds."""
         if not isinstance(module, nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, not a {type(module).__name__}.")
         if init is not None and not callable(init):
             raise TypeError(f"init must be a function that fills the module, not {init!r}.")
         entries = survey(module)
-        refuse_unplaceable(entry for entry in entries if entry.is_registered)
+        refuse_unplaceable((entry for entry in entries if entry.is_registered), allow_dtensors)
         plain = [e for e in entries if not e.is_registered and not e.tensor.is_cpu]
         mine = _Report(
             call.comm.require_rank("src", src),
@@ -57,12 +65,13 @@ class Source:
             any(report.on_meta for report in reports),
             frozenset(n for r in reports for n, kind in r.attributes.items() if kind == "meta"),
             frozenset(n for n, kind in reports[mine.src].attributes.items() if kind != "meta"),
+            allow_dtensors,
         )
 
     def tensors(self, module: nn.Module, init: Init | None) -> list[Entry]:
         """Return all that is to be filled, or raise if it cannot be. Changes nothing."""
         entries = survey(module, self.attributes)
-        refuse_unfillable(entries)
+        refuse_unfillable(entries, self.allow_dtensors)
         for submodule in module.modules():
             scripted = is_scripted(submodule)
             if scripted and any(entry.tensor.is_meta for entry in survey(submodule)):

@@ -226,6 +226,21 @@ def broadcast_parameters(m, step):
     return lambda: m.broadcast_parameters(module) or module.weight, answer
 
 
+class _Counted(nn.Linear):
+    def get_extra_state(self):
+        return self.count
+
+    def set_extra_state(self, count):
+        self.count = count
+
+
+@scenario
+def wrap_ddp_with_extra_state(m, step):
+    module = _Counted(2, 2, device=m.device).train(m.is_main)
+    module.count = step + m.rank
+    return lambda: [m.wrap_ddp(module).module.count, module.training], [step, True]
+
+
 @scenario
 def wrap_ddp(m, step):
     module, answer = _linear(m, step, m.device)

@@ -1,5 +1,7 @@
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from runtime_manager import MismatchError, PlacementError
+from runtime_manager import DistributedRuntime, MismatchError, PlacementError
 from tests.devices import CPU, GPU, SIM, on_every_device, runs_on
 
 cpu = {"device": "cpu"}
@@ -82,6 +84,41 @@ def test_a_copy_is_a_plain_ddp(manager):
         twin.register_comm_hook(calls, noting_hook)
         train(twin, [batch(manager.rank)])
         assert calls == [1]
+
+
+LOAD_WITH_TORCH_ALONE = """
+import sys, torch, torch.distributed as dist
+sys.modules["runtime_manager"] = None
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+for path in sys.argv[1:]:
+    ddp = torch.load(path, weights_only=False)
+    ddp(torch.ones(4).double()).sum().backward()
+    print(ddp.module[2].bias.grad.tolist())
+"""
+
+
+def save_models(manager, paths):
+    first = manager.wrap_ddp(model())
+    second = manager.wrap_ddp(model(), find_unused_parameters=True)
+    first.register_comm_hook([], noting_hook)
+    train(first, [batch(manager.rank)])
+    first.zero_grad()
+    if manager.is_main:
+        for ddp, path in zip((first, second, copy.deepcopy(first)), paths, strict=True):
+            torch.save(ddp, path)
+
+
+def test_a_saved_model_loads_with_torch_alone(ranks, tmp_path, quick_start, monkeypatch):
+    def run(paths):
+        with DistributedRuntime(cpu) as manager:
+            save_models(manager, paths)
+
+    paths = [tmp_path / name for name in ("first.pt", "second.pt", "copy.pt")]
+    for outcome in ranks.run(run, paths, nproc=2, timeout=60):
+        assert outcome.returned, outcome.traceback
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    command = [sys.executable, "-c", LOAD_WITH_TORCH_ALONE, *paths]
+    assert subprocess.check_output(command, text=True, timeout=120).count("[1.0, 1.0]") == 3
 
 
 @on_every_device

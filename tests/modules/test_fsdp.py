@@ -135,6 +135,19 @@ def test_options_reach_torch(manager):
     torch.testing.assert_close(model(torch.ones(2, 4)), expected(torch.ones(2, 4)))
 
 
+@two_ranks
+def test_blocks_may_be_names_of_classes_or_of_their_bases(manager):
+    from torch.distributed.fsdp import FSDPModule
+
+    class Special(Block):
+        pass
+
+    for blocks in ("Block", {"Block", "Absent"}, ["Special", Block]):
+        model = nn.Sequential(Block(), Special(), nn.Linear(5, 5))
+        manager.wrap_fsdp(model, blocks=blocks)
+        assert [isinstance(layer, FSDPModule) for layer in model] == [True, True, False]
+
+
 def reorder(model):
     model.blocks[0].up = vars(model.blocks[0])["_modules"].pop("up")
 
@@ -163,7 +176,9 @@ def test_one_ranks_fault_reaches_all_before_any_change(manager, cause):
 def test_bad_arguments_leave_the_model_usable(manager):
     model = build(meta=not manager.is_main)
     with pytest.raises(TypeError, match="module classes"):
-        manager.wrap_fsdp(model, blocks="Block")
+        manager.wrap_fsdp(model, blocks=Block())
+    with pytest.raises(ValueError, match=r"no Blok .* Block"):
+        manager.wrap_fsdp(model, blocks="Blok")
     with pytest.raises(ValueError, match="no Conv2d"):
         manager.wrap_fsdp(model, blocks=[nn.Conv2d])
     with pytest.raises(MismatchError, match="Block"):

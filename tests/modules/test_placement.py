@@ -1,10 +1,12 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
 from runtime_manager.errors import MismatchError, PlacementError
 from tests.devices import GPU, on_every_device, runs_on
-from tests.modules.models import assert_same, build, tensors
+from tests.modules.models import Model, assert_same, build, tensors
 
 any_size = pytest.mark.distributed(world_size=[1, 2, 3])
 two_ranks = pytest.mark.distributed(world_size=2)
@@ -197,6 +199,34 @@ def test_dtype_settles_a_difference_of_dtype(manager):
     assert_same(manager.place_module(model, dtype=torch.float32), build())
 
 
+@on_every_device
+@two_ranks
+def test_a_cast_keeps_imaginary_parts_and_may_leave_buffers(manager):
+    def make():
+        model = Model()
+        model.register_buffer("turns", torch.rand(3, dtype=torch.complex64))
+        model.phase = nn.Parameter(torch.rand(3, dtype=torch.complex128))
+        return model
+
+    for meta, cast_buffers in itertools.product((False, not manager.is_main), (True, False)):
+        model, expected = build(make, meta=meta), tensors(build(make))
+        manager.place_module(model, dtype=torch.bfloat16, cast_buffers=cast_buffers)
+        kept = {"turns", "phase", "order", *(() if cast_buffers else ("scale", "head.scale"))}
+        for name, tensor in tensors(model).items():
+            wanted = expected[name] if name in kept else expected[name].bfloat16()
+            torch.testing.assert_close(tensor.cpu(), wanted, rtol=0, atol=0)
+            assert tensor.device == manager.device
+        assert model.head.scale is model.scale and model.head.weight is model.embedding.weight
+
+    with pytest.raises(PlacementError, match=r"'head\.scale' differs"):
+        model = build(meta=not manager.is_main)
+        manager.place_module(model, dtype=torch.bfloat16, cast_buffers=manager.is_main)
+    with pytest.raises(PlacementError, match=r"'scale' from \[real\] to \[complex\]"):
+        model = nn.Module()
+        model.register_buffer("scale", torch.empty(2, device="meta"))
+        manager.place_module(model, init=lambda m: setattr(m, "scale", torch.tensor([1j, 2j])))
+
+
 @any_size
 def test_a_source_on_meta_needs_init(manager):
     model = build(meta=manager.is_main)
@@ -234,6 +264,7 @@ def test_one_ranks_refusal_reaches_all(manager, cause):
         {"src": "0"},
         {"dtype": torch.int8},
         {"dtype": "float16"},
+        {"cast_buffers": "no"},
         {"device": "meta"},
         {"device": "gpu"},
         {"init": 3},

@@ -35,7 +35,7 @@ def load(folder, *, meta=False):
 def distribute(manager, method, model):
     if method == "place_module":
         return manager.place_module(model)
-    return manager.wrap_fsdp(model, blocks=[type(model.transformer.h[0])])
+    return manager.wrap_fsdp(model, blocks=["GPT2Block"])
 
 
 def sgd(model):
@@ -106,6 +106,22 @@ def test_logits_and_training_match_one_process(manager, method, folder, batches,
     assert losses == pytest.approx(alone["losses"], abs=1e-4)
     assert is_tied(model)
     torch.testing.assert_close(logits(model, batches), alone["after"], **CLOSE)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("method", ["place_module", "wrap_fsdp"])
+def test_dropout_runs_on_no_rank_if_the_source_is_in_eval_mode(manager, method, folder, batches):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    expected = logits(model, batches)
+    if not manager.is_main:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    assert model.training != manager.is_main
+    torch.testing.assert_close(
+        logits(distribute(manager, method, model), batches), expected, **CLOSE
+    )
 
 
 def memory(field):

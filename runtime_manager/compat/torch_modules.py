@@ -1,0 +1,126 @@
+"""What is private to torch in modules, TorchScript, tensor subclasses and DDP. Each has a test."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runtime_manager.compat.torch_api import ignored_by_ddp, is_dtensor, is_scripted, swap_contents
+
+EXTRA_STATE_KEY = nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+
+_IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+
+
+# State dicts
+
+
+def overrides(module: nn.Module, method: str) -> bool:
+    """Whether the class has its own version of a method of `nn.Module`."""
+    return getattr(type(module), method) is not getattr(nn.Module, method)
+
+
+def saves_own_keys(module: nn.Module) -> bool:
+    """Whether the module writes its part of a state dict itself, as quantized layers do."""
+    return overrides(module, "_save_to_state_dict")
+
+
+def changes_state_dict(module: nn.Module) -> bool:
+    """Whether the module may put more than its parameters and buffers into a state dict."""
+    if overrides(module, "get_extra_state") or overrides(module, "state_dict"):
+        return True
+    return saves_own_keys(module) or bool(module._state_dict_hooks)
+
+
+def loads_own_keys(module: nn.Module) -> bool:
+    """Whether the module may read any key under its prefix from a state dict."""
+    if overrides(module, "_load_from_state_dict") or overrides(module, "load_state_dict"):
+        return True
+    return bool(module._load_state_dict_pre_hooks)
+
+
+# TorchScript
+
+
+def attributes_of(module: Any) -> dict[str, Any]:
+    """`vars(module)`, for a TorchScript module too, which keeps its attributes in C++."""
+    if is_scripted(module):
+        return dict(torch._C._jit_debug_module_iterators(module._c)["named_attributes"])  # type: ignore[attr-defined]
+    return dict(vars(module))
+
+
+def is_quantized_layer(module: Any) -> bool:
+    """Whether the module is, derives from or was compiled from one of torch's quantized layers."""
+    if is_scripted(module):
+        return ".torch.ao.nn." in module._c.qualified_name
+    return any(kind.__module__.startswith("torch.ao.nn.") for kind in type(module).__mro__)
+
+
+def is_script_object(value: object) -> bool:
+    """Whether this is an instance of a C++ class, such as a quantized layer's packed weight."""
+    return type(value) is getattr(torch, "ScriptObject", None)
+
+
+def graph_constants(module: Any) -> Iterator[Any]:
+    """Yield the tensors, objects and flags that tracing or freezing has built into `forward`."""
+    if module._c._has_method("forward"):
+        graph = module.inlined_graph  # Its nodes are valid only while it is held.
+        for node in graph.findAllNodes("prim::Constant"):
+            if node.output().type().kind() in ("TensorType", "ClassType", "BoolType"):
+                yield node.output().toIValue()
+
+
+# Tensors
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, outside autograd; any other tensor itself."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def swap_data(tensor: Any, other: Any) -> None:
+    """`swap_contents`, for two DTensors of one layout too."""
+    swap_contents(tensor, other)
+    if is_dtensor(tensor):
+        tensor._local_tensor, other._local_tensor = other._local_tensor, tensor._local_tensor
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether this is a subclass with no memory of its own, whose values are in its attributes."""
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return False
+    try:
+        with torch._C.DisableTorchFunctionSubclass():
+            return not tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # "invalid python storage"
+        return True
+
+
+# DDP
+
+
+def flatten_as_ddp(tensor: Tensor) -> None:
+    """Do to a tensor what DDP does before it broadcasts, which a subclass may not support."""
+    torch._utils._flatten_dense_tensors([tensor.detach()] * 2)
+
+
+@contextlib.contextmanager
+def hidden_from_ddp(module: nn.Module, names: Collection[str]) -> Iterator[None]:
+    """Make a DDP that is constructed in the block leave these parameters and buffers alone."""
+    with contextlib.ExitStack() as undo:
+        if names:
+            if hasattr(module, _IGNORED_BY_DDP):
+                undo.callback(setattr, module, _IGNORED_BY_DDP, getattr(module, _IGNORED_BY_DDP))
+            else:
+                undo.callback(delattr, module, _IGNORED_BY_DDP)
+            setattr(module, _IGNORED_BY_DDP, sorted({*ignored_by_ddp(module), *names}))
+        yield
+
+
+def unlist_comm_hook(ddp: Any) -> None:
+    """Keep DDP's latest hook out of its pickles. Its reducer still calls the hook."""
+    ddp._comm_hooks.pop()

@@ -1,0 +1,149 @@
+"""State that is neither a dense tensor's memory nor in a state dict.
+
+That is the contents of sparse and quantized tensors, the attributes of tensor subclasses, and what
+quantized layers and TorchScript modules hold without saving it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import numbers
+import pickle
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runtime_manager.comm.tensors import byte_view, dtype_name
+from runtime_manager.compat import torch_modules
+from runtime_manager.compat.torch_api import is_dtensor, is_scripted, swap_contents
+from runtime_manager.modules.inventory import Entry, qualified
+
+# torch's quantized activations leave these out of their state dicts.
+_QUANTIZATION = frozenset(("scale", "zero_point", "output_scale", "output_zero_point", "weight"))
+_DATA = (Tensor, np.ndarray, numbers.Number, str, torch.dtype, type(None))
+
+
+def is_unusual(tensor: Tensor) -> bool:
+    """Whether the tensor has no dense memory to overwrite, and can be filled here."""
+    if tensor.is_meta or tensor.is_nested or is_dtensor(tensor):
+        return False
+    if torch_modules.is_wrapper(tensor):
+        return any(isinstance(value, Tensor) for value in _subclass_attributes(tensor).values())
+    return _is_sparse_or_quantized(tensor)
+
+
+def holders(module: nn.Module, entries: Iterable[Entry]) -> dict[str, Tensor | nn.Module]:
+    """Return, by name, the tensors among `entries` and the submodules that have such state."""
+    found: dict[str, Tensor | nn.Module] = {}
+    for entry in entries:
+        tensor = entry.tensor
+        subclass = type(tensor) not in (Tensor, nn.Parameter) and not is_dtensor(tensor)
+        if subclass or _is_sparse_or_quantized(tensor):
+            found[entry.name] = tensor
+    for path, submodule in module.named_modules():
+        if _unsaved_attributes(submodule):
+            found[path] = submodule
+    return found
+
+
+def describe(holder: Tensor | nn.Module) -> str:
+    """What must agree between ranks, for `write` to work."""
+    if isinstance(holder, nn.Module):
+        return f"a module that holds {', '.join(sorted(_unsaved_attributes(holder)))}"
+    shape = f"{dtype_name(holder.dtype)}{list(holder.shape)}"
+    return f"{type(holder).__name__} {shape} in {holder.layout}"
+
+
+def read(holder: Tensor | nn.Module) -> Tensor | dict[str, Any]:
+    if isinstance(holder, nn.Module):
+        return _unsaved_attributes(holder)
+    if _is_sparse_or_quantized(holder):
+        return holder.detach().cpu()
+    return {
+        name: value.detach().cpu() if isinstance(value, Tensor) else value
+        for name, value in _subclass_attributes(holder).items()
+    }
+
+
+def write(holder: Tensor | nn.Module, state: Tensor | Mapping[str, Any]) -> None:
+    """Give `holder` what `read` returned for its counterpart on another rank."""
+    if isinstance(state, Tensor):
+        assert isinstance(holder, Tensor)
+        # Not `copy_`: the number of elements that a sparse tensor stores may differ.
+        swap_contents(holder, state.to(holder.device).requires_grad_(holder.requires_grad))
+        return
+    for name, value in state.items():
+        if isinstance(value, Tensor) and isinstance(holder, Tensor):
+            old = getattr(holder, name, None)
+            value = value.to(
+                (old if isinstance(old, Tensor) and not old.is_meta else holder).device
+            )
+        setattr(holder, name, value)
+
+
+def describe_graphs(module: nn.Module, path: str = "") -> Iterator[tuple[str, str]]:
+    """Yield a digest of each TorchScript graph's constants, which can be compared but not set."""
+    if not is_scripted(module):
+        for name, child in module.named_children():
+            yield from describe_graphs(child, qualified(path, name))
+        return
+    digest = hashlib.sha256()
+    for constant in torch_modules.graph_constants(module):
+        for part in _contents(constant):
+            digest.update(part)
+    advice = "trace or freeze it after this call"
+    yield qualified(path, "forward"), f"TorchScript constants {digest.hexdigest()[:8]} ({advice})"
+
+
+def _contents(value: Any) -> Iterator[bytes]:
+    """Not the pickle of a tensor, which holds the address of its memory."""
+    if isinstance(value, Tensor):
+        dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
+        yield byte_view(dense.cpu().resolve_conj().contiguous()).numpy().tobytes()
+    elif torch_modules.is_script_object(value):
+        yield from _contents(value.__getstate__())
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _contents(item)
+    else:
+        yield pickle.dumps(value)
+
+
+def _is_sparse_or_quantized(tensor: Tensor) -> bool:
+    return tensor.is_quantized or (tensor.layout is not torch.strided and not tensor.is_mkldnn)
+
+
+def _subclass_attributes(tensor: Tensor) -> dict[str, Any]:
+    """The attributes, such as a scale, that give a subclass's data its meaning."""
+    attributes = dict(vars(tensor))
+    if flatten := getattr(tensor, "__tensor_flatten__", None):  # They may be in `__slots__`.
+        attributes.update((name, getattr(tensor, name)) for name in flatten()[0])
+    return {n: v for n, v in attributes.items() if _is_data(v)}
+
+
+def _is_data(value: object) -> bool:
+    """Not a function, a module or an optimizer, which belong to this rank."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return all(_is_data(getattr(value, field.name)) for field in dataclasses.fields(value))
+    if isinstance(value, (dict, list, tuple)):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, _DATA)
+
+
+def _unsaved_attributes(module: nn.Module) -> dict[str, Any]:
+    if torch_modules.saves_own_keys(module) and not is_scripted(module):
+        return {}
+    names = _QUANTIZATION if torch_modules.is_quantized_layer(module) else ()
+    found = {
+        name: value
+        for name, value in torch_modules.attributes_of(module).items()
+        if name in names or torch_modules.is_script_object(value)
+    }
+    if found:  # TorchScript lists these among its attributes.
+        for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers("", False)):
+            found.pop(name, None)
+    return found
