@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from runtime_manager.comm.tensors import byte_view, dtype_name
 from runtime_manager.compat import torch_modules
@@ -86,17 +86,27 @@ def write(holder: Tensor | nn.Module, state: Tensor | Mapping[str, Any]) -> None
 
 
 def describe_graphs(module: nn.Module, path: str = "") -> Iterator[tuple[str, str]]:
-    """Yield a digest of each TorchScript graph's constants, which can be compared but not set."""
-    if not is_scripted(module):
-        for name, child in module.named_children():
-            yield from describe_graphs(child, qualified(path, name))
+    """Yield a digest of each traced graph's constants, which can be compared but not set.
+
+    Tracing makes a constant of a training mode, and freezing of the weights too.
+    """
+    if is_scripted(module):  # Its graph holds those of its children.
+        yield qualified(path, "forward"), _describe_constants(torch_modules.graph_constants(module))
         return
+    if isinstance(module, fx.GraphModule):
+        arguments = (a for node in module.graph.nodes for a in (*node.args, *node.kwargs.values()))
+        flags = (argument for argument in arguments if isinstance(argument, bool))
+        yield qualified(path, "forward"), _describe_constants(flags)
+    for name, child in module.named_children():
+        yield from describe_graphs(child, qualified(path, name))
+
+
+def _describe_constants(constants: Iterable[Any]) -> str:
     digest = hashlib.sha256()
-    for constant in torch_modules.graph_constants(module):
+    for constant in constants:
         for part in _contents(constant):
             digest.update(part)
-    advice = "trace or freeze it after this call"
-    yield qualified(path, "forward"), f"TorchScript constants {digest.hexdigest()[:8]} ({advice})"
+    return f"graph constants {digest.hexdigest()[:8]} (trace or freeze it after this call)"
 
 
 def _contents(value: Any) -> Iterator[bytes]:

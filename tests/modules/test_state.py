@@ -116,6 +116,10 @@ class Locked(stateful.Tempered):
         return threading.Lock()
 
 
+def traced_dropout(training):
+    return torch.fx.symbolic_trace(lambda x: nn.functional.dropout(x, training=training))
+
+
 def saves_only():
     layer = stateful.Offset()
     layer.register_state_dict_post_hook(stateful.save_offset)
@@ -128,6 +132,7 @@ def test_what_cannot_be_copied_is_named_before_any_change(manager, method):
     refused = [
         (lambda: with_head(Locked()), r"'0\._extra_state' cannot be copied"),
         (lambda: with_head(stateful.Unsettable()), r"'0\._extra_state'.*set_extra_state"),
+        (lambda: with_head(traced_dropout(manager.is_main)), r"'0\.forward' differs"),
         (saves_only, r"'0\.offset'.*cannot load"),
         (
             lambda: with_head(stateful.Unsettable() if manager.rank else stateful.Offset()),
@@ -148,12 +153,12 @@ def test_what_cannot_be_copied_is_named_before_any_change(manager, method):
             refused += [
                 (lambda: with_head(torch.jit.script(nn.Linear(4, 4))), r"'0\.weight' is in")
             ]
-        for graph in graphs[:2]:
+        for graph in (*graphs[:2], lambda: torch.jit.trace(stateful.dynamic(), INPUT)):
             assert fill(manager, method, with_head(build(graph)))(INPUT).isfinite().all()
     for make, match in refused:
         assert_refused(manager, method, make, match)
 
-    equal = with_head(build(stateful.Unsettable), build(saves_only))
+    equal = with_head(traced_dropout(False), build(stateful.Unsettable), build(saves_only))
     assert fill(manager, method, equal)(INPUT).isfinite().all()
 
 
