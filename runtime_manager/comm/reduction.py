@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime_manager.comm.tensors import CPU
+from runtime_manager.comm.tensors import CPU, require_storage
 
 OPS = ("sum", "mean", "max", "min", "product")
 
@@ -60,6 +60,8 @@ def require_weight(weight: Any, op: str) -> float:
         raise ValueError(f'weight needs op="mean", not {op!r}')
     if isinstance(weight, str | bytes) or not hasattr(weight, "__float__"):
         raise TypeError(f"weight must be a number, not {weight!r}")
+    if isinstance(weight, Tensor):
+        require_storage(weight)
     number = float(weight.detach() if isinstance(weight, Tensor) else weight)
     if not 0 <= number < math.inf:
         raise ValueError(f"weight must be finite and not negative, but is {weight!r}")

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from runtime_manager.comm import autograd
 from runtime_manager.comm.buckets import runs
-from runtime_manager.comm.tensors import describe, from_buffer, is_plain
+from runtime_manager.comm.tensors import describe, from_buffer, is_plain, require_eager
 from runtime_manager.compat import torch_api
 
 _PROTOCOL = 5  # The first that hands out an array's memory.
@@ -66,6 +66,8 @@ class _Pickler(pickle.Pickler):
 
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         kind = type(tensor)
+        if torch_api.may_be_intercepted():
+            require_eager(tensor)
         if torch_api.is_sharded(tensor):
             raise pickle.PicklingError(
                 f"this {kind.__name__} holds only this rank's part, which the others would take "

@@ -117,6 +117,12 @@ def describe(tensor: Tensor) -> TensorSpec:
     return new(TensorSpec, (dtype, shape, device, dense, tensor.requires_grad, False))
 
 
+def require_storage(tensor: Tensor) -> None:
+    """For a tensor that torch will read, and that may therefore be of any kind."""
+    if is_plain(tensor):
+        describe(tensor)
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's values simply lie in its memory."""
     return (

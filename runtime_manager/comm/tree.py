@@ -9,7 +9,6 @@ import copy
 import dataclasses
 import functools
 import numbers
-from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from itertools import islice
 from operator import itemgetter
@@ -109,7 +108,7 @@ def replace_items(mapping: Any, items: Iterable[tuple[Any, Any]]) -> Any:
         result = mapping.copy()
         result.update(items)
         return result
-    if isinstance(mapping, dict | UserDict):
+    if isinstance(mapping, dict) or hasattr(mapping, "__copy__"):
         result = copy.copy(mapping)
     else:  # A shallow copy might share its store with the original.
         result = copy.deepcopy(mapping, {id(value): value for value in mapping.values()})

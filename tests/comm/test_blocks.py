@@ -101,7 +101,7 @@ def test_with_tiny_buckets(manager, backend):
     buckets.ALONE_BYTES = 48
     if backend == "gloo":  # Else all of it would travel with the exchange.
         manager.barrier()
-        manager._comm._host.inline_bytes = 200
+        manager._comm._host.inline_bytes = 47
     for seed in range(25):
         rng = random.Random(seed)
         lengths = [(0, 1, 2, 2, 5, 9)] * rng.randint(1, 3)

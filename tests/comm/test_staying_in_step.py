@@ -125,8 +125,8 @@ def test_the_caches_stay_flat(manager):
 
     tracemalloc.start()
     for call in (new_key, new_shapes, backward):
-        full = held_after(call, range(300, 600))  # No cache has more than 256 entries.
-        assert held_after(call, range(600, 800)) - full < 50_000, call.__name__
+        full = held_after(call, range(300, 1000))  # Until the caches' tables have their final size.
+        assert held_after(call, range(1000, 1200)) - full < 50_000, call.__name__
 
 
 @pytest.mark.distributed(world_size=3, config={"device": "cpu"})

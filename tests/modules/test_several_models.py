@@ -15,8 +15,18 @@ from tests.watchdog.faults import values
 
 
 @on_each_backend(2)
-@pytest.mark.parametrize("unused", [(False, False), (True, True), (True, False)], ids=str)
+@pytest.mark.parametrize("unused", [False, True])
 def test_opposite_orders_are_a_mismatch(manager, backend, unused):
+    backward_in_opposite_orders(manager, [unused] * 2)
+
+
+# One rank makes one more all-reduce, so an accelerator could not finish, and its job would fail.
+@on_each_backend(2, accelerators=False)
+def test_so_are_models_with_different_settings(manager, backend):
+    backward_in_opposite_orders(manager, [True, False])
+
+
+def backward_in_opposite_orders(manager, unused):
     models = [nn.Linear(1, 1, bias=False).to(manager.device) for _ in unused]
     x = torch.ones(1, device=manager.device)
     wrapped = [

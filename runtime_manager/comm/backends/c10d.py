@@ -12,12 +12,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runtime_manager.comm.backends.base import Backend, Buffers, copy, split
+from runtime_manager.comm.buckets import ALONE_BYTES
 from runtime_manager.comm.tensors import byte_view, flat_view
 from runtime_manager.compat import torch_api
 
 FOREVER = timedelta(days=365)  # The watchdog ends waits; a gloo timeout could name no rank.
 
-_INLINE_BYTES = 256 << 10  # For all ranks together.
+# For all ranks together. So what one sends inline is less than a tensor that travels alone, and
+# is divided into buckets in the same way whatever the exchange then tells.
+_INLINE_BYTES = ALONE_BYTES
 _BULK_TAG = 1 << 30  # Above those of the exchanges.
 _INTEGERS = frozenset((torch.int64, torch.int32, torch.int8, torch.uint8))
 _FLOATS = frozenset((torch.float64, torch.float32, torch.float16, torch.bfloat16))

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from runtime_manager.comm.communicator import Communicator
 from runtime_manager.comm.signature import Signature
+from runtime_manager.comm.tensors import require_storage
 from runtime_manager.config import to_duration
 
 _BARRIER = Signature("barrier()")
@@ -27,4 +30,6 @@ def any_equals(
     comm: Communicator, key: object, signature: Signature, flag: object, sought: bool
 ) -> bool:
     """Whether the truth of any rank's flag is `sought`."""
+    if type(flag) is not bool and isinstance(flag, Tensor):
+        require_storage(flag)
     return sought in comm.exchange(signature, key, _TRUE if flag else _FALSE).value
