@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from runtime_manager.cluster.launchers import Environment, detect
 from runtime_manager.errors import ConfigError
+from runtime_manager.launchers import Environment, detect
 from runtime_manager.spawn import launch
 
 T = TypeVar("T")

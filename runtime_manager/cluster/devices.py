@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager.cluster import nccl
-from runtime_manager.cluster.launchers import Environment, slurm
 from runtime_manager.cluster.model import Accelerators, Topology
 from runtime_manager.errors import ConfigError
+from runtime_manager.launchers import Environment, slurm
 
 # These show all the ranks of a host the same devices. Others may show each rank its own.
 _SAME_DEVICES = ("torchrun", "launch", "deepspeed")

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from runtime_manager.cluster.launchers import Environment, Launch, detect, launcher_process, token
 from runtime_manager.cluster.model import Topology
 from runtime_manager.cluster.resolution import is_whole_job
 from runtime_manager.config import RuntimeConfig, parse_variable, split_init_method
 from runtime_manager.errors import ConfigError
+from runtime_manager.launchers import Environment, Launch, detect, launcher_process, token
 
 LOOPBACK = "127.0.0.1"
 _LOOPBACK_NAMES = ("localhost", "localhost.", "localhost.localdomain", "ip6-localhost")

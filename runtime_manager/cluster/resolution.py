@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from runtime_manager.cluster import devices
-from runtime_manager.cluster.launchers import Launch, Number, detect, suggests_several_hosts
 from runtime_manager.cluster.model import INDEX_MARK, Accelerators, GroupSnapshot, Topology
 from runtime_manager.config import (
     RuntimeConfig,
@@ -18,6 +17,7 @@ from runtime_manager.config import (
     split_init_method,
 )
 from runtime_manager.errors import ConfigError
+from runtime_manager.launchers import Launch, Number, detect, suggests_several_hosts
 
 _LOCAL = ("local_rank", "local_world_size", "node_rank", "num_nodes")
 _WITH_SOURCE = ("rank", "local_rank", "world_size", "backend", "device")

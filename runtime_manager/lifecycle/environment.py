@@ -12,11 +12,11 @@ import torch
 
 from runtime_manager import precision
 from runtime_manager.cluster import Accelerators, Topology, has_device_backend, nccl
-from runtime_manager.cluster.launchers import Environment
 from runtime_manager.compat import torch_api
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.environ import variables
 from runtime_manager.errors import StartupError
+from runtime_manager.launchers import Environment
 from runtime_manager.rendezvous import Membership
 from runtime_manager.rendezvous.network import gloo_interface, is_loopback
 

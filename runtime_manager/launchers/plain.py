@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from runtime_manager.cluster.launchers.base import Environment, Launch
+from runtime_manager.launchers.base import Environment, Launch
 
 _LAUNCH = "_RUNTIME_MANAGER_LAUNCH"
 

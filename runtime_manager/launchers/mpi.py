@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from runtime_manager.cluster.launchers import allocation, slurm
-from runtime_manager.cluster.launchers.base import Environment, Launch, token
+from runtime_manager.launchers import allocation, slurm
+from runtime_manager.launchers.base import Environment, Launch, token
 
 _IDENTITY = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 
-from runtime_manager.cluster.launchers.base import Environment, Hosts, Launch, Number
 from runtime_manager.errors import ConfigError
+from runtime_manager.launchers.base import Environment, Hosts, Launch, Number
 
 VARIABLES = frozenset({"SM_HOSTS", "SM_CURRENT_HOST"})
 

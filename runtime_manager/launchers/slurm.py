@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from itertools import islice
 
-from runtime_manager.cluster.launchers.base import Environment, Hosts, Launch, Number, token
-from runtime_manager.cluster.launchers.hostlist import HostList
 from runtime_manager.errors import ConfigError
+from runtime_manager.launchers.base import Environment, Hosts, Launch, Number, token
+from runtime_manager.launchers.hostlist import HostList
 
 VARIABLES = frozenset(
     {

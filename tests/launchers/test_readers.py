@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from runtime_manager.cluster.launchers import detect, is_launcher_variable, launcher_process
 from runtime_manager.errors import ConfigError
+from runtime_manager.launchers import detect, is_launcher_variable, launcher_process
 
 RECORDED = json.loads((Path(__file__).parents[2] / "data" / "envs.json").read_text())
 ENVS = {case["name"]: case["env"] for case in RECORDED}

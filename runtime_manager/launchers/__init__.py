@@ -1,9 +1,9 @@
 """One small reader a launcher: environment in, identity out."""
 
-from runtime_manager.cluster.launchers.base import Environment, Launch, Number, token
-from runtime_manager.cluster.launchers.hostlist import HostList
-from runtime_manager.cluster.launchers.mpi import launcher_process
-from runtime_manager.cluster.launchers.nesting import (
+from runtime_manager.launchers.base import Environment, Launch, Number, token
+from runtime_manager.launchers.hostlist import HostList
+from runtime_manager.launchers.mpi import launcher_process
+from runtime_manager.launchers.nesting import (
     detect,
     is_launcher_variable,
     suggests_several_hosts,

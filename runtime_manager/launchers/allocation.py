@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from runtime_manager.cluster.launchers import slurm
-from runtime_manager.cluster.launchers.base import Environment, Hosts
-from runtime_manager.cluster.launchers.hostlist import HostList
 from runtime_manager.errors import ConfigError
+from runtime_manager.launchers import slurm
+from runtime_manager.launchers.base import Environment, Hosts
+from runtime_manager.launchers.hostlist import HostList
 
 VARIABLES = frozenset({"PBS_JOBID", "PBS_NODEFILE", "LSB_JOBID", "LSB_DJOB_RANKFILE"})
 

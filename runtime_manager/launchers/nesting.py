@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from runtime_manager.cluster.launchers import allocation, host_count, mpi, plain, sagemaker, slurm
-from runtime_manager.cluster.launchers.base import Environment, Launch
 from runtime_manager.errors import ConfigError
+from runtime_manager.launchers import allocation, host_count, mpi, plain, sagemaker, slurm
+from runtime_manager.launchers.base import Environment, Launch
 
 Reader = Callable[[Environment], Launch | None]
 
