@@ -139,8 +139,8 @@ class Rank:
         )
         manager.on_init(lambda _: self.reach("init hook"))
         manager.on_shutdown(self.last_words)
-        locate = Session._locate  # What follows the rendezvous.
-        Session._locate = lambda *args: (self.reach("connecting"), locate(*args))[1]
+        connect = Session._connect  # What follows the rendezvous.
+        Session._connect = lambda *args: (self.reach("connecting"), connect(*args))[1]
         self.reach("before")
         self.reach("start")
         with manager:

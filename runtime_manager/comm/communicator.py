@@ -27,6 +27,7 @@ from runtime_manager.comm.signature import (
     with_key,
 )
 from runtime_manager.comm.tensors import CPU, allocate, new
+from runtime_manager.compat.cpython import owner_of
 from runtime_manager.errors import (
     DistributedRuntimeError,
     MismatchError,
@@ -393,6 +394,11 @@ class Communicator:
         return autograd.link(inputs, results, functools.partial(self.run_several, rule), save=save)
 
     # For the owner
+
+    @property
+    def thread(self) -> int:
+        """The identifier of the thread that is in a call, or 0."""
+        return owner_of(self._lock)
 
     def disable(self, reason: Callable[[], Exception] | None) -> None:
         """Make each call raise `reason()` at once; None undoes that."""

@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -55,3 +56,16 @@ def watch_exit_status() -> Callable[[], int | None]:
 def top_frames() -> dict[int, FrameType]:
     """The innermost Python frame of every thread, by the thread's identifier."""
     return sys._current_frames()
+
+
+def waits_for_a_thread(frame: FrameType) -> bool:
+    """Whether a thread whose innermost frame this is can only be woken by another thread."""
+    module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+    if module == "threading" and name in ("wait", "join", "_wait_for_tstate_lock"):
+        return frame.f_locals.get("timeout") in (None, -1)
+    return module == "concurrent.futures.thread" and name == "_worker"  # A pool's idle worker.
+
+
+def owner_of(lock: threading.RLock) -> int:
+    """The identifier of the thread that holds a reentrant lock, or 0. Only its repr tells."""
+    return int(repr(lock).partition("owner=")[2].split()[0])

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 import re
 import struct
 import sys
@@ -13,7 +11,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -22,8 +20,6 @@ from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d as c10d
 from torch.utils import _python_dispatch
-
-from runtime_manager.environ import variables
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -34,6 +30,7 @@ STORE_PING = struct.pack("=BIB", 0, 0x3C85F7CE, 13) + STORE_PONG
 _LOST_CONNECTION = re.compile(
     r"gloo/transport|pair closure|(closed|reset) by (remote )?peer|communicator was aborted"
 )
+_TIMEOUT = re.compile("Timed out waiting|wait timeout after")  # From gloo, and from the store.
 _UNUSED_TAG = 0x7FFFFFFF
 
 _are_transforms_active = torch._C._are_functorch_transforms_active
@@ -223,6 +220,24 @@ def collectives_issued(group: dist.ProcessGroup) -> dict[str, int]:
     return counts
 
 
+def gloo_count(group: dist.ProcessGroup) -> int:
+    """gloo's sequence number, which point-to-point calls move too. It is 0 without gloo."""
+    gloo: Any = gloo_of(group)
+    return 0 if gloo is None else int(gloo._get_sequence_number_for_group())
+
+
+def groups_numbered() -> int:
+    """How many groups have been given a number as their name, on the ranks outside them too."""
+    return c10d._world.group_count
+
+
+def has_own_timeout(group: dist.ProcessGroup) -> bool:
+    """Whether the group was given a timeout other than torch's default."""
+    defaults = None, c10d.default_pg_timeout, c10d.default_pg_nccl_timeout
+    options = (getattr(group._get_backend(kind), "options", None) for kind in group._device_types)
+    return any(getattr(each, "_timeout", None) not in defaults for each in options)
+
+
 def collective_counter(group: dist.ProcessGroup, device: torch.device) -> Callable[[], int]:
     """Counts the collectives issued for `device`, and is always 0 if its backend does not."""
     backend: Any = group._get_backend(device)
@@ -274,66 +289,7 @@ def is_communication_error(error: BaseException) -> bool:
 
 
 def is_timeout(error: BaseException) -> bool:
-    return "Timed out waiting" in str(error)
-
-
-# The flight recorder
-
-
-class Unfinished(NamedTuple):
-    """A collective that torch has been given and has not finished."""
-
-    group_name: str
-    backend: str
-    number: int
-    operation: str
-
-
-def _recordings(entries: bool) -> list[bytes]:
-    native = torch._C._distributed_c10d
-    dumps = (
-        getattr(native, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
-    )
-    return [dump(entries, False) for dump in dumps if dump is not None]
-
-
-def start_recorder() -> None:
-    """In torch 2.9 it is off by default. It reads its size once, when first used."""
-    if os.environ.keys().isdisjoint(("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
-        with variables({"TORCH_FR_BUFFER_SIZE": "2000"}):
-            recorder_status()
-
-
-def recorder_status() -> list[bytes]:
-    """The flight recorder's counters. Cheap, and changes whenever a collective starts or ends."""
-    return _recordings(entries=False)
-
-
-def recorded_nothing(status: list[bytes]) -> bool:
-    """Either there has been no collective, or the recorder is off."""
-    return not any(b"last_enqueued_collective" in dump for dump in status)
-
-
-def all_completed(status: list[bytes]) -> bool:
-    """By the counters, which leave out a call that is still blocked inside NCCL."""
-    counters = [c for dump in status for c in json.loads(dump).get("pg_status", {}).values()]
-    return all(c["last_enqueued_collective"] == c["last_completed_collective"] for c in counters)
-
-
-def unfinished_collectives(since_ns: int) -> list[Unfinished]:
-    """The oldest unfinished collective of each group and backend. Takes tens of milliseconds."""
-    oldest: dict[tuple[str, str], Unfinished] = {}
-    for dump in _recordings(entries=True):
-        for entry in json.loads(dump).get("entries", ()):
-            if entry["is_p2p"] or entry["time_created_ns"] < since_ns:
-                continue
-            operation = entry["profiling_name"]
-            key = entry["process_group"][0], operation.partition(":")[0]
-            if not entry["retired"] and entry["state"] != "completed":
-                oldest.setdefault(key, Unfinished(*key, entry["collective_seq_id"], operation))
-            elif key[1] != "gloo":  # NCCL works in order, and never retires parts of a batch.
-                oldest.pop(key, None)
-    return list(oldest.values())
+    return _TIMEOUT.search(str(error)) is not None
 
 
 # Precision and placement

@@ -24,7 +24,7 @@ from runtime_manager.cluster import (
     nccl,
 )
 from runtime_manager.comm import Communicator
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import recorder, torch_api
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import (
     CollectiveTimeoutError,
@@ -191,7 +191,7 @@ class Session:
         if topology.world_size == 1:
             return Membership([me], Tree(1, 0), {}, dist.HashStore())
         self._default.destroy(config)  # A one-rank group, made before this config was given.
-        torch_api.start_recorder()
+        recorder.start_recorder()
         timeout = config.start_timeout.total_seconds()
         if self._adopted:
             store, one_host = torch_api.default_store(), topology.one_host
@@ -214,6 +214,7 @@ class Session:
         stack.callback(watchdog.close)
         if self.topology.world_size > 1:
             stack.enter_context(signals.waking(watchdog.wakeup_fd))
+            stack.enter_context(self._waits.watching())
         return watchdog
 
     @contextmanager
@@ -275,7 +276,8 @@ class Session:
             if has_device_backend(topology):
                 self._connect_default(partial(first_collective, topology.device))
         assert dist.group.WORLD is not None
-        self._waits.time_group(dist.group.WORLD)
+        chosen = self.config.timeout != RuntimeConfig.model_fields["timeout"].default
+        self._waits.time_group(dist.group.WORLD, despite_its_own=chosen or not self._adopted)
         comm.exchange(START, timeout=timeout)  # No rank goes on while another is connecting.
 
     def _connect_default(self, step: Callable[[], None]) -> None:

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from runtime_manager.comm.abort import AbortToken
 from runtime_manager.compat import torch_api
 from runtime_manager.watchdog.failure import Failure
+from runtime_manager.watchdog.frames import any_in_collective
 from runtime_manager.watchdog.messages import Wait
+from runtime_manager.watchdog.torch_waits import NEW_GROUP
 from runtime_manager.watchdog.waits import Waits
 
 FINISH = 0.15  # For data in flight to land before connections are cut.
@@ -64,15 +66,16 @@ class Aborter:
         frames = self._waits.frames
         place: object
         if ours:
-            place = ours if frames.any_in_collective() else None
+            place = ours if any_in_collective() else None
         elif all(wait.on_gloo for wait in current):
             place = frames.in_c10d()  # They have been cut, though a newer torch still lists them.
         else:
             place = frames.in_torch()
+        may_be_in_store = ours or not current or any(w.operation == NEW_GROUP for w in current)
         if place is None or place != self._stuck[0]:
             self._stuck = place, now
         elif now - self._stuck[1] > _STUCK:
             os.write(2, self._last_words.encode(errors="replace"))
             os._exit(1)
-        elif (ours or not current) and now - self._stuck[1] > 0.5:
+        elif may_be_in_store and now - self._stuck[1] > 0.5:
             self._waits.wake_store_calls()

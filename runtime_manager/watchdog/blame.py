@@ -28,8 +28,8 @@ def find_laggards(
     def absent(wait: Wait) -> list[int]:
         # A rank below a silent one in the tree was never asked.
         silent = [r for r in wait.ranks if r not in statuses and tree.parent(r) in statuses]
-        late = [r for r in wait.ranks if r in statuses and wait.is_beyond(statuses[r].progress)]
-        return sorted(silent + late)
+        late = [r for r in wait.ranks if r in statuses and wait.awaits(r, statuses[r].progress)]
+        return sorted(silent + late) if len(silent + late) >= len(wait.any_of) else []
 
     def culprits(laggards: list[int]) -> list[int]:
         """A laggard that waits in its turn passes the blame on. Empty if they all do."""
@@ -67,14 +67,18 @@ def _on_device_before(wait: Wait, status: Status) -> list[Wait]:
     return []
 
 
+def user_line(stack: str) -> str:
+    """The innermost place of a stack that is in the user's code, or else in any."""
+    places = [line.strip() for line in stack.splitlines() if line.startswith("  File ")]
+    return ([place for place in places if not _LIBRARY.search(place)] or places or [""])[-1]
+
+
 def notice(complaint: Complaint, laggards: Sequence[int], statuses: Mapping[int, Status]) -> Notice:
     """Whom a wait is for, and the line of the user's code that the first of them is at."""
     rank, first = complaint.rank, laggards[0]
     text = f"rank {rank} has waited {complaint.waited:.0f} s in {complaint.wait.call}"
-    lines = statuses[first].stack.splitlines() if first in statuses else []
-    places = [line.strip() for line in lines if line.startswith("  File ")]
-    places = [place for place in places if not _LIBRARY.search(place)] or places
-    where = f" (rank {first}: {places[-1]})" if places else ""
+    place = user_line(statuses[first].stack) if first in statuses else ""
+    where = f" (rank {first}: {place})" if place else ""
     return Notice(rank, f"{text}, waiting for {name_ranks(laggards)}{where}")
 
 

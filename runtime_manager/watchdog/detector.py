@@ -6,6 +6,7 @@ A rank that loses its parent decides for its own subtree.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from runtime_manager.cluster import RankInfo
@@ -14,9 +15,17 @@ from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import failure as failures
 from runtime_manager.watchdog.failure import Failure
 from runtime_manager.watchdog.hangs import HangDetector
-from runtime_manager.watchdog.messages import AllFinished, Departure, Heartbeat, Progress, Wait
+from runtime_manager.watchdog.messages import (
+    AllFinished,
+    Departure,
+    Heartbeat,
+    Progress,
+    Sample,
+    Wait,
+)
 
 _LONGEST_STEP = 0.3  # A longer gap means that this process was paused, which is no peer's fault.
+_HANDLED = 0.3  # For Python to raise a KeyboardInterrupt, if it can.
 _ANSWER = 1.0  # For the root to confirm a suspicion.
 
 
@@ -57,7 +66,8 @@ class FailureDetector:
         self._outbox: list[tuple[int, Message]] = []
         self._heard = dict.fromkeys(neighbours, 0.0)
         self._next_beat = 0.0
-        self._departed: dict[int, Progress] = {}
+        self._departed: dict[int, Departure] = {}
+        self._pauses: deque[tuple[float, float]] = deque(maxlen=64)  # When, and for how long.
         self._suspicion: tuple[Failure, float] | None = None
         self._checked = -1.0
         self._interrupted = -1.0  # A wait that began by then has not heard SIGINT.
@@ -74,6 +84,8 @@ class FailureDetector:
 
     def advance(self, seconds: float) -> None:
         self.now += min(seconds, _LONGEST_STEP)
+        if seconds > _LONGEST_STEP:
+            self._pauses.append((self.now, seconds - _LONGEST_STEP))
 
     def receive(self, source: int, message: Message) -> None:
         self._heard[source] = self.now  # Any message counts as a heartbeat.
@@ -92,20 +104,19 @@ class FailureDetector:
         if not self.is_over:
             self._learn(neighbour, failures.died(self._infos[neighbour]))
 
-    def check(self, waits: Sequence[Wait], in_torch: bool) -> None:
-        """Take a sample of this rank's waits. `in_torch`: its thread may be blocked in torch."""
+    def check(self, sample: Sample) -> None:
+        """Take a sample of this rank's waits."""
         self._checked = self.now
         if self.is_over:
             return
         self._check_neighbours()
-        for wait in waits:
-            departed = sorted(self._departed.keys() & wait.ranks) if self._departed else []
-            if gone := [self._infos[r] for r in departed if wait.is_beyond(self._departed[r])]:
+        for wait in sample.waits if self._departed else ():
+            if gone := self._left_before(wait):
                 self._suspect(failures.left_early(gone, self._me.rank, wait.call))
-            elif wait.began <= self._interrupted and (wait.ours or in_torch):
-                # The wait keeps Python from raising a KeyboardInterrupt that is due.
-                self._suspect(failures.interrupted(self._me))
-        self._hangs.check(waits, self.now, self._heard)
+        unheard = any(wait.began <= self._interrupted for wait in sample.in_main)
+        if unheard and self.now - self._interrupted >= _HANDLED:
+            self._suspect(failures.interrupted(self._me))
+        self._hangs.check(sample, self.now, self._heard)
         if self._suspicion and self.now - self._suspicion[1] > _ANSWER:
             self.decide(self._suspicion[0])
 
@@ -113,13 +124,20 @@ class FailureDetector:
         """A SIGINT that should end this rank has come since the last sample."""
         self._interrupted = self._checked
 
-    def expire(self, wait: Wait) -> None:
-        """Torch has ended a wait at a limit of its own: find out who was missing."""
-        self._hangs.complain(wait, wait.limit, self.now)
+    def expire(self, limit: float, waits: Sequence[Wait]) -> None:
+        """Torch has ended one of `waits` at a limit of its own: find out why."""
+        paused = sum(seconds for at, seconds in self._pauses if self.now - at <= limit)
+        if paused > limit / 2 > 0:
+            self._suspect(failures.paused(self._me, paused, limit))
+            return
+        for wait in waits:
+            self._hangs.complain(wait, limit, self.now)
 
     def depart(self, departure: Departure, source: int | None = None) -> None:
         """A rank has finished: this one, or another that the neighbour `source` tells of."""
-        self._departed[departure.rank] = departure.progress
+        self._departed[departure.rank] = departure
+        if departure.final:
+            self._hangs.depart(departure.rank, departure.progress)
         self._send(self._heard.keys() - {source}, departure)
         if self._parent is None and len(self._departed) == len(self._infos):
             self._all_finished()
@@ -129,6 +147,16 @@ class FailureDetector:
         if self.failure is None:
             self.failure, self.is_over = failure, True
             self._send(self._heard, failure)
+
+    def _left_before(self, wait: Wait) -> list[RankInfo]:
+        """The ranks that have finished without arriving, if the wait cannot end without them."""
+        departures = map(self._departed.__getitem__, sorted(self._departed.keys() & wait.ranks))
+        gone = [
+            self._infos[each.rank]
+            for each in departures
+            if (each.final or wait.ours) and wait.awaits(each.rank, each.progress)
+        ]
+        return gone if len(gone) >= len(wait.any_of) else []
 
     def _send(self, ranks: Iterable[int], message: Message) -> None:
         self._outbox += [(rank, message) for rank in ranks if rank in self._heard]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,11 +45,18 @@ def raised(who: RankInfo, error: BaseException, where: str = "") -> Failure:
     else:
         lines = traceback.format_exception_only(error)
         what = "raised " + lines[0].partition("\n")[0][:300]
+    advice = "Fix that error first."
+    if lacks_descriptors(error):
+        advice = "It has too many open files: raise `ulimit -n`, or make fewer groups."
     return Failure(
-        f"rank {who.rank} ({who.process}){where} {what}\n"
-        f"Fix that error first. Its traceback:\n{trace.rstrip()}",
+        f"rank {who.rank} ({who.process}){where} {what}\n{advice} Its traceback:\n{trace.rstrip()}",
         [who.rank],
     )
+
+
+def lacks_descriptors(error: BaseException) -> bool:
+    """By its text, since gloo's errors have no number."""
+    return os.strerror(errno.EMFILE) in str(error)
 
 
 def died(who: RankInfo) -> Failure:
@@ -93,4 +102,14 @@ def interrupted(who: RankInfo) -> Failure:
     return Failure(
         f"rank {who.rank} ({who.process}) was interrupted (SIGINT) while it waited for the others",
         [who.rank],
+    )
+
+
+def paused(who: RankInfo, seconds: float, limit: float) -> Failure:
+    return Failure(
+        f"rank {who.rank} ({who.process}) was paused for {seconds:.3g} s, as when a job is "
+        f"suspended, and that used up torch's own timeout of {limit:.3g} s\n"
+        "No rank is at fault. To outlast such a pause, raise timeout, or that of your own group.",
+        [],
+        timed_out=True,
     )

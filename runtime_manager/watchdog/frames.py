@@ -5,25 +5,87 @@ from __future__ import annotations
 import os
 import threading
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 
-import torch
-from torch.distributed import distributed_c10d
-
-from runtime_manager.compat.cpython import top_frames
+from runtime_manager.compat import blocking
+from runtime_manager.compat.cpython import top_frames, waits_for_a_thread
+from runtime_manager.watchdog import raw_calls
 
 Position = tuple[int, int]  # Equal for as long as a thread stays inside one call.
 
 _STACK_DEPTH = 30
-_TORCH_WAITING_CODE = tuple(
-    os.path.join(os.path.dirname(torch.__file__), package)
-    for package in ("distributed", "autograd", "cuda", "accelerator", "nn/parallel")
-)
 _OWN_WAITING_CODE = tuple(
     os.path.join(os.path.dirname(os.path.dirname(__file__)), package)
     for package in ("comm", "lifecycle", "modules")
 )
-_PARTNER_ARGUMENT = {"recv": "src", "send": "dst"}
+# The modules of threads that are always there, and never communicate with other ranks.
+_HOUSEKEEPING = (
+    "IPython.core.history",
+    "ipykernel",
+    "logging.handlers",
+    "multiprocessing.queues",
+    "runtime_manager",
+    "tensorboard",
+    "torch._inductor.compile_worker",
+    "torch.utils.data",
+    "tqdm._monitor",
+    "wandb.sdk",
+)
+
+
+def position(frame: FrameType) -> Position:
+    """In place of the frame, which would keep the user's tensors alive."""
+    return id(frame), frame.f_lasti
+
+
+def other_threads() -> dict[int, FrameType]:
+    """The innermost frame of every thread but this one, whose frame would make a cycle."""
+    frames = top_frames()
+    del frames[threading.get_ident()]
+    return frames
+
+
+def in_torch(frame: FrameType) -> bool:
+    """Whether this is code of torch's that may wait for peers."""
+    return raw_calls.is_wrapper(frame) or blocking.may_wait(frame)
+
+
+def is_passive(thread: int, frame: FrameType) -> bool:
+    """Whether a thread will make no call, unless another thread of this rank acts first."""
+    modules = [module for module in map(_module_of, _outwards(frame)) if module != "threading"]
+    if waits_for_a_thread(frame) or modules[:1] == [f"{__package__}.thread"]:  # Or in `finish`.
+        return True
+    is_main = thread == threading.main_thread().ident
+    return not is_main and bool(modules) and modules[-1].startswith(_HOUSEKEEPING)
+
+
+def may_outlast_the_run() -> bool:
+    """Whether another thread seems to have raw calls left to make, as an async save has."""
+    daemons = {thread.ident for thread in threading.enumerate() if thread.daemon}
+    return any(
+        thread not in daemons or any(map(in_torch, _outwards(frame)))
+        for thread, frame in other_threads().items()
+        if not is_passive(thread, frame)
+    )
+
+
+def any_in_collective() -> bool:
+    """A communicator may seem busy though no thread is in it: Ctrl-C can cut its exit short."""
+    return any(
+        frame.f_code.co_filename.startswith(_OWN_WAITING_CODE) or in_torch(frame)
+        for frame in other_threads().values()
+    )
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 class Frames:
@@ -38,34 +100,14 @@ class Frames:
 
     def in_torch(self) -> Position | None:
         """The thread's place, if it is in code of torch's that may wait for peers."""
-        return self._position(_TORCH_WAITING_CODE)
+        frame = self._top()
+        return position(frame) if frame and in_torch(frame) else None
 
     def in_c10d(self) -> Position | None:
         """The same for torch.distributed's functions, which do nothing else for long."""
-        return self._position((distributed_c10d.__file__,))
-
-    def any_in_collective(self) -> bool:
-        """A communicator may seem busy though no thread is in it: Ctrl-C can cut its exit short."""
-        return any(
-            frame.f_code.co_filename.startswith(_OWN_WAITING_CODE + _TORCH_WAITING_CODE)
-            for thread, frame in top_frames().items()
-            if thread != threading.get_ident()
-        )
-
-    def transfer(self) -> tuple[FrameType, int] | None:
-        """The `dist.send` or `dist.recv` call that the thread is in, and the rank that it names."""
         frame = self._top()
-        if frame is None or frame.f_code.co_filename != distributed_c10d.__file__:
-            return None
-        argument = _PARTNER_ARGUMENT.get(frame.f_code.co_name)
-        partner = argument and frame.f_locals.get(argument)
-        return (frame, partner) if isinstance(partner, int) else None
-
-    def _position(self, code: tuple[str, ...]) -> Position | None:
-        frame = self._top()
-        if frame is None or not frame.f_code.co_filename.startswith(code):
-            return None
-        return id(frame), frame.f_lasti
+        inside = frame and (blocking.in_c10d(frame) or raw_calls.is_wrapper(frame))
+        return position(frame) if frame and inside else None
 
     def _top(self) -> FrameType | None:
         # The frames include this one, so a variable for them would make a cycle, and keep the

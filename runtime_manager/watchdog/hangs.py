@@ -1,7 +1,8 @@
 """Looking into long waits.
 
 A rank that has waited long complains to the root. The root asks every rank what it is doing, once
-for all complaints, and then logs who is awaited or, past the limit, fails the job.
+for all complaints, and then logs who is awaited or, past the limit, fails the job. It asks too when
+the ranks' stalls look like a deadlock, since a report may be out of date.
 """
 
 from __future__ import annotations
@@ -12,14 +13,24 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from runtime_manager.cluster import RankInfo
 from runtime_manager.rendezvous.messages import Message
 from runtime_manager.rendezvous.tree import Tree
-from runtime_manager.watchdog import blame
+from runtime_manager.watchdog import blame, deadlocks
 from runtime_manager.watchdog.failure import Failure
-from runtime_manager.watchdog.messages import Complaint, Notice, Poll, Progress, Status, Wait
+from runtime_manager.watchdog.messages import (
+    Complaint,
+    Notice,
+    Poll,
+    Progress,
+    Sample,
+    Stall,
+    Status,
+    Wait,
+)
 
 logger = logging.getLogger("runtime_manager")
 
 _FIRST_NOTICE = 60.0
 _EARLIEST_NOTICE = 0.25
+_STALLED = 1.0  # Before that is reported.
 _POLL = 1.0  # For every rank to answer.
 _SILENCE = 2.0  # Two heartbeats.
 _UNANSWERED = 5.0  # Past the limit, for the root's decision.
@@ -48,16 +59,25 @@ class HangDetector:
         self._next_complaint: dict[tuple[str, int, float], float] = {}  # In seconds waited.
         self._passed_on: dict[tuple[str, int, bool], float] = {}
         self._overdue: tuple[Complaint, float] | None = None  # Passed on past its limit, and when.
+        self._blocking: tuple[Sequence[Wait], float] = (), 0.0  # And since when.
+        self._is_stalled = False
+        # What the root knows of the ranks that can do nothing more, for now or for good.
+        self._stalls: dict[int, Stall] = {}
+        self._departed: dict[int, Progress] = {}
+        self._has_news = False
         # The root's open poll.
+        self._suspects: dict[int, Stall] = {}
         self._complaints: list[Complaint] = []
         self._statuses: dict[int, Status] = {}
         self._poll = 0
         self._poll_began: float | None = None
 
-    def check(self, waits: Sequence[Wait], now: float, heard: Mapping[int, float]) -> None:
+    def check(self, sample: Sample, now: float, heard: Mapping[int, float]) -> None:
         """`heard` says when each neighbour last spoke. With no neighbours, nobody can be asked."""
-        self._waits, planned, self._next_complaint = waits, self._next_complaint, {}
-        for wait in waits:
+        if heard:
+            self._report_stall(sample, now)
+        self._waits, planned, self._next_complaint = sample.waits, self._next_complaint, {}
+        for wait in sample.waits:
             key, waited = (wait.group, wait.number, wait.began), now - wait.began
             due = planned.get(key, 0.0)
             if waited >= wait.limit + (_UNANSWERED if heard else 0):
@@ -80,6 +100,10 @@ class HangDetector:
     def complain(self, wait: Wait, waited: float, now: float) -> None:
         self._pass_on(Complaint(self._rank, wait, waited), now)
 
+    def depart(self, rank: int, progress: Progress) -> None:
+        """That rank will make no more calls."""
+        self._departed[rank], self._has_news = progress, True
+
     def receive(self, message: Message, now: float) -> None:
         match message:
             case Complaint():
@@ -87,14 +111,28 @@ class HangDetector:
             case Poll():
                 self._send(self._tree.children(self._rank), message)
                 self.receive(Status(message.number, self._rank, self._waits, *self._inspect()), now)
-            case Status() if self._parent is not None:
+            case Status() | Stall() if self._parent is not None:
                 self._send([self._parent], message)
             case Status() if message.poll == self._poll:
                 self._statuses[message.rank] = message
+            case Stall() if message.waits:
+                self._stalls[message.rank], self._has_news = message, True
+            case Stall():
+                self._stalls.pop(message.rank, None)
             case Notice():
                 self._send(self._tree.children(self._rank), message)
                 if message.rank == self._rank:
                     logger.warning("%s", message.text)
+
+    def _report_stall(self, sample: Sample, now: float) -> None:
+        if list(sample.blocking) != list(self._blocking[0]):
+            self._blocking = sample.blocking, now
+            if self._is_stalled:
+                self._is_stalled = False
+                self.receive(Stall(self._rank, [], [], {}), now)
+        elif sample.blocking and not self._is_stalled and now - self._blocking[1] >= _STALLED:
+            self._is_stalled = True
+            self.receive(Stall(self._rank, sample.blocking, sample.held, self._inspect()[0]), now)
 
     def _give_up(self, complaint: Complaint, silent: list[int]) -> None:
         self._suspect(blame.timed_out(complaint, silent, {}, self._infos))
@@ -114,14 +152,33 @@ class HangDetector:
 
     def _advance_poll(self, now: float) -> None:
         if self._poll_began is None:
-            if self._complaints:
+            if self._has_news:
+                found = deadlocks.find(self._stalls, self._departed)
+                self._suspects, self._has_news = dict(self._stalls) if found else {}, False
+            if self._complaints or self._suspects:
                 self._poll += 1
                 self._statuses, self._poll_began = {}, now
                 self.receive(Poll(self._poll), now)
         elif len(self._statuses) == len(self._infos) or now - self._poll_began > _POLL:
             complaints, self._complaints, self._poll_began = self._complaints, [], None
+            self._confirm_deadlock()
             for complaint in complaints:
                 self._conclude(complaint, now)
+
+    def _confirm_deadlock(self) -> None:
+        """A rank that has entered nothing since its report was blocked when the poll began."""
+        suspects, self._suspects = self._suspects, {}
+        confirmed = {
+            rank: stall
+            for rank, stall in suspects.items()
+            if self._stalls.get(rank) is stall
+            and rank in self._statuses
+            and self._statuses[rank].progress == stall.progress
+        }
+        if found := deadlocks.find(confirmed, self._departed):
+            self._suspect(deadlocks.failure(found, self._statuses))
+        elif suspects.keys() - self._statuses.keys():  # Some were slow to answer.
+            self._has_news = True
 
     def _conclude(self, complaint: Complaint, now: float) -> None:
         complaint, laggards = blame.find_laggards(complaint, self._statuses, self._tree)

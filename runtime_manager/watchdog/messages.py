@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from runtime_manager.rendezvous.messages import Message
 
@@ -20,10 +21,11 @@ class AllFinished(Message):
 
 @dataclass(frozen=True)
 class Departure(Message):
-    """A rank has finished, and will enter no more collectives."""
+    """A rank has finished. Until it says that this is `final`, a thread may make raw calls."""
 
     rank: int
     progress: Progress
+    final: bool = True
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,52 @@ class Wait(Message):
     limit: float
     began: float  # On its own rank's clock.
     ours: bool = False
+    operation: str = ""  # As torch names it, where that is known.
+    any_of: Sequence[int] = ()  # If any one of `ranks` will do: the `number` for each.
 
     @property
     def on_gloo(self) -> bool:
         return self.group.endswith(":gloo")
 
-    def is_beyond(self, progress: Progress) -> bool:
+    @property
+    def is_collective(self) -> bool:
+        return self.operation not in ("", "send", "recv")
+
+    @property
+    def needs_all(self) -> bool:
+        """Whether it cannot end without each member. With a root, a rank may need only that."""
+        return self.ours or self.operation not in ("", "broadcast", "reduce", "gather", "scatter")
+
+    def awaits(self, rank: int, progress: Progress) -> bool:
         """Whether a member that has come only that far is yet to arrive."""
-        return progress.get(self.group, 0) < self.number
+        number = self.any_of[self.ranks.index(rank)] if self.any_of else self.number
+        return progress.get(self.group, 0) < number
+
+
+class Sample(NamedTuple):
+    """What a rank waits for at one moment. It is not sent.
+
+    Attributes:
+        waits: All of that.
+        in_main: Those that keep the main thread from running Python.
+        blocking: If no thread can go on before one of these ends, those; else none.
+        held: The communicators that count a call which has not yet come to its exchange.
+    """
+
+    waits: Sequence[Wait]
+    in_main: Sequence[Wait] = ()
+    blocking: Sequence[Wait] = ()
+    held: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Stall(Message):
+    """A rank's `Sample.blocking` has not changed for a while. With no `waits`: now it has."""
+
+    rank: int
+    waits: Sequence[Wait]
+    held: Sequence[str]
+    progress: Progress
 
 
 @dataclass(frozen=True)

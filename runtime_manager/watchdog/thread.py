@@ -10,14 +10,15 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from runtime_manager.comm.abort import AbortToken
 from runtime_manager.compat import torch_api
 from runtime_manager.rendezvous import Membership
 from runtime_manager.watchdog.aborting import FINISH, Aborter
 from runtime_manager.watchdog.detector import FailureDetector
-from runtime_manager.watchdog.failure import Failure, raised
+from runtime_manager.watchdog.failure import Failure, lacks_descriptors, raised
+from runtime_manager.watchdog.frames import may_outlast_the_run
 from runtime_manager.watchdog.messages import Departure, Wait
 from runtime_manager.watchdog.waits import Waits
 
@@ -68,7 +69,8 @@ class Watchdog:
         )
         self._lock = threading.RLock()  # Guards the detector and the links.
         self._aborter: Aborter | None = None
-        self._current: list[Wait] = []
+        self._current: Sequence[Wait] = []
+        self._advanced = time.monotonic()
         self._over = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="runtime-watchdog", daemon=True)
@@ -100,11 +102,13 @@ class Watchdog:
         while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
             chain.append(cause)
         symptom = next(filter(torch_api.is_communication_error, chain), None)
-        if symptom is not None and self._links:
+        if symptom is not None and lacks_descriptors(symptom):
+            self.report(raised(self.me, symptom))
+        elif symptom is not None and self._links:
             if torch_api.is_timeout(symptom):  # Torch's own limit was the shorter.
                 with self._lock:
-                    for wait in self.waits.timed_out_in_torch(symptom):
-                        self._detector.expire(wait)
+                    self._advance()  # After a pause, this thread may be the first to wake.
+                    self._detector.expire(*self.waits.timed_out_in_torch(symptom))
                     self._act()
             self._over.wait(_EXPLANATION)
         return self.failure if symptom is error else None
@@ -124,12 +128,19 @@ class Watchdog:
 
     def finish(self) -> None:
         """Wait until every rank has finished or one has failed. Peers may still need this one."""
-        if self._links:
-            with self._lock:
-                self._detector.depart(Departure(self.me.rank, self.waits.progress()))
-                self._act()
-            while not self._over.wait(3 * _TICK):  # In slices, so that signals are handled.
-                pass
+        said = None
+        while self._links and not self._over.is_set():
+            if not said and (final := not may_outlast_the_run()) != said:
+                with self._lock:
+                    self._detector.depart(Departure(self.me.rank, self.waits.progress(), final))
+                    self._act()
+                said = final
+            self._over.wait(3 * _TICK)  # In slices, so that signals are handled.
+
+    def _advance(self) -> None:
+        now = time.monotonic()
+        self._detector.advance(now - self._advanced)
+        self._advanced = now
 
     def _act(self, log: bool = True) -> None:
         """Carry out what the detector has come to. The caller holds the lock."""
@@ -150,7 +161,7 @@ class Watchdog:
                 self._watch(selector)
         except Exception as error:
             logger.exception("the watchdog of rank %d failed", self.me.rank)
-            self.report(raised(self.me, error, " in its watcher"), log=True)
+            self.report(raised(self.me, error, " in its watchdog"), log=True)
             self.cut()
 
     def _watch(self, selector: selectors.BaseSelector) -> None:
@@ -159,13 +170,11 @@ class Watchdog:
         selector.register(signals, selectors.EVENT_READ)
         for rank, link in self._links.items():
             selector.register(link.socket, selectors.EVENT_READ, rank)
-        last, ready = time.monotonic(), list(self._links)  # The rendezvous may have read ahead.
+        ready = list(self._links)  # The rendezvous may have read ahead.
         sampled, interrupts = -_TICK, 0
         while not self._closing:
             with self._lock:
-                now = time.monotonic()
-                detector.advance(now - last)
-                last = now
+                self._advance()
                 for rank in ready:
                     link = self._links[rank]
                     while message := link.receive():
@@ -188,11 +197,12 @@ class Watchdog:
 
     def _tick(self) -> None:
         detector = self._detector
-        self._current = self.waits.sample(detector.now, detector.is_urgent)
+        sample = self.waits.sample(detector.now, detector.is_urgent)
+        self._current = sample.waits
         with self._lock:
             for link in self._links.values():
                 link.flush()
-            detector.check(self._current, self.waits.frames.in_torch() is not None)
+            detector.check(sample)
             self._act()
         if self._aborter is not None:
             self._aborter.free_or_exit(self._current, detector.now)

@@ -5,30 +5,36 @@ Waits are sampled, so a collective pays for no clock and no lock of the watchdog
 
 from __future__ import annotations
 
-import contextlib
 import math
 import re
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from runtime_manager.comm import Communicator
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import blocking, torch_api
 from runtime_manager.rendezvous import network
 from runtime_manager.rendezvous.store import address_of
-from runtime_manager.watchdog.frames import Frames
-from runtime_manager.watchdog.messages import Progress, Wait
+from runtime_manager.watchdog import frames, raw_calls, torch_waits
+from runtime_manager.watchdog.messages import Progress, Sample, Wait
 
 _STALL = 1.0  # Reading torch's recorder in full is slow, so it must stand still this long first.
 _URGENT_STALL = 0.2
-_TRANSFER_STALL = 0.6  # For the last data of a partner that has finished to land.
+_IDLE = 0.05  # The share of a core below which a process is not computing or moving data.
 _MILLISECONDS = re.compile(r"(\d+) ?ms")
-_ORIGIN = "(from DDP, FSDP or torch.distributed)"
-_TRANSFER = "send or recv"  # In place of a group: no rank reports progress in it.
+
+
+class _Thread(NamedTuple):
+    """What one thread may be blocked in. If `certain`, only the end of one of these frees it."""
+
+    waits: Sequence[Wait] = ()
+    certain: bool = False
+    held: Sequence[str] = ()
 
 
 class Waits:
@@ -40,20 +46,22 @@ class Waits:
     """
 
     def __init__(self, timeout: float, store: dist.Store | None = None) -> None:
-        self.frames = Frames()
-        self._waiters: dict[str, Communicator] = {}
+        self.frames = frames.Frames()
         self.gloos: list[Any] = []  # The runtime's private gloo groups.
+        self._torch = torch_waits.TorchWaits(self._limit_of)
+        self.watching = self._torch.calls.watching
+        self._waiters: dict[str, Communicator] = {}
         self._timed_groups: set[str] = set()  # Torch groups that `timeout` applies to.
         self._made_groups: set[str] = set()
         self._owns_all_groups = False
         self._store_address = None if store is None else address_of(store)
         self._timeout = timeout
-        self._since_ns = time.time_ns()
         self._ours: dict[tuple[str, int], Wait] = {}
-        self._recorder: object = None
-        self._recorder_changed = 0.0
-        self._torch_waits: list[Wait] | None = []
-        self._transfer: tuple[FrameType, Wait] | None = None
+        self._calls: dict[object, Wait] = {}  # The raw calls that threads are in.
+        self._latest_calls: list[Wait] = []
+        self._main: tuple[frames.Position | None, float] = None, 0.0  # Its place, and since when.
+        self._cpu = 0.0, 0.0  # The time, and the other threads' CPU time then.
+        self._is_idle = False
 
     def add_waiter(self, name: str, waiter: Communicator) -> None:
         """Watch a communicator. All its members must give it the same `name`."""
@@ -67,21 +75,54 @@ class Waits:
         """Let go of the private gloo groups, which close with their last reference."""
         self.gloos.clear()
 
-    def time_group(self, group: dist.ProcessGroup) -> None:
-        """Apply `timeout` to torch's own collectives in this group."""
-        self._timed_groups.add(group.group_name)
+    def time_group(self, group: dist.ProcessGroup, *, despite_its_own: bool = False) -> None:
+        """Apply `timeout` to torch's own calls in this group, unless it was given a timeout."""
+        if despite_its_own or not torch_api.has_own_timeout(group):
+            self._timed_groups.add(group.group_name)
 
     def own_group(self, group: dist.ProcessGroup) -> None:
         """Time a group that the runtime made, and abort it when the job fails."""
-        self.time_group(group)
+        self.time_group(group, despite_its_own=True)
         self._made_groups.add(group.group_name)
 
     def own_all_groups(self) -> None:
         """The runtime made the default group, so no group outlives the run."""
         self._owns_all_groups = True
 
-    def sample(self, now: float, urgent: bool) -> list[Wait]:
+    def sample(self, now: float, urgent: bool) -> Sample:
         """The present waits. If `urgent`, torch's are looked for sooner."""
+        ours, tops = self._sample_ours(now), frames.other_threads()
+        calls = self._sample_calls(now, tops)
+        self._sample_cpu(now)
+        # By the time that a wait expires, those of torch's that hold it up must be known.
+        shortest = min([self._timeout, *(wait.limit for wait in ours)])
+        stall = min(_URGENT_STALL if urgent else _STALL, shortest / 2)
+        followed = self.frames.in_torch()
+        places = [
+            frames.position(top)
+            for thread, top in tops.items()
+            if thread not in calls
+            and (
+                raw_calls.waits_for_work(top)
+                or (frames.position(top) == followed and blocking.may_wait(top))
+            )
+        ]
+        unfinished = self._torch.unfinished(now, stall, places)
+        waits = [*ours, *unfinished, *self._calls.values()]
+        threads = {
+            thread: calls.get(thread) or self._blocked_in(thread, top, unfinished)
+            for thread, top in (tops.items() if waits else ())
+        }
+        main = threading.main_thread().ident or 0
+        in_main = self._holding_main(now, tops.get(main), threads.get(main), unfinished)
+        blocked = [each for each in threads.values() if each.certain and each.waits]
+        others = (thread for thread, each in threads.items() if not (each.certain and each.waits))
+        if not blocked or not all(frames.is_passive(thread, tops[thread]) for thread in others):
+            return Sample(waits, in_main)
+        held = [name for each in blocked for name in each.held]
+        return Sample(waits, in_main, [w for each in blocked for w in each.waits], held)
+
+    def _sample_ours(self, now: float) -> list[Wait]:
         found = {}
         for name, waiter in list(self._waiters.items()):
             number, call, limit = waiter.calls, waiter.call, waiter.timeout
@@ -93,96 +134,89 @@ class Waits:
             # Its own limit may be set a moment after `call`, and cleared a moment before.
             found[name, number] = wait if limit is None else replace(wait, limit=limit)
         self._ours = found
-        # By the time that a wait expires, those of torch's that hold it up must be known.
-        shortest = min([self._timeout, *(wait.limit for wait in found.values())])
-        stall = min(_URGENT_STALL if urgent else _STALL, shortest / 2)
-        return [*found.values(), *self._sample_torch(now, stall), *self._sample_transfer(now)]
+        return list(found.values())
 
-    def _sample_transfer(self, now: float) -> list[Wait]:
-        """Torch's recorder leaves out gloo's point-to-point calls."""
-        if (found := self.frames.transfer()) is None:
-            self._transfer = None
-            return []
-        frame, partner = found
-        if self._transfer is None or self._transfer[0] is not frame:
-            call = f"torch.distributed.{frame.f_code.co_name}"
-            limit = self._timeout if self._owns_all_groups else math.inf
-            self._transfer = frame, Wait(_TRANSFER, 1, [partner], call, limit, now)
-        wait = self._transfer[1]
-        return [wait] if now - wait.began >= _TRANSFER_STALL else []
-
-    def _sample_torch(self, now: float, stall: float) -> list[Wait]:
-        status = torch_api.recorder_status()
-        blind = torch_api.recorded_nothing(status)
-        groups = torch_api.registered_groups()
-        place = self.frames.in_torch() if blind and not self.frames.transfer() else None
-        # A call that blocks inside NCCL, as the first may, moves only its group's own count.
-        counted = groups if place else filter(torch_api.can_abort, groups)
-        issued = list(map(torch_api.collectives_issued, counted))
-        if (state := (status, issued, place)) != self._recorder:
-            self._recorder, self._recorder_changed, self._torch_waits = state, now, None
-        if self._torch_waits is None and now - self._recorder_changed >= stall:
-            if place:
-                self._torch_waits = self._presume(f"a collective of torch's own {_ORIGIN}")
-            elif torch_api.all_completed(status) and not (issued and self.frames.in_torch()):
-                self._torch_waits = []
+    def _sample_calls(self, now: float, tops: dict[int, FrameType]) -> dict[int, _Thread]:
+        """The threads that are in a call which the recorder does not list."""
+        before, self._calls, threads = self._calls, {}, {}
+        for thread, top in tops.items():
+            key: object
+            timed = raw_calls.has_timeout(top)
+            if call := self._torch.calls.call_in(top):
+                key, wait = call, self._torch.of_call(call, now, timed)
+            elif made := blocking.group_being_made(top):
+                key, wait = made[0], torch_waits.making(*made, now)
             else:
-                self._torch_waits = list(self._read_recorder())
-        return self._torch_waits or []
+                continue
+            if wait is not None:
+                self._calls[key] = wait = replace(wait, began=before.get(key, wait).began)
+                threads[thread] = _Thread([wait], not timed)
+        self._latest_calls = list(self._calls.values()) or self._latest_calls
+        return threads
 
-    def _torch_wait(self, group: dist.ProcessGroup, key: str, number: int, call: str) -> Wait:
-        limit = self._timeout if group.group_name in self._timed_groups else math.inf
-        ranks = dist.get_process_group_ranks(group)
-        return Wait(key, number, ranks, call, limit, self._recorder_changed)
+    def _sample_cpu(self, now: float) -> None:
+        then, used = self._cpu
+        if now - then >= _STALL / 2:
+            self._cpu = now, time.process_time() - time.thread_time()
+            self._is_idle = self._cpu[1] - used < _IDLE * (now - then)
 
-    def _presume(self, call: str) -> list[Wait]:
-        """Each group's latest collective. Only a rank that has not entered it can be blamed."""
-        waits = []
-        for group, key, number in _torch_progress():
-            with contextlib.suppress(KeyError, ValueError):  # Destroyed since.
-                waits.append(self._torch_wait(group, key, number, call))
-        return [wait for wait in waits if wait.number]
+    def _blocked_in(self, thread: int, top: FrameType, unfinished: list[Wait]) -> _Thread:
+        ours = [wait for wait in self._ours.values() if self._waiters[wait.group].thread == thread]
+        if blocking.synchronizes(top):  # A barrier does that before its exchange.
+            on_device = [wait for wait in unfinished if not wait.on_gloo]
+            return _Thread(on_device or ours, bool(on_device), [wait.group for wait in ours])
+        if ours:
+            return _Thread(ours, True)
+        if not frames.in_torch(top):
+            return _Thread()
+        # Which collective it waits for cannot be seen, nor whether it computes, but for its CPU.
+        on_gloo = all(wait.on_gloo for wait in unfinished)
+        if raw_calls.waits_for_work(top):
+            return _Thread(
+                unfinished, (self._is_idle or not on_gloo) and not raw_calls.has_timeout(top)
+            )
+        native = (
+            raw_calls.is_wrapper(top) or blocking.in_ddp(top) or blocking.waits_for_collective(top)
+        )
+        return _Thread(unfinished, native and on_gloo and self._is_idle)
 
-    def _read_recorder(self) -> Iterator[Wait]:
-        common = torch_api.common_names()
-        groups = {str(group.group_name): group for group in common}
-        for name, backend, number, operation in torch_api.unfinished_collectives(self._since_ns):
-            with contextlib.suppress(KeyError, ValueError):  # Destroyed since.
-                group, call = groups[name], f"torch's own {operation} {_ORIGIN}"
-                yield self._torch_wait(group, _key(common[group], backend), number, call)
+    def _holding_main(
+        self, now: float, top: FrameType | None, main: _Thread | None, unfinished: list[Wait]
+    ) -> Sequence[Wait]:
+        """The waits that keep the main thread from running Python, and so from hearing Ctrl-C."""
+        if (place := top and frames.position(top)) != self._main[0]:
+            self._main = place, now
+        if main is None or main.waits:
+            return main.waits if main else ()
+        # Any line may wait for the device, as `loss.item()` does.
+        since = self._main[1]
+        return [replace(w, began=max(w.began, since)) for w in unfinished if not w.on_gloo]
 
-    def timed_out_in_torch(self, error: BaseException) -> list[Wait]:
-        """The waits of which one has met torch's own limit: each group's latest collective."""
+    def _limit_of(self, group: dist.ProcessGroup) -> float:
+        return self._timeout if group.group_name in self._timed_groups else math.inf
+
+    def timed_out_in_torch(self, error: BaseException) -> tuple[float, list[Wait]]:
+        """The limit of torch's own that has been met, and the waits of which one has met it."""
         limit = int(found[1]) / 1000 if (found := _MILLISECONDS.search(str(error))) else 0.0
-        call = "a collective of torch's own, at the timeout of its process group"
-        return [replace(wait, limit=limit) for wait in self._presume(call)]
+        why = ", at the timeout of its process group"
+        waits = [*self._latest_calls, *self._torch.latest("a collective of torch's own")]
+        return limit, [replace(wait, call=wait.call + why, limit=limit) for wait in waits]
 
     def progress(self) -> Progress:
         counts = {name: waiter.calls for name, waiter in list(self._waiters.items())}
-        return counts | {key: number for _, key, number in _torch_progress()}
+        making = [w for w in list(self._calls.values()) if w.operation == torch_waits.NEW_GROUP]
+        return {wait.group: wait.number for wait in making} | counts | self._torch.progress()
 
     def groups_to_abort(self, waits: Sequence[Wait]) -> list[dist.ProcessGroup]:
         """Groups of the user's making are spared unless one blocks."""
-        keys = {wait.group for wait in waits}
-        blocking = {group for group, key, _ in _torch_progress() if key in keys}
-        everything = self._owns_all_groups or _TRANSFER in keys
+        in_use = torch_waits.groups_of(waits)
         return [
             group
             for group in torch_api.registered_groups()
-            if everything or group in blocking or group.group_name in self._made_groups
+            if self._owns_all_groups or group in in_use or group.group_name in self._made_groups
         ]
 
     def wake_store_calls(self) -> None:
         """Fail the calls that wait for the store."""
         if self._store_address is not None:
             network.cut_connections_to(self._store_address)
-
-
-def _key(common_name: str, backend: str) -> str:
-    return f"torch:{common_name}:{backend}"
-
-
-def _torch_progress() -> Iterator[tuple[dist.ProcessGroup, str, int]]:
-    for group, name in torch_api.common_names().items():
-        for backend, number in torch_api.collectives_issued(group).items():
-            yield group, _key(name, backend), number

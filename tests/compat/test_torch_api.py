@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import recorder, torch_api
 from runtime_manager.compat.torch_api import (
     convert_tensors,
     get_fp32_precision,
@@ -115,13 +115,13 @@ def test_a_blocked_collective_is_seen_and_can_be_freed(manager):
     assert not torch_api.can_abort(group)
     dist.barrier(group)
     time.sleep(0.2)
-    assert torch_api.unfinished_collectives(began) == []
+    assert recorder.unfinished_collectives(began) == []
     if manager.is_main:
         work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
         assert torch_api.collectives_issued(group) == {"gloo": 2}
         time.sleep(0.2)
-        assert not torch_api.all_completed(torch_api.recorder_status())
-        unfinished = torch_api.unfinished_collectives(began)
+        assert not recorder.all_completed(recorder.recorder_status())
+        unfinished = recorder.unfinished_collectives(began)
         assert unfinished == [(group.group_name, "gloo", 2, "gloo:all_reduce")]
         threading.Timer(0.1, torch_api.abort_gloo, [torch_api.gloo_of(group)]).start()
         with pytest.raises(RuntimeError) as caught:
@@ -145,8 +145,8 @@ def test_the_parts_of_a_finished_nccl_batch_are_no_wait(monkeypatch):
         entry("gloo:barrier", 1, "scheduled"),
         entry("gloo:all_reduce", 2, "scheduled", retired=True),
     ]
-    monkeypatch.setattr(torch_api, "_recordings", lambda **_: [json.dumps({"entries": entries})])
-    assert torch_api.unfinished_collectives(0) == [
+    monkeypatch.setattr(recorder, "_recordings", lambda **_: [json.dumps({"entries": entries})])
+    assert recorder.unfinished_collectives(0) == [
         ("0", "nccl", 3, "nccl:all_reduce"),
         ("0", "gloo", 1, "gloo:barrier"),
     ]

@@ -9,7 +9,7 @@ from runtime_manager.rendezvous import RankInfo
 from runtime_manager.rendezvous.messages import decode, encode
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog.detector import FailureDetector
-from runtime_manager.watchdog.messages import Departure, Wait
+from runtime_manager.watchdog.messages import Departure, Sample, Wait
 
 TICK = 0.1
 CLOSED = None  # On a link, in place of a message.
@@ -27,6 +27,7 @@ class Rank:
         self.waits, self.progress = {}, {}
         self.running = True
         self.in_torch = False
+        self.is_blocked = False  # Whether no thread of it can go on before a wait ends.
         self.last_step = 0.0
         self.decided_at = None
         self.detector = FailureDetector(
@@ -38,6 +39,11 @@ class Rank:
             lambda: (dict(self.progress), f'  File "train.py", line {rank}, in step'),
             lambda neighbour: job.is_cut(rank, neighbour),
         )
+
+    def sample(self):
+        waits = list(self.waits.values())
+        in_main = [wait for wait in waits if wait.ours or self.in_torch]
+        return Sample(waits, in_main, waits if self.is_blocked else ())
 
 
 class FakeJob:
@@ -111,7 +117,7 @@ class FakeJob:
                 rank.last_step = self.clock
             for rank in running:
                 self._read(rank)
-                rank.detector.check(list(rank.waits.values()), rank.in_torch)
+                rank.detector.check(rank.sample())
                 self._send(rank)
             # A thread reads as soon as something comes, and not only at its next tick.
             while [rank for rank in running if rank.inbox and self._read(rank)]:

@@ -191,7 +191,7 @@ def test_without_links_a_wait_ends_at_its_limit():
 def test_a_limit_of_torch_s_own_gets_a_name_too():
     job = FakeJob(3)
     job.enter_torch([0, 2], limit=math.inf)
-    job.ranks[2].detector.expire(replace(job.ranks[2].waits.pop("torch:0:nccl"), limit=0.7))
+    job.ranks[2].detector.expire(0.7, [replace(job.ranks[2].waits.pop("torch:0:nccl"), limit=0.7)])
     job.run(5)
     assert_fails(job, job.everyone, CollectiveTimeoutError, [1], "after 0.7 s", (0, 0.4))
 
@@ -269,7 +269,7 @@ def test_an_interrupt_fails_the_job_only_if_a_wait_keeps_python_from_it(ours, in
     job.ranks[1].in_torch = in_torch
     job.run(0.5)
     job.ranks[1].detector.interrupt()
-    job.run(0.1)
+    job.run(0.4)
     assert job.blamed(job.everyone) == {blamed}
 
 

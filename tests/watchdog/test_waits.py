@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from runtime_manager import CollectiveTimeoutError
 from runtime_manager.comm.abort import AbortToken
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import recorder, torch_api
 from runtime_manager.watchdog import Failure, Waits
 from runtime_manager.watchdog.aborting import Aborter
 
@@ -40,17 +40,20 @@ def stuck_group(monkeypatch):
         "recorded_nothing": False,
         "recorder_status": [],
         "all_completed": False,
-        "unfinished_collectives": [torch_api.Unfinished("0", "nccl", 1, "nccl:all_reduce")],
+        "unfinished_collectives": [recorder.Unfinished("0", "nccl", 1, "nccl:all_reduce")],
     }
     for name, answer in answers.items():
-        monkeypatch.setattr(torch_api, name, lambda *_, answer=answer: answer)
+        module = recorder if hasattr(recorder, name) else torch_api
+        monkeypatch.setattr(module, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(dist, "get_process_group_ranks", lambda group: [0, 1])
     return group
 
 
 def in_barrier(timeout):
     waits = Waits(600)
-    waiter = SimpleNamespace(label="", ranks=(0, 1), calls=1, call="barrier()", timeout=timeout)
+    waiter = SimpleNamespace(
+        thread=0, label="", ranks=(0, 1), calls=1, call="barrier()", timeout=timeout
+    )
     waits.add_waiter("world", waiter)
     return waits, waiter
 
@@ -61,30 +64,33 @@ def test_a_wait_keeps_its_start_and_its_limit_whenever_that_is_set_or_cleared(li
     seen = []
     for now, timeout in enumerate([None, limit, None]):
         waiter.timeout = timeout
-        seen.append(waits.sample(now, False)[0])
+        seen.append(waits.sample(now, False).waits[0])
     assert [(wait.began, wait.limit) for wait in seen] == [(0, 600), (0, limit), (0, limit)]
     waiter.calls += 1
-    wait = waits.sample(3, False)[0]
+    wait = waits.sample(3, False).waits[0]
     assert (wait.call, wait.began, wait.limit) == ("barrier() (collective 2)", 3, 600)
     waiter.call = None
-    assert not any(wait.ours for wait in waits.sample(4, False))
+    assert not any(wait.ours for wait in waits.sample(4, False).waits)
 
 
 @pytest.mark.parametrize("limit", [0.3, 1.0])
 def test_torch_s_waits_are_known_before_a_short_wait_of_ours_expires(stuck_group, limit):
     waits, _ = in_barrier(limit)
-    assert [wait.group for wait in waits.sample(0.0, False)] == ["world"]
-    assert [wait.group for wait in waits.sample(limit / 2, False)] == ["world", "torch:0:nccl"]
+    assert [wait.group for wait in waits.sample(0.0, False).waits] == ["world"]
+    assert [wait.group for wait in waits.sample(limit / 2, False).waits] == [
+        "world",
+        "torch:0:nccl",
+    ]
 
 
 def test_the_group_that_holds_up_a_barrier_is_aborted_once_and_after_the_token(stuck_group):
     waits, _ = in_barrier(1.0)
     waits.sample(0.0, False)
     aborter = Aborter(0, Failure("late", [1], timed_out=True), stuck_group.token, waits, 1.0)
-    aborter.free_or_exit(waits.sample(1.1, True), 1.1)
+    aborter.free_or_exit(waits.sample(1.1, True).waits, 1.1)
     assert not stuck_group.aborted.is_set(), "data in flight may still land"
     for now in (1.2, 1.3):
-        aborter.free_or_exit(waits.sample(now, True), now)
+        aborter.free_or_exit(waits.sample(now, True).waits, now)
     assert stuck_group.aborted.wait(10)
     (make_error,) = stuck_group.token_at_abort
     assert type(make_error()) is CollectiveTimeoutError

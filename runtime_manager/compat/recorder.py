@@ -1,0 +1,85 @@
+"""torch's flight recorder, which lists each collective that it has been given."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from runtime_manager.environ import variables
+
+TRANSFER = "send or recv"  # In place of a backend, for NCCL's point-to-point calls.
+
+
+class Unfinished(NamedTuple):
+    """A collective that torch has been given and has not finished."""
+
+    group_name: str
+    backend: str
+    number: int
+    operation: str
+
+
+def _recordings(entries: bool) -> list[bytes]:
+    native = torch._C._distributed_c10d
+    dumps = (
+        getattr(native, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+    )
+    return [dump(entries, False) for dump in dumps if dump is not None]
+
+
+def start_recorder() -> None:
+    """In torch 2.9 it is off by default. It reads its size once, when first used."""
+    if os.environ.keys().isdisjoint(("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
+        with variables({"TORCH_FR_BUFFER_SIZE": "2000"}):
+            recorder_status()
+
+
+def recorder_status() -> list[bytes]:
+    """The flight recorder's counters. Cheap, and changes whenever a collective starts or ends."""
+    return _recordings(entries=False)
+
+
+def recorded_nothing(status: list[bytes]) -> bool:
+    """Either there has been no collective, or the recorder is off."""
+    return not any(b"last_enqueued_collective" in dump for dump in status)
+
+
+def all_completed(status: list[bytes]) -> bool:
+    """By the counters, which leave out a call that is still blocked inside NCCL."""
+    counters = [c for dump in status for c in json.loads(dump).get("pg_status", {}).values()]
+    return all(c["last_enqueued_collective"] == c["last_completed_collective"] for c in counters)
+
+
+def unfinished_collectives(since_ns: int) -> list[Unfinished]:
+    """The oldest unfinished collective of each group and backend. Takes tens of milliseconds."""
+    oldest: dict[tuple[str, str], Unfinished] = {}
+    for entry in _entries():
+        if entry["time_created_ns"] < since_ns:
+            continue
+        operation = entry["profiling_name"]
+        backend = TRANSFER if entry["is_p2p"] else operation.partition(":")[0]
+        key = entry["process_group"][0], backend
+        if not entry["retired"] and entry["state"] != "completed":
+            oldest.setdefault(key, Unfinished(*key, entry["collective_seq_id"], operation))
+        elif backend != "gloo":  # NCCL works in order, and never retires parts of a batch.
+            oldest.pop(key, None)
+    return list(oldest.values())
+
+
+def latest_on_gloo() -> dict[str, int]:
+    """The number of each group's latest collective on gloo, if that is still on record."""
+    on_gloo = (entry for entry in _entries() if entry["profiling_name"].startswith("gloo:"))
+    return {
+        entry["process_group"][0]: entry["collective_seq_id"]
+        for entry in on_gloo
+        if not entry["is_p2p"]
+    }
+
+
+def _entries() -> Iterator[dict[str, Any]]:
+    for dump in _recordings(entries=True):
+        yield from json.loads(dump).get("entries", ())

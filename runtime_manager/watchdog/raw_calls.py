@@ -1,0 +1,180 @@
+"""Seeing the calls of torch.distributed that its flight recorder leaves out.
+
+torch has no hook for them, so a run wraps a few methods. The wrappers count point-to-point calls,
+and give each wait a Python frame, which the watchdog's thread can find.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from runtime_manager.compat import blocking, torch_api
+
+SEND, RECV, MONITORED_BARRIER = "send", "recv", "monitored_barrier"
+
+_MOST_COUNTS = 1024  # A program may use a new tag for each message.
+
+
+class Route(NamedTuple):
+    """Calls that are matched in order. `peer` is a rank of the group, or None for any or all."""
+
+    group_name: str
+    operation: str
+    peer: int | None
+    tag: int | None  # None on an accelerator, which ignores tags.
+
+
+class RawCall(NamedTuple):
+    route: Route
+    number: int
+
+
+class RawCalls:
+    """This rank's point-to-point calls and monitored barriers, while `watching`.
+
+    Attributes:
+        counts: How many calls there have been on each route.
+        skew: By group, how much of gloo's count is not of collectives made in this run.
+    """
+
+    def __init__(self) -> None:
+        self.counts: dict[Route, int] = {}
+        self.skew = Counter[str]()
+        self._works: weakref.WeakKeyDictionary[dist.Work, RawCall] = weakref.WeakKeyDictionary()
+        self._from_any: list[weakref.ref[dist.Work]] = []  # Receives whose source is not known yet.
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        for group in torch_api.registered_groups():
+            self.skew[group.group_name] = torch_api.gloo_count(group)
+        with contextlib.ExitStack() as stack:
+            for kind, name, wrap in (
+                (dist.ProcessGroup, "send", self._wrap_send),
+                (dist.ProcessGroup, "recv", self._wrap_recv),
+                (dist.ProcessGroup, "recv_anysource", self._wrap_recv_anysource),
+                (dist.ProcessGroup, "monitored_barrier", self._wrap_monitored_barrier),
+                (dist.Work, "wait", self._wrap_work),
+                (blocking.Future, "wait", _wrap_future),
+            ):
+                stack.enter_context(blocking.wrapping(kind, name, wrap))
+            yield
+
+    def call_in(self, frame: FrameType) -> RawCall | None:
+        """The call that a wrapper's frame makes or waits for, if it is one of these."""
+        if waits_for_work(frame):
+            return self._works.get(frame.f_locals["self"])
+        return frame.f_locals.get("call") if is_wrapper(frame) else None
+
+    def unfinished_from_any(self) -> list[Route]:
+        works = [reference() for reference in self._from_any.copy()]
+        return [self._works[work].route for work in works if work is not None]
+
+    def _count(self, route: Route) -> RawCall:
+        number = self.counts[route] = self.counts.pop(route, 0) + 1
+        if len(self.counts) > _MOST_COUNTS:
+            self.counts.pop(next(iter(self.counts.copy())), None)
+        return RawCall(route, number)
+
+    def _make(self, group: dist.ProcessGroup, route: Route, make: Callable[[], Any]) -> Any:
+        call, before = self._count(route), torch_api.gloo_count(group)
+        try:
+            work = make()
+        finally:
+            self.skew[route.group_name] += torch_api.gloo_count(group) - before
+        if work is not None:
+            self._works[work] = call
+        return work
+
+    def _transfer(
+        self,
+        method: Callable[..., Any],
+        operation: str,
+        group: dist.ProcessGroup,
+        tensors: Sequence[Tensor],
+        peer: int,
+        tag: int,
+    ) -> Any:
+        on_host = all(tensor.is_cpu for tensor in tensors)
+        route = Route(group.group_name, operation, int(peer), int(tag) if on_host else None)
+        return self._make(group, route, partial(method, group, tensors, peer, tag))
+
+    def _wrap_send(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @torch_api.eager_only
+        def send(self: dist.ProcessGroup, tensors: Sequence[Tensor], dstRank: int, tag: int) -> Any:
+            return calls._transfer(method, SEND, self, tensors, dstRank, tag)
+
+        calls = self
+        return send
+
+    def _wrap_recv(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @torch_api.eager_only
+        def recv(self: dist.ProcessGroup, tensors: Sequence[Tensor], srcRank: int, tag: int) -> Any:
+            return calls._transfer(method, RECV, self, tensors, srcRank, tag)
+
+        calls = self
+        return recv
+
+    def _wrap_recv_anysource(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @torch_api.eager_only
+        def recv_anysource(self: dist.ProcessGroup, tensors: Sequence[Tensor], tag: int) -> Any:
+            route = Route(self.group_name, RECV, None, int(tag))
+            work = calls._make(self, route, partial(method, self, tensors, tag))
+            calls._from_any.append(weakref.ref(work))
+            return work
+
+        calls = self
+        return recv_anysource
+
+    def _wrap_monitored_barrier(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @torch_api.eager_only
+        def monitored_barrier(self: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            route = Route(self.group_name, MONITORED_BARRIER, None, 0)
+            return calls._make(self, route, partial(method, self, *args, **kwargs))
+
+        calls = self
+        return monitored_barrier
+
+    def _wrap_work(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @torch_api.eager_only
+        def wait(self: dist.Work, timeout: Any = None) -> Any:
+            done = method(self) if timeout is None else method(self, timeout)
+            if from_any and weakref.ref(self) in from_any:
+                calls._count(calls._works[self].route._replace(peer=blocking.source_of(self)))
+                from_any.remove(weakref.ref(self))
+            return done
+
+        calls, from_any = self, self._from_any
+        return wait
+
+
+def _wrap_future(method: Callable[..., Any]) -> Callable[..., Any]:
+    @torch_api.eager_only
+    def wait(self: Any) -> Any:
+        return method(self)
+
+    return wait
+
+
+def is_wrapper(frame: FrameType) -> bool:
+    return frame.f_code.co_filename == __file__
+
+
+def waits_for_work(frame: FrameType) -> bool:
+    return is_wrapper(frame) and "timeout" in frame.f_code.co_varnames
+
+
+def has_timeout(frame: FrameType) -> bool:
+    """Whether a wrapper's wait ends by itself, at a limit that its caller may well expect."""
+    if waits_for_work(frame):
+        return bool(frame.f_locals["timeout"])
+    call = frame.f_locals.get("call") if is_wrapper(frame) else None
+    return call is not None and call.route.operation == MONITORED_BARRIER
