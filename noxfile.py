@@ -13,7 +13,6 @@ TORCH = "torch==2.13.0"
 # In the order of the folders, so that the longest file, of real launchers, does not come last.
 WORKERS = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
 SUITE = ["pytest", "-m", "not gpu and not workloads and not packaging", *WORKERS]
-PEERS = ["accelerate", "lightning-fabric"]
 
 KERNEL = "runtime_manager/comm/backends/shm"
 CFLAGS = ["-std=c11", "-O3", "-g", "-fopenmp-simd", "-Wall", "-Wextra", "-Werror", f"-I{KERNEL}"]
@@ -110,7 +109,7 @@ def gpu(session: nox.Session) -> None:
 @nox.session
 def workloads(session: nox.Session) -> None:
     """Pretrained weights from Hugging Face, and runs inside and around other frameworks."""
-    install(session, "transformers", "lightning", *PEERS, extra="test")
+    install(session, "transformers", "accelerate", "lightning", "lightning-fabric", extra="test")
     session.run("pytest", "-m", "workloads", "tests/workloads", *session.posargs)
 
 
@@ -127,18 +126,18 @@ def compat(session: nox.Session, torch: str) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """All benchmarks, or those named. Run it on an idle machine."""
-    install(session, *PEERS, "pytorch-ignite", "matplotlib", extra="test")
+    """All benchmarks, or those named. They need Open MPI, and an idle machine."""
+    install(session, "mpi4py", extra="test")
     if session.posargs:
         session.run("python", "-m", f"benchmarks.{session.posargs[0]}", *session.posargs[1:])
     else:
-        for name in ("collectives", "overheads", "failures", "hosts"):
+        for name in ("collectives", "accelerator", "memory", "overheads", "failures", "hosts"):
             session.run("python", "-m", f"benchmarks.{name}")
 
 
 @nox.session
 def chaos(session: nox.Session) -> None:
-    """500 jobs, each with a random fault at a random moment."""
+    """2,000 jobs, each with a random fault, or only the look of one, at a random moment."""
     install(session, extra="test")
     session.run("python", "-m", "tests.chaos", *session.posargs)
 

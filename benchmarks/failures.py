@@ -1,5 +1,6 @@
 """How fast a failure is found, beside plain torch, and what watching for one costs."""
 
+import contextlib
 import os
 import re
 import signal
@@ -19,6 +20,7 @@ from runtime_manager.rendezvous import RankInfo, rendezvous
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.spawn import RankServer
 from runtime_manager.watchdog import Waits, Watchdog
+from tests.watchdog.raw_waits import WAITS
 
 RANKS, VICTIM, REPEATS = 3, 1, 3
 TIMEOUT, HEARTBEAT_TIMEOUT = 5.0, 2.0
@@ -93,6 +95,33 @@ def detection_times(server):
     header = [f"In {place}: {'ours' if ours else 'plain torch'}" for place, ours in columns]
     rows = [[fault, *(cell(fault, *column) for column in columns)] for fault in FAULTS]
     table(["One rank", *header], rows)
+
+
+def wait_in_vain(wait, interrupted):
+    """Return the seconds from rank 0's Ctrl-C, or else from the start of a deadlock, to its end."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    with contextlib.suppress(KeyboardInterrupt, RuntimeError), DistributedRuntime() as manager:
+        manager.barrier()
+        began = time.monotonic() + 1.0 * interrupted
+        if manager.rank == 0 and interrupted:
+            threading.Timer(1.0, os.kill, (os.getpid(), signal.SIGINT)).start()
+        if manager.rank == 0:
+            WAITS[wait](torch.ones(1), 1)
+        time.sleep(3) if interrupted else manager.barrier()
+    return time.monotonic() - began
+
+
+def ending_times(server):
+    def worst(interrupted):
+        waits = [wait for wait in WAITS if interrupted or wait != "monitored"]  # It has a limit.
+        with ThreadPoolExecutor(2) as pool:
+            jobs = pool.map(lambda w: server.run(wait_in_vain, w, interrupted, nproc=2), waits)
+            seconds = [outcomes[0].value for outcomes in jobs]
+        return len(seconds), f"{statistics.median(seconds):.2f} s", f"{max(seconds):.2f} s"
+
+    print("Time until a rank that waits in torch.distributed has left the block (2 ranks)\n")
+    rows = [["Ctrl-C", *worst(True)], ["A deadlock", *worst(False)]]
+    table(["After", "Kinds of wait", "Median", "Longest"], rows)
 
 
 def idle_rank(config):
@@ -184,7 +213,7 @@ def scaling(server):
 
 def main():
     with RankServer() as server:
-        for measure in (detection_times, idle_cost, scaling):
+        for measure in (detection_times, ending_times, idle_cost, scaling):
             measure(server)
 
 

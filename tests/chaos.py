@@ -1,4 +1,4 @@
-"""Jobs with a random fault at a random moment: `python -m tests.chaos --jobs 500 --seed 0`.
+"""Jobs with a random fault at a random moment: `python -m tests.chaos --jobs 2000 --seed 0`.
 
 A job is a function of its seed, so `--seed N --jobs 1` repeats one, though not its timing.
 """
@@ -26,13 +26,24 @@ from runtime_manager import CollectiveTimeoutError, DistributedRuntime, PeerErro
 from runtime_manager.lifecycle.session import Session
 from runtime_manager.spawn import RankServer
 
-FAULTS = ("none", "raise", "exit", "leave", "kill", "stop", "absent")
+HEALTHY = ("none", "slow", "late thread", "pause")  # The last three look stuck for a while.
+FAULTS = (*HEALTHY, "raise", "exit", "leave", "kill", "stop", "absent", "deadlock")
+OURS = ("sum", "gather", "broadcast", "objects", "group", "ddp", "main")
+RAW = ("blocking", "async", "future", "ring", "any", "new_group")
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
-PROBLEMS = ("hang", "wrong result", "wrong blame", "leftover process", "leftover file")
+PROBLEMS = (
+    "hang",
+    "wrong result",
+    "wrong blame",
+    "false alarm",
+    "leftover process",
+    "leftover file",
+)
 UNWAKEABLE = "cannot be woken"  # Allowed, if it names the victim, but worth counting.
 DELAYS = {"before": 0, "start": 0.2, "connecting": 0.1, "shutdown": 0.002}
 STEPS = 12
 LIMIT = 3.0  # Of the timeout that should find the fault. The others are out of a busy host's way.
+STUCK = 3.5  # Longer than it takes to find a deadlock.
 DEADLINE = 60.0
 
 
@@ -59,7 +70,9 @@ def make_plan(seed):
         edges += ["start", "start", "connecting", "connecting", "shutdown"]
     elif fault == "leave":
         edges = ["before"]
-    moment = rng.choice(edges) if rng.random() < 0.5 else rng.randrange(STEPS)
+    elif fault in ("late thread", "deadlock"):
+        edges = []
+    moment = rng.choice(edges) if edges and rng.random() < 0.4 else rng.randrange(STEPS)
     delay = rng.random() ** 2 * DELAYS.get(moment, 0.02)
     shared_memory = rng.random() < 0.5
     return Plan(seed, nproc, shared_memory, adopted, fault, rng.randrange(nproc), moment, delay)
@@ -85,8 +98,16 @@ class Rank:
 
     def reach(self, moment):
         plan = self.plan
+        if moment == plan.moment and plan.fault == "late thread":
+            return self.pass_late_message()
         if (self.rank, moment) != (plan.victim, plan.moment) or plan.fault == "none":
             return
+        if plan.fault == "slow":
+            return time.sleep(STUCK)
+        if plan.fault == "pause":
+            return os.killpg(0, signal.SIGSTOP)
+        if plan.fault == "deadlock":
+            return self.stray()
         if plan.fault == "raise":
             raise ChaosError
         if plan.fault in ("exit", "leave"):
@@ -101,11 +122,32 @@ class Rank:
         if moment == "before":
             strike.join()
 
-    def step(self, manager, rng, group, model):
+    def pass_late_message(self):
+        """All come to wait for the victim's neighbour, which waits for a thread of the victim."""
+        victim, neighbour = self.plan.victim, (self.plan.victim + 1) % self.plan.nproc
+        if self.rank == victim:
+            threading.Timer(STUCK, dist.send, (torch.ones(1), neighbour, None, STEPS)).start()
+        elif self.rank == neighbour:
+            dist.recv(torch.ones(1), victim, tag=STEPS)
+
+    def stray(self):
+        """Make a call that no other rank will."""
+        x, peer = torch.ones(1), (self.rank + 1) % self.plan.nproc
+        calls = [
+            self.spare.barrier,
+            lambda: dist.all_reduce(x, group=self.spare.process_group),
+            lambda: dist.all_reduce(x, group=self.spare.process_group, async_op=True).wait(),
+            lambda: dist.send(x, peer, tag=STEPS),
+            lambda: dist.irecv(x, peer, tag=STEPS).wait(),
+            lambda: dist.recv(x, tag=STEPS),
+        ]
+        random.Random(self.plan.seed).choice(calls)()
+
+    def step(self, manager, number, rng, group, model):
         rank, size = self.rank, self.plan.nproc
         total, length = size * (size - 1) // 2, rng.choice((1, 1000, 300_000))
         mine, src = torch.full((length,), float(rank)), rng.randrange(size)
-        kind = rng.choice(("sum", "gather", "broadcast", "objects", "group", "ddp", "raw", "main"))
+        kind = rng.choice(OURS + RAW)
         if kind == "sum":
             expect(manager.all_reduce(mine), torch.full((length,), float(total)))
         elif kind == "gather":
@@ -120,22 +162,41 @@ class Rank:
             model.zero_grad()
             model(torch.full((1, 4), 120.0 * rank)).sum().backward()
             expect(model.module.weight.grad.round(), torch.full((1, 4), 120.0 * total / size))
-        elif kind == "raw":
-            dist.all_reduce(mine)
-            expect(mine, torch.full((length,), float(total)))
         elif kind == "main":
             expect(manager.run_on_main(lambda: length), length)
+        elif kind in RAW:
+            self.raw_step(kind, mine, src, number)
+
+    def raw_step(self, kind, mine, src, tag):
+        rank, size, got = self.rank, self.plan.nproc, torch.empty_like(mine)
+        if kind == "ring":
+            before, after = (rank - 1) % size, (rank + 1) % size
+            for work in [dist.isend(mine, after), dist.irecv(got, before)]:
+                work.wait()
+            expect(got, torch.full_like(got, before))
+        elif kind == "any" and rank == src:
+            for _ in range(size - 1):
+                expect(got, torch.full_like(got, dist.recv(got, tag=STEPS + 1 + tag)))
+        elif kind == "any":
+            dist.send(mine, src, tag=STEPS + 1 + tag)
+        else:
+            limit = DistributedRuntime().config.timeout  # The user's own group keeps its own.
+            group = dist.new_group(timeout=limit) if kind == "new_group" else None
+            if work := dist.all_reduce(mine, group=group, async_op=kind in ("async", "future")):
+                (work.get_future() if kind == "future" else work).wait()
+            expect(mine, torch.full_like(mine, size * (size - 1) // 2))
 
     def run(self):
         plan, rng = self.plan, random.Random(self.plan.seed)
         if plan.adopted:
             dist.init_process_group("gloo")
             dist.barrier()
+        fails_early = plan.moment in ("before", "start") and plan.fault not in HEALTHY
         manager = DistributedRuntime(
             shared_memory=plan.shared_memory,
             timeout=LIMIT if plan.fault == "absent" else 600,
             heartbeat_timeout=LIMIT if plan.fault == "stop" else 300,
-            start_timeout=2 * LIMIT if plan.moment in ("before", "start") else 300,
+            start_timeout=2 * LIMIT if fails_early else 300,
         )
         manager.on_init(lambda _: self.reach("init hook"))
         manager.on_shutdown(self.last_words)
@@ -145,10 +206,12 @@ class Rank:
         self.reach("start")
         with manager:
             group = manager.new_group(rng.sample(range(plan.nproc), 2))
+            if plan.fault == "deadlock":
+                self.spare = manager.new_group(range(plan.nproc))
             model = manager.wrap_ddp(torch.nn.Linear(4, 1))
             for step in range(STEPS):
                 self.reach(step)
-                self.step(manager, rng, group, model)
+                self.step(manager, step, rng, group, model)
         return "finished"
 
     def last_words(self, manager):
@@ -172,13 +235,17 @@ def judge(plan, outcome, log):
         return "hang"
     if isinstance(outcome.error, WrongResultError):
         return "wrong result"
-    if plan.fault != "none" and outcome.rank == plan.victim:
+    finished = outcome.returned and outcome.exit_code == 0
+    if plan.fault in HEALTHY:
+        return None if finished else "false alarm"
+    if plan.fault == "deadlock":  # Without a majority, it names every rank of the cycle.
+        found = isinstance(outcome.error, CollectiveTimeoutError)
+        right = found and "deadlock" in str(outcome.error) and plan.victim in outcome.error.ranks
+        return None if right else "wrong blame"
+    if outcome.rank == plan.victim:
         return None
-    if outcome.returned and outcome.exit_code == 0:
-        # A signal may come after the end. Any other fault must not pass for success.
-        return None if plan.fault in ("none", *SIGNALS) else "wrong blame"
-    if plan.fault == "none":
-        return "wrong blame"
+    if finished:  # A signal may come after the end. Any other fault must not pass for success.
+        return None if plan.fault in SIGNALS else "wrong blame"
     if outcome.error is None:
         told = f"[rank {outcome.rank}] cannot be woken, and exits: rank {plan.victim} "
         return None if told in log and outcome.exit_code == 1 else "wrong blame"
@@ -198,6 +265,11 @@ def run_job(server, seed):
         with server.start(
             rank_main, plan, folder, nproc=plan.nproc, env=env, quick_exit=seed % 8 > 0
         ) as job:
+            if plan.fault == "pause":
+                victim = psutil.Process(job.pids[plan.victim])
+                job.wait_until(lambda: victim.status() == psutil.STATUS_STOPPED, DEADLINE)
+                time.sleep(STUCK)
+                job.signal(signal.SIGCONT)
             if job.wait(DEADLINE, others):
                 (folder / "release").touch()
                 # Again and again, since the victim may stop itself only now.
@@ -250,7 +322,7 @@ def run(server, seeds, at_once=4):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=500)
+    parser.add_argument("--jobs", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0, help="of the first job")
     parser.add_argument("--at-once", type=int, default=6)
     args = parser.parse_args()

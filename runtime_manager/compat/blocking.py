@@ -72,9 +72,9 @@ def synchronizes(frame: FrameType) -> bool:
     return whole_device and code.co_filename.startswith(_MAY_WAIT)
 
 
-def group_being_made(frame: FrameType) -> tuple[str, list[int]] | None:
+def group_being_made(frame: FrameType | None) -> tuple[str, list[int]] | None:
     """The name and the ranks of the group that this frame connects, unless it is the default."""
-    if frame.f_code.co_name != "_new_process_group_helper" or not in_c10d(frame):
+    if frame is None or frame.f_code.co_name != "_new_process_group_helper" or not in_c10d(frame):
         return None
     if frame.f_back is None or frame.f_back.f_code.co_name == "init_process_group":
         return None

@@ -214,7 +214,7 @@ class Session:
         stack.callback(watchdog.close)
         if self.topology.world_size > 1:
             stack.enter_context(signals.waking(watchdog.wakeup_fd))
-            stack.enter_context(self._waits.watching())
+            stack.enter_context(self._waits.watching(watchdog.abort_token))
         return watchdog
 
     @contextmanager

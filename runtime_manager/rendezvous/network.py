@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import socket
 import stat
@@ -111,6 +112,13 @@ def gloo_interface(address: str) -> str | None:
         return "lo" if sys.platform == "linux" else own_addresses().get(LOOPBACK)
     own = own_addresses()
     return None if _gloo_default(own) == address else own.get(address.partition("%")[0])
+
+
+def require_descriptors(count: int) -> None:
+    """Raise what opening that many more files would."""
+    if len(os.listdir("/dev/fd")) + count > os.sysconf("SC_OPEN_MAX"):
+        advice = f"a new process group needs {count} more, so raise `ulimit -n`"
+        raise OSError(errno.EMFILE, f"{os.strerror(errno.EMFILE)}: {advice}")
 
 
 def own_sockets() -> Iterator[socket.socket]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from runtime_manager.errors import group_ranks, name_ranks, outliers
+from runtime_manager.errors import group_ranks, name_ranks
 from runtime_manager.watchdog.blame import user_line
 from runtime_manager.watchdog.failure import Failure
 from runtime_manager.watchdog.messages import Progress, Stall, Status, Wait
@@ -72,7 +72,7 @@ def _key(wait: Wait) -> object:
 
 
 def failure(deadlock: Deadlock, statuses: Mapping[int, Status]) -> Failure:
-    """Who waits for whom. If most ranks are in one call, the others are at fault; else all are."""
+    """Who waits for whom, and where."""
     sides = group_ranks(
         (rank, f"for {name_ranks(awaited)} in {wait.call}")
         for rank, (wait, awaited) in deadlock.items()
@@ -82,7 +82,18 @@ def failure(deadlock: Deadlock, statuses: Mapping[int, Status]) -> Failure:
         place = user_line(statuses[ranks[0]].stack)
         verb = "waits" if len(ranks) == 1 else "wait"
         lines.append(f"  {name_ranks(ranks)} {verb} {text}" + f"\n    {place}" * bool(place))
-    sizes = sorted(map(len, sides.values()))
-    has_majority = len(sizes) > 1 and sizes[-1] > sizes[-2]
-    at_fault = sorted(outliers(sides.values()) if has_majority else deadlock)
-    return Failure("\n".join([*lines, _ADVICE]), at_fault, timed_out=True)
+    return Failure("\n".join([*lines, _ADVICE]), _at_fault(deadlock, statuses), timed_out=True)
+
+
+def _at_fault(deadlock: Deadlock, statuses: Mapping[int, Status]) -> list[int]:
+    """Of the ranks that could have made any of the calls, if most make one, the rest; else all."""
+    waits = {_key(wait): wait for wait, _ in deadlock.values()}
+    callers = group_ranks((rank, _key(wait)) for rank, (wait, _) in deadlock.items())
+    members = set.intersection(*({*waits[key].ranks, *callers[key]} for key in waits))
+    votes = {key: len(members.intersection(ranks)) for key, ranks in callers.items()}
+    for rank in members & statuses.keys() - deadlock.keys():  # Their stalls may be on the way.
+        for key in waits.keys() & map(_key, statuses[rank].waits):
+            votes[key] += 1
+    most = [key for key in votes if votes[key] == max(2, *votes.values())]
+    others = sorted(deadlock.keys() - callers[most[0]]) if len(most) == 1 else []
+    return others or list(deadlock)

@@ -14,7 +14,7 @@ from runtime_manager.cluster import RankInfo
 from runtime_manager.rendezvous.messages import Message
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import blame, deadlocks
-from runtime_manager.watchdog.failure import Failure
+from runtime_manager.watchdog.failure import Failure, left_early
 from runtime_manager.watchdog.messages import (
     Complaint,
     Notice,
@@ -176,9 +176,16 @@ class HangDetector:
             and self._statuses[rank].progress == stall.progress
         }
         if found := deadlocks.find(confirmed, self._departed):
-            self._suspect(deadlocks.failure(found, self._statuses))
+            self._suspect(self._left_early(found) or deadlocks.failure(found, self._statuses))
         elif suspects.keys() - self._statuses.keys():  # Some were slow to answer.
             self._has_news = True
+
+    def _left_early(self, deadlock: deadlocks.Deadlock) -> Failure | None:
+        """A receive from any rank can join a deadlock only because its sender has gone."""
+        for rank, (wait, awaited) in deadlock.items():
+            if gone := [self._infos[other] for other in awaited if other in self._departed]:
+                return left_early(gone, rank, wait.call)
+        return None
 
     def _conclude(self, complaint: Complaint, now: float) -> None:
         complaint, laggards = blame.find_laggards(complaint, self._statuses, self._tree)

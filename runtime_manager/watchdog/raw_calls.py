@@ -17,11 +17,16 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+from runtime_manager.comm.abort import AbortToken
 from runtime_manager.compat import blocking, torch_api
+from runtime_manager.rendezvous.network import require_descriptors
+from runtime_manager.watchdog.background import BackgroundCall
 
 SEND, RECV, MONITORED_BARRIER = "send", "recv", "monitored_barrier"
 
 _MOST_COUNTS = 1024  # A program may use a new tag for each message.
+_SLICE = 0.1
+_GLOO_DESCRIPTORS = 4  # For a group's listener, its poller and the store, besides one a peer.
 
 
 class Route(NamedTuple):
@@ -49,11 +54,12 @@ class RawCalls:
     def __init__(self) -> None:
         self.counts: dict[Route, int] = {}
         self.skew = Counter[str]()
-        self._works: weakref.WeakKeyDictionary[dist.Work, RawCall] = weakref.WeakKeyDictionary()
-        self._from_any: list[weakref.ref[dist.Work]] = []  # Receives whose source is not known yet.
+        self._works = weakref.WeakKeyDictionary[dist.Work, RawCall]()
+        # Receives whose source is not known yet, with the thread that waits for each, if any does.
+        self._from_any = weakref.WeakKeyDictionary[dist.Work, BackgroundCall | None]()
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, abort_token: AbortToken) -> Iterator[None]:
         for group in torch_api.registered_groups():
             self.skew[group.group_name] = torch_api.gloo_count(group)
         with contextlib.ExitStack() as stack:
@@ -62,7 +68,8 @@ class RawCalls:
                 (dist.ProcessGroup, "recv", self._wrap_recv),
                 (dist.ProcessGroup, "recv_anysource", self._wrap_recv_anysource),
                 (dist.ProcessGroup, "monitored_barrier", self._wrap_monitored_barrier),
-                (dist.Work, "wait", self._wrap_work),
+                (dist.Work, "wait", partial(self._wrap_work, abort_token)),
+                (dist.ProcessGroupGloo, "__init__", _wrap_gloo),
                 (blocking.Future, "wait", _wrap_future),
             ):
                 stack.enter_context(blocking.wrapping(kind, name, wrap))
@@ -75,7 +82,7 @@ class RawCalls:
         return frame.f_locals.get("call") if is_wrapper(frame) else None
 
     def unfinished_from_any(self) -> list[Route]:
-        works = [reference() for reference in self._from_any.copy()]
+        works = [reference() for reference in self._from_any.keyrefs()]
         return [self._works[work].route for work in works if work is not None]
 
     def _count(self, route: Route) -> RawCall:
@@ -128,7 +135,7 @@ class RawCalls:
         def recv_anysource(self: dist.ProcessGroup, tensors: Sequence[Tensor], tag: int) -> Any:
             route = Route(self.group_name, RECV, None, int(tag))
             work = calls._make(self, route, partial(method, self, tensors, tag))
-            calls._from_any.append(weakref.ref(work))
+            calls._from_any[work] = None
             return work
 
         calls = self
@@ -143,13 +150,24 @@ class RawCalls:
         calls = self
         return monitored_barrier
 
-    def _wrap_work(self, method: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_work(self, abort_token: AbortToken, method: Callable[..., Any]) -> Callable[..., Any]:
         @torch_api.eager_only
         def wait(self: dist.Work, timeout: Any = None) -> Any:
-            done = method(self) if timeout is None else method(self, timeout)
-            if from_any and weakref.ref(self) in from_any:
+            args = (self,) if timeout is None else (self, timeout)
+            if self not in from_any:
+                try:
+                    return method(*args)
+                finally:
+                    _run_signal_handlers()
+            # Closing gloo's connections does not wake this, since it waits on none of them.
+            waiter = from_any[self] = from_any[self] or BackgroundCall(partial(method, *args))
+            while not waiter.ended.acquire(timeout=_SLICE):
+                abort_token.check()
+            try:
+                done = waiter.result()
                 calls._count(calls._works[self].route._replace(peer=blocking.source_of(self)))
-                from_any.remove(weakref.ref(self))
+            finally:
+                del from_any[self]
             return done
 
         calls, from_any = self, self._from_any
@@ -159,9 +177,29 @@ class RawCalls:
 def _wrap_future(method: Callable[..., Any]) -> Callable[..., Any]:
     @torch_api.eager_only
     def wait(self: Any) -> Any:
-        return method(self)
+        try:
+            return method(self)
+        finally:
+            _run_signal_handlers()
 
     return wait
+
+
+def _wrap_gloo(method: Callable[..., None]) -> Callable[..., None]:
+    def __init__(
+        self: Any, store: dist.Store, rank: int, size: int, *args: Any, **kwargs: Any
+    ) -> None:
+        require_descriptors(size + _GLOO_DESCRIPTORS)  # gloo aborts the process if it runs out.
+        try:
+            method(self, store, rank, size, *args, **kwargs)
+        finally:
+            _run_signal_handlers()
+
+    return __init__
+
+
+def _run_signal_handlers() -> None:
+    """Any call does that. Else the Ctrl-C that ended a wait would land in the user's `finally`."""
 
 
 def is_wrapper(frame: FrameType) -> bool:

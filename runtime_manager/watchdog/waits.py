@@ -144,7 +144,9 @@ class Waits:
             timed = raw_calls.has_timeout(top)
             if call := self._torch.calls.call_in(top):
                 key, wait = call, self._torch.of_call(call, now, timed)
-            elif made := blocking.group_being_made(top):
+            elif made := blocking.group_being_made(
+                top.f_back if raw_calls.is_wrapper(top) else top
+            ):
                 key, wait = made[0], torch_waits.making(*made, now)
             else:
                 continue

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 from runtime_manager.compat import cpython
 
@@ -91,3 +92,25 @@ def test_a_thread_blocked_in_c_shows_the_frame_that_called_it():
             time.sleep(0.001)
     thread.join()
     assert thread.ident not in cpython.top_frames()
+
+
+def test_a_thread_that_only_another_can_wake_is_told_from_one_with_a_timeout():
+    event = threading.Event()
+    waiter, sleeper = (threading.Thread(target=event.wait, args=[t]) for t in (None, 60))
+    joiner = threading.Thread(target=waiter.join)
+    with ThreadPoolExecutor(1) as pool:
+        idle = pool.submit(threading.current_thread).result()
+        for thread in (waiter, sleeper, joiner):
+            thread.start()
+        time.sleep(0.2)
+        frames = [cpython.top_frames()[thread.ident] for thread in (waiter, joiner, idle, sleeper)]
+        found = list(map(cpython.waits_for_a_thread, frames))
+        event.set()
+    assert found == [True, True, True, False]
+
+
+def test_the_owner_of_a_lock_is_known():
+    lock = threading.RLock()
+    assert cpython.owner_of(lock) == 0
+    with lock:
+        assert cpython.owner_of(lock) == threading.get_ident()

@@ -235,3 +235,19 @@ def test_a_barrier_can_be_given_a_default_device(monkeypatch):
 def test_nccls_version_is_known_where_there_is_nccl():
     version = torch_api.nccl_version()
     assert version >= (2, 0) if dist.is_nccl_available() and torch.version.cuda else version is None
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+def test_gloo_counts_messages_and_the_recorder_does_not(manager):
+    numbered, group = torch_api.groups_numbered(), dist.new_group()
+    assert (group.group_name, torch_api.groups_numbered()) == (str(numbered), numbered + 1)
+    (dist.send if manager.rank else dist.recv)(torch.ones(1), 1 - manager.rank, group)
+    dist.barrier(group)
+    assert torch_api.gloo_count(group) == 2
+    assert recorder.latest_on_gloo()[group.group_name] == 1
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+def test_a_timeout_that_was_given_is_told_from_the_default(manager):
+    assert not torch_api.has_own_timeout(dist.new_group())
+    assert torch_api.has_own_timeout(dist.new_group(timeout=timedelta(hours=1)))

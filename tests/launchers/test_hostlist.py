@@ -7,7 +7,7 @@ import pytest
 from runtime_manager.errors import ConfigError
 from runtime_manager.launchers import HostList
 
-RECORDED = json.loads((Path(__file__).parents[2] / "data" / "hostlists.json").read_text())
+RECORDED = json.loads((Path(__file__).parents[1] / "data" / "hostlists.json").read_text())
 EXPECTED = {case["nodelist"]: case["hosts"] for case in RECORDED} | {
     # Where we differ from Slurm 22.05's scontrol on purpose.
     "node[1-2]-ib": ["node1-ib", "node2-ib"],

@@ -7,7 +7,7 @@ import pytest
 from runtime_manager.errors import ConfigError
 from runtime_manager.launchers import detect, is_launcher_variable, launcher_process
 
-RECORDED = json.loads((Path(__file__).parents[2] / "data" / "envs.json").read_text())
+RECORDED = json.loads((Path(__file__).parents[1] / "data" / "envs.json").read_text())
 ENVS = {case["name"]: case["env"] for case in RECORDED}
 NAMES = {
     "torchrun": ["torchrun_standalone", "torchrun_static", "srun_then_torchrun"],

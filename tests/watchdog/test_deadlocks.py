@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from runtime_manager import CollectiveTimeoutError, DistributedRuntime
+from runtime_manager.watchdog import frames
 from tests.devices import GPU, SIM, runs_on
 from tests.watchdog.fake_job import FakeJob
 from tests.watchdog.faults import concurrently, selected, values
@@ -112,6 +113,7 @@ def test_a_cycle_without_a_majority_names_all_of_it(jobs, case):
 
 
 def one_more_on_the_device(manager, x):
+    frames._HOUSEKEEPING += ("tests.simulator",)  # Its stream runs Python, and a GPU's does not.
     if manager.rank == 1:
         dist.all_reduce(x)
     manager.barrier()

@@ -10,7 +10,7 @@ import pytest
 from runtime_manager import CollectiveTimeoutError, PeerError
 from runtime_manager.rendezvous.messages import Overdue
 from runtime_manager.watchdog import failure
-from runtime_manager.watchdog.messages import Poll
+from runtime_manager.watchdog.messages import Poll, Sample
 from tests.watchdog.fake_job import FakeJob
 
 SIZE = 12  # Ranks 1-8 are the root's children, and 9-11 those of rank 1.
@@ -235,7 +235,7 @@ def test_a_barrier_that_ends_at_its_limit_is_not_failed_for_unfinished_work_of_t
     while not any(getattr(message, "expired", False) for _, message in job.sent):
         job.run(0.1)
     job.complete()
-    job.ranks[1].detector.check(list(job.ranks[1].waits.values()), False)
+    job.ranks[1].detector.check(Sample(list(job.ranks[1].waits.values())))
     job.run(10)
     assert_healthy(job)
 

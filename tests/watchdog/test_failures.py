@@ -261,18 +261,19 @@ def freezes_while_gloo_connects(which):
             self.store.set(key, value)
             os.kill(os.getpid(), signal.SIGSTOP)
 
-    name = {"private": "ProcessGroupGloo", "default": "init_process_group"}[which]
-    original, kept = getattr(dist, name), []
+    private = which == "private"
+    owner, name = (dist.ProcessGroupGloo, "__init__") if private else (dist, "init_process_group")
+    original, kept = getattr(owner, name), []
 
     def doomed(*args, **kwargs):
-        kept.append(Doomed(kwargs.pop("store", None) or args[0]))
-        if which == "private":
-            return original(kept[0], *args[1:])
+        kept.append(Doomed(kwargs.pop("store", None) or args[1]))
+        if private:
+            return original(args[0], kept[0], *args[2:])
         return original(*args, store=kept[0], **kwargs)
 
     manager = DistributedRuntime(heartbeat_timeout=LIMIT)
     if manager.rank == 1:
-        setattr(dist, name, doomed)
+        setattr(owner, name, doomed)
     try:
         manager.start()
     finally:

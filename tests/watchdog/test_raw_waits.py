@@ -1,5 +1,6 @@
 """Any wait in torch.distributed ends when a peer leaves or dies, and answers Ctrl-C."""
 
+import contextlib
 import os
 import resource
 import signal
@@ -34,10 +35,13 @@ def waits_in_vain(wait, fault, folder):
         if manager.rank == 0:
             if fault == "interrupt":
                 threading.Timer(1.0, os.kill, (os.getpid(), signal.SIGINT)).start()
-            try:
-                WAITS[wait](torch.ones(1), 1)
-            finally:
-                (folder / f"{wait}-{fault}").touch()
+            with contextlib.ExitStack() as stack:
+                stack.callback((folder / f"{wait}-{fault}").touch)
+                try:
+                    WAITS[wait](torch.ones(1), 1)
+                finally:
+                    if wait == "functional":  # No frame of ours is there to take the interrupt.
+                        time.sleep(0)
         elif fault == "kill":
             time.sleep(0.3)
             os.kill(os.getpid(), signal.SIGKILL)
