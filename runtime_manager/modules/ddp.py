@@ -217,19 +217,23 @@ class _GradientRouter:
         self._comm = comm
         self._origin = Origin(f"DDP's gradient all-reduce of model {number}")
         self._user: tuple[_Hook, Any] | None = None
+        self._installed = False
+        # At once, since a second model may come after the user's hook has taken the place.
+        ddp.register_comm_hook = self  # type: ignore[method-assign]
 
     def install(self) -> None:
-        """Does nothing if the model has a hook already, this one or the user's."""
+        """Does nothing if the model has a hook already: this one, or a native one of torch's."""
         if (ddp := self._ddp()) is not None and not torch_api.ddp_has_hook(ddp):
-            ddp.register_comm_hook(self, _route)
+            DistributedDataParallel.register_comm_hook(ddp, self, _route)
             torch_modules.unlist_comm_hook(ddp)
-            ddp.register_comm_hook = self  # type: ignore[method-assign]
+            self._installed = True
 
     def __call__(self, state: Any, hook: _Hook) -> None:
-        if self._user is not None:
-            raise RuntimeError("register_comm_hook can only be called once.")
         if not callable(hook):
             raise TypeError("Communication hook must be callable.")
+        self.install()
+        if self._user is not None or not self._installed:
+            raise RuntimeError("register_comm_hook can only be called once.")
         self._user = hook, state
 
     def __reduce__(self) -> tuple[Any, ...]:

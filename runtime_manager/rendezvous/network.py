@@ -116,7 +116,7 @@ def gloo_interface(address: str) -> str | None:
 
 def require_descriptors(count: int) -> None:
     """Raise what opening that many more files would."""
-    if len(os.listdir("/dev/fd")) + count > os.sysconf("SC_OPEN_MAX"):
+    if os.name == "posix" and len(os.listdir("/dev/fd")) + count > os.sysconf("SC_OPEN_MAX"):
         advice = f"a new process group needs {count} more, so raise `ulimit -n`"
         raise OSError(errno.EMFILE, f"{os.strerror(errno.EMFILE)}: {advice}")
 

@@ -188,7 +188,8 @@ def test_padding(manager, backend):
     ids = np.ones((1, manager.rank + 1), np.int32)
     result = manager.all_gather({"ids": ids, "mask": torch.from_numpy(ids) > 0}, pad_value=0)
     assert_close(result, {"ids": np.tri(3, dtype=np.int32), "mask": torch.ones(3, 3).tril() > 0})
-    for bad, dtype in [(0.5, torch.int64), (-1, torch.uint8), (-100, torch.bool), (1j, torch.half)]:
+    unfit = [(0.5, torch.int64), (-1, torch.uint8), (-100, torch.bool), (1j, torch.half)]
+    for bad, dtype in [*unfit, (-1e9, torch.half)]:
         with pytest.raises(ValueError, match="does not fit"):
             manager.all_gather(torch.ones(1, dtype=dtype), pad_value=bad)
     with pytest.raises(MismatchError, match="pad_value"):

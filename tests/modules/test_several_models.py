@@ -26,13 +26,19 @@ def test_so_are_models_with_different_settings(manager, backend):
     backward_in_opposite_orders(manager, [True, False])
 
 
-def backward_in_opposite_orders(manager, unused):
+@on_each_backend(2)
+def test_so_is_a_model_that_got_its_hook_before_the_second_came(manager, backend):
+    backward_in_opposite_orders(manager, [False] * 2, allreduce_hook)
+
+
+def backward_in_opposite_orders(manager, unused, hook=None):
     models = [nn.Linear(1, 1, bias=False).to(manager.device) for _ in unused]
     x = torch.ones(1, device=manager.device)
-    wrapped = [
-        manager.wrap_ddp(model, find_unused_parameters=flag)
-        for model, flag in zip(models, unused, strict=True)
-    ]
+    wrapped = []
+    for model, flag in zip(models, unused, strict=True):
+        wrapped.append(manager.wrap_ddp(model, find_unused_parameters=flag))
+        if hook:
+            wrapped[-1].register_comm_hook(None, hook)
     with pytest.raises(MismatchError, match=r"(?s)model 1.*model 2"):
         wrapped[manager.rank](x).sum().backward()
 

@@ -15,7 +15,13 @@ from runtime_manager.watchdog.messages import Status, Wait
     "message",
     [
         Members([RankInfo(0, 2, "h\u00f6st", 7, {"backend": "gloo"}), RankInfo(1, 2, "b", 8)]),
-        Status(1, 2, [Wait("world", 3, [0, 2], "barrier()", math.inf, 0.5)], {"world": 3}, "a\nb"),
+        Status(
+            1,
+            2,
+            [Wait("world", 3, [0, 2], "barrier()", math.inf, 0.5, any_of=[1, 2])],
+            {"world": 3},
+            "a\nb",
+        ),
     ],
     ids=["members", "status"],
 )

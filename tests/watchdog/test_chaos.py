@@ -2,6 +2,6 @@ from tests import chaos
 
 
 def test_a_short_chaos_run_finds_nothing(ranks):
-    counts = chaos.run(ranks, range(24), at_once=6)
+    counts = chaos.run(ranks, range(5, 35), at_once=8)
     assert all(counts[fault] for fault in chaos.FAULTS), "these seeds no longer try every fault"
     assert {problem: counts[problem] for problem in chaos.PROBLEMS if counts[problem]} == {}

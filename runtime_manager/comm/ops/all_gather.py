@@ -98,7 +98,8 @@ def _require_pad_value(value: Any, dtype: torch.dtype) -> None:
     if not isinstance(value, int | float | complex):
         raise TypeError(f"pad_value must be a number, not {value!r}")
     try:
-        held = torch.tensor(value, dtype=dtype, device="cpu").item()
+        # Two elements, since torch fills one without a check for overflow.
+        held = torch.empty(2, dtype=dtype, device="cpu").fill_(value)[0].item()
     except (RuntimeError, TypeError, OverflowError):
         held = None
     if held is None or not (held == value or dtype.is_floating_point or dtype.is_complex):
