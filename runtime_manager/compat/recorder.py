@@ -13,6 +13,8 @@ from runtime_manager.environ import variables
 
 TRANSFER = "send or recv"  # In place of a backend, for NCCL's point-to-point calls.
 
+Source = tuple[int, str]  # Which recorder, and its own number for a group's backend.
+
 
 class Unfinished(NamedTuple):
     """A collective that torch has been given and has not finished."""
@@ -21,6 +23,7 @@ class Unfinished(NamedTuple):
     backend: str
     number: int
     operation: str
+    source: Source
 
 
 def _recordings(entries: bool) -> list[bytes]:
@@ -48,23 +51,29 @@ def recorded_nothing(status: list[bytes]) -> bool:
     return not any(b"last_enqueued_collective" in dump for dump in status)
 
 
-def all_completed(status: list[bytes]) -> bool:
-    """By the counters, which leave out a call that is still blocked inside NCCL."""
-    counters = [c for dump in status for c in json.loads(dump).get("pg_status", {}).values()]
-    return all(c["last_enqueued_collective"] == c["last_completed_collective"] for c in counters)
+def busy_counters(status: list[bytes]) -> list[tuple[Source, str, str]]:
+    """Those that show unfinished work. They leave out a call that is still blocked inside NCCL."""
+    return [
+        ((index, group), issued, completed)
+        for index, dump in enumerate(status)
+        for group, counters in json.loads(dump).get("pg_status", {}).items()
+        if (issued := counters["last_enqueued_collective"])
+        != (completed := counters["last_completed_collective"])
+    ]
 
 
 def unfinished_collectives(since_ns: int) -> list[Unfinished]:
     """The oldest unfinished collective of each group and backend. Takes tens of milliseconds."""
     oldest: dict[tuple[str, str], Unfinished] = {}
-    for entry in _entries():
+    for index, entry in _entries():
         if entry["time_created_ns"] < since_ns:
             continue
         operation = entry["profiling_name"]
         backend = TRANSFER if entry["is_p2p"] else operation.partition(":")[0]
         key = entry["process_group"][0], backend
         if not entry["retired"] and entry["state"] != "completed":
-            oldest.setdefault(key, Unfinished(*key, entry["collective_seq_id"], operation))
+            number, source = entry["collective_seq_id"], (index, str(entry["pg_id"]))
+            oldest.setdefault(key, Unfinished(*key, number, operation, source))
         elif backend != "gloo":  # NCCL works in order, and never retires parts of a batch.
             oldest.pop(key, None)
     return list(oldest.values())
@@ -72,7 +81,7 @@ def unfinished_collectives(since_ns: int) -> list[Unfinished]:
 
 def latest_on_gloo() -> dict[str, int]:
     """The number of each group's latest collective on gloo, if that is still on record."""
-    on_gloo = (entry for entry in _entries() if entry["profiling_name"].startswith("gloo:"))
+    on_gloo = (entry for _, entry in _entries() if entry["profiling_name"].startswith("gloo:"))
     return {
         entry["process_group"][0]: entry["collective_seq_id"]
         for entry in on_gloo
@@ -80,6 +89,6 @@ def latest_on_gloo() -> dict[str, int]:
     }
 
 
-def _entries() -> Iterator[dict[str, Any]]:
-    for dump in _recordings(entries=True):
-        yield from json.loads(dump).get("entries", ())
+def _entries() -> Iterator[tuple[int, dict[str, Any]]]:
+    for index, dump in enumerate(_recordings(entries=True)):
+        yield from ((index, entry) for entry in json.loads(dump).get("entries", ()))

@@ -8,7 +8,6 @@ import struct
 import sys
 import warnings
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -154,7 +153,8 @@ def forget_failed_init() -> None:
 
 
 def registered_groups() -> list[dist.ProcessGroup]:
-    return list(c10d._world.pg_map)
+    """Without those written in Python, which have no backend to watch and may have no name."""
+    return [group for group in list(c10d._world.pg_map) if group._device_types]
 
 
 def unregister_all_groups() -> None:
@@ -195,19 +195,20 @@ def nccl_version() -> tuple[int, ...] | None:
     return tuple(get()) if get and not torch.version.hip else None
 
 
-def common_names() -> dict[dist.ProcessGroup, str]:
+def common_names(known: dict[str, str]) -> dict[dist.ProcessGroup, str]:
     """For each registered group, a name that all its members give it.
 
     torch's is that, unless it is a hash: a split of NCCL hashes how many groups this rank is in.
+    `known` keeps the names given for those, which must outlast the destruction of other groups.
     """
-    names, seen = {}, Counter[int]()
-    ranks = c10d._world.pg_group_ranks.copy()  # The watchdog's thread calls this too.
+    names = {}
     for group in registered_groups():
-        names[group] = str(group.group_name)
-        if not names[group].isdigit():
-            members = zlib.crc32(str(sorted(ranks.get(group, ()))).encode())
-            seen[members] += 1
-            names[group] = f"{members:x}.{seen[members]}"
+        if not (name := str(group.group_name)).isdigit() and name not in known:
+            ranks = sorted(c10d._world.pg_group_ranks.get(group, ()))
+            members = f"{zlib.crc32(str(ranks).encode()):x}."
+            earlier = sum(other.startswith(members) for other in list(known.values()))
+            known.setdefault(name, f"{members}{earlier + 1}")  # Two threads may be here.
+        names[group] = known.get(name, name)
     return names
 
 

@@ -190,7 +190,7 @@ class Groups:
         if group not in self._wrapped:
             ranks = tuple(dist.get_process_group_ranks(group))
             self.communicators.waits.time_group(group)
-            name = f"group {torch_api.common_names()[group]}"
+            name = f"group {self.communicators.waits.common_names()[group]}"
             self._wrapped[group] = self._add(name, ranks, label or _label(None, ranks), group)
         return self._wrapped[group]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import socket
 from collections.abc import Callable, Iterator
@@ -49,6 +50,13 @@ from runtime_manager.rendezvous.network import LOOPBACK
 from runtime_manager.rendezvous.store import is_on_one_host
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import Waits, Watchdog, failure
+
+logger = logging.getLogger("runtime_manager")
+
+_UNWATCHED = (
+    "TORCH_DISTRIBUTED_DEBUG=DETAIL makes torch's collectives wait where the watchdog cannot see "
+    "them. If a rank does not come, they end only at the timeout, and ignore Ctrl-C until then."
+)
 
 
 class _Gpu(NamedTuple):
@@ -215,6 +223,8 @@ class Session:
         if self.topology.world_size > 1:
             stack.enter_context(signals.waking(watchdog.wakeup_fd))
             stack.enter_context(self._waits.watching(watchdog.abort_token))
+            if self.topology.rank == 0 and dist.get_debug_level() == dist.DebugLevel.DETAIL:
+                logger.warning(_UNWATCHED)
         return watchdog
 
     @contextmanager

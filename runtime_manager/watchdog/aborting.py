@@ -71,11 +71,12 @@ class Aborter:
             place = frames.in_c10d()  # They have been cut, though a newer torch still lists them.
         else:
             place = frames.in_torch()
-        may_be_in_store = ours or not current or any(w.operation == NEW_GROUP for w in current)
+        if now - self._failed_at > 0.5 and any(wait.operation == NEW_GROUP for wait in current):
+            self._waits.wake_store_calls()
         if place is None or place != self._stuck[0]:
             self._stuck = place, now
         elif now - self._stuck[1] > _STUCK:
             os.write(2, self._last_words.encode(errors="replace"))
             os._exit(1)
-        elif may_be_in_store and now - self._stuck[1] > 0.5:
+        elif (ours or not current) and now - self._stuck[1] > 0.5:
             self._waits.wake_store_calls()

@@ -69,6 +69,7 @@ class FailureDetector:
         self._departed: dict[int, Departure] = {}
         self._pauses: deque[tuple[float, float]] = deque(maxlen=64)  # When, and for how long.
         self._suspicion: tuple[Failure, float] | None = None
+        self._broken: Sequence[Wait] = ()
         self._checked = -1.0
         self._interrupted = -1.0  # A wait that began by then has not heard SIGINT.
 
@@ -110,8 +111,8 @@ class FailureDetector:
         if self.is_over:
             return
         self._check_neighbours()
-        for wait in sample.waits if self._departed else ():
-            if gone := self._left_before(wait):
+        for wait in (*sample.waits, *self._broken) if self._departed else ():
+            if wait not in sample.optional and (gone := self._left_before(wait)):
                 self._suspect(failures.left_early(gone, self._me.rank, wait.call))
         unheard = any(wait.began <= self._interrupted for wait in sample.in_main)
         if unheard and self.now - self._interrupted >= _HANDLED:
@@ -123,6 +124,10 @@ class FailureDetector:
     def interrupt(self) -> None:
         """A SIGINT that should end this rank has come since the last sample."""
         self._interrupted = self._checked
+
+    def disconnect(self, waits: Sequence[Wait]) -> None:
+        """One of `waits` has lost its connection, as when a rank that leaves destroys a group."""
+        self._broken = waits
 
     def expire(self, limit: float, waits: Sequence[Wait]) -> None:
         """Torch has ended one of `waits` at a limit of its own: find out why."""

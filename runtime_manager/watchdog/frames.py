@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
 
 from runtime_manager.compat import blocking
@@ -27,6 +27,7 @@ _HOUSEKEEPING = (
     "multiprocessing.queues",
     "runtime_manager",
     "tensorboard",
+    "tensorboardX",
     "torch._inductor.compile_worker",
     "torch.utils.data",
     "tqdm._monitor",
@@ -52,12 +53,27 @@ def in_torch(frame: FrameType) -> bool:
 
 
 def is_passive(thread: int, frame: FrameType) -> bool:
-    """Whether a thread will make no call, unless another thread of this rank acts first."""
+    """Whether a thread will make no call, unless one that is blocked in a call acts first."""
     modules = [module for module in map(_module_of, _outwards(frame)) if module != "threading"]
-    if waits_for_a_thread(frame) or modules[:1] == [f"{__package__}.thread"]:  # Or in `finish`.
+    if modules[:1] == [f"{__package__}.thread"]:  # In `finish`.
         return True
-    is_main = thread == threading.main_thread().ident
-    return not is_main and bool(modules) and modules[-1].startswith(_HOUSEKEEPING)
+    if thread != threading.main_thread().ident:
+        return waits_for_a_thread(frame) or any(map(_keeps_house, modules[-1:]))
+    # An event or a queue may be for a housekeeping thread to answer, or for a signal handler.
+    for_a_task = frame.f_code.co_name != "wait" or modules[:1] == ["concurrent.futures._base"]
+    return waits_for_a_thread(frame) and for_a_task and not any(map(_keeps_house, modules[:1]))
+
+
+def _keeps_house(module: str) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in _HOUSEKEEPING)
+
+
+def expendable(tops: Mapping[int, FrameType]) -> set[int | None]:
+    """The daemon threads, unless the main thread waits for some thread."""
+    main = tops.get(threading.main_thread().ident or 0)
+    if main is not None and waits_for_a_thread(main):
+        return set()
+    return {thread.ident for thread in threading.enumerate() if thread.daemon}
 
 
 def may_outlast_the_run() -> bool:

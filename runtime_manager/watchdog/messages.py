@@ -69,12 +69,14 @@ class Sample(NamedTuple):
         in_main: Those that keep the main thread from running Python.
         blocking: If no thread can go on before one of these ends, those; else none.
         held: The communicators that count a call which has not yet come to its exchange.
+        optional: The receives of daemon threads, for messages that need never come.
     """
 
     waits: Sequence[Wait]
     in_main: Sequence[Wait] = ()
     blocking: Sequence[Wait] = ()
     held: Sequence[str] = ()
+    optional: Sequence[Wait] = ()
 
 
 @dataclass(frozen=True)

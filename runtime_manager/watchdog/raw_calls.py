@@ -24,7 +24,7 @@ from runtime_manager.watchdog.background import BackgroundCall
 
 SEND, RECV, MONITORED_BARRIER = "send", "recv", "monitored_barrier"
 
-_MOST_COUNTS = 1024  # A program may use a new tag for each message.
+_TAGS = 251  # Tags are counted modulo this, since a program may use a new one for each message.
 _SLICE = 0.1
 _GLOO_DESCRIPTORS = 4  # For a group's listener, its poller and the store, besides one a peer.
 
@@ -41,6 +41,7 @@ class Route(NamedTuple):
 class RawCall(NamedTuple):
     route: Route
     number: int
+    tag: int = 0  # As it was given.
 
 
 class RawCalls:
@@ -48,12 +49,15 @@ class RawCalls:
 
     Attributes:
         counts: How many calls there have been on each route.
-        skew: By group, how much of gloo's count is not of collectives made in this run.
+        skew: By group, how much of gloo's count is of these calls.
+        at_start: By group, gloo's count when the run began.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, before_destroy: Callable[[], None]) -> None:
         self.counts: dict[Route, int] = {}
         self.skew = Counter[str]()
+        self.at_start = Counter[str]()
+        self._before_destroy = before_destroy
         self._works = weakref.WeakKeyDictionary[dist.Work, RawCall]()
         # Receives whose source is not known yet, with the thread that waits for each, if any does.
         self._from_any = weakref.WeakKeyDictionary[dist.Work, BackgroundCall | None]()
@@ -61,13 +65,14 @@ class RawCalls:
     @contextlib.contextmanager
     def watching(self, abort_token: AbortToken) -> Iterator[None]:
         for group in torch_api.registered_groups():
-            self.skew[group.group_name] = torch_api.gloo_count(group)
+            self.at_start[group.group_name] = torch_api.gloo_count(group)
         with contextlib.ExitStack() as stack:
             for kind, name, wrap in (
                 (dist.ProcessGroup, "send", self._wrap_send),
                 (dist.ProcessGroup, "recv", self._wrap_recv),
                 (dist.ProcessGroup, "recv_anysource", self._wrap_recv_anysource),
                 (dist.ProcessGroup, "monitored_barrier", self._wrap_monitored_barrier),
+                (dist.ProcessGroup, "shutdown", self._wrap_shutdown),
                 (dist.Work, "wait", partial(self._wrap_work, abort_token)),
                 (dist.ProcessGroupGloo, "__init__", _wrap_gloo),
                 (blocking.Future, "wait", _wrap_future),
@@ -86,10 +91,9 @@ class RawCalls:
         return [self._works[work].route for work in works if work is not None]
 
     def _count(self, route: Route) -> RawCall:
-        number = self.counts[route] = self.counts.pop(route, 0) + 1
-        if len(self.counts) > _MOST_COUNTS:
-            self.counts.pop(next(iter(self.counts.copy())), None)
-        return RawCall(route, number)
+        counted = route._replace(tag=route.tag % _TAGS) if route.tag else route
+        number = self.counts[counted] = self.counts.get(counted, 0) + 1
+        return RawCall(counted, number, route.tag or 0)
 
     def _make(self, group: dist.ProcessGroup, route: Route, make: Callable[[], Any]) -> Any:
         call, before = self._count(route), torch_api.gloo_count(group)
@@ -149,6 +153,14 @@ class RawCalls:
 
         calls = self
         return monitored_barrier
+
+    def _wrap_shutdown(self, method: Callable[..., None]) -> Callable[..., None]:
+        def shutdown(self: dist.ProcessGroup) -> None:
+            calls._before_destroy()
+            method(self)
+
+        calls = self
+        return shutdown
 
     def _wrap_work(self, abort_token: AbortToken, method: Callable[..., Any]) -> Callable[..., Any]:
         @torch_api.eager_only

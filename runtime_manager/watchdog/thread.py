@@ -110,6 +110,8 @@ class Watchdog:
                     self._advance()  # After a pause, this thread may be the first to wake.
                     self._detector.expire(*self.waits.timed_out_in_torch(symptom))
                     self._act()
+            else:
+                self._detector.disconnect(self.waits.latest_in_torch())
             self._over.wait(_EXPLANATION)
         return self.failure if symptom is error else None
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 
 import torch.distributed as dist
 
@@ -33,18 +35,28 @@ class TorchWaits:
 
     Args:
         limit_of: The seconds after which a wait in a group has timed out.
+
+    Attributes:
+        knows_all: Whether all the unfinished collectives are of groups that torch lists.
     """
 
     def __init__(self, limit_of: Callable[[dist.ProcessGroup], float]) -> None:
-        self.calls = RawCalls()
+        self.calls = RawCalls(self._keep_progress)
+        self.names = partial(torch_api.common_names, {})
+        self.knows_all = True
         self._limit_of = limit_of
         self._since_ns = time.time_ns()
+        self._destroyed: Progress = {}  # In groups that are gone, which a peer may still be in.
         self._state: object = None
         self._changed = 0.0
-        self._unfinished: list[Wait] | None = []
+        self._busy: dict[tuple[recorder.Source, str, str], float] = {}  # And since when.
+        # By the counters, since destroying many groups asks once for each, and reading is slow.
+        self._latest_on_gloo = lru_cache(1)(lambda *status: recorder.latest_on_gloo())
+        self._read_for: object = None
+        self._unfinished: list[Wait] = []
 
     def unfinished(self, now: float, stall: float, places: Sequence[object]) -> list[Wait]:
-        """What torch has not finished, once nothing has changed for `stall` seconds.
+        """What torch has not finished, in groups where nothing has changed for `stall` seconds.
 
         `places` are those of the threads that may be waiting for a collective.
         """
@@ -55,15 +67,20 @@ class TorchWaits:
         counted = groups if blind else filter(torch_api.can_abort, groups)
         issued = list(map(torch_api.collectives_issued, counted))
         if (state := (status, issued, blind and places)) != self._state:
-            self._state, self._changed, self._unfinished = state, now, None
-        if self._unfinished is None and now - self._changed >= stall:
-            if blind:
+            self._state, self._changed = state, now
+            self._busy = {
+                each: self._busy.get(each, now) for each in recorder.busy_counters(status)
+            }
+        stalled = {each[0]: since for each, since in self._busy.items() if now - since >= stall}
+        # While another group is in use, as by a second thread, only the counters tell.
+        all_still = now - self._changed >= stall
+        if (reason := (stalled, all_still and self._changed)) != self._read_for:
+            self._read_for, self._unfinished, self.knows_all = reason, [], True
+            if all_still and blind:
                 self._unfinished = self.latest(f"a collective of torch's own {_ORIGIN}")
-            elif recorder.all_completed(status) and not (issued and places):
-                self._unfinished = []
-            else:
-                self._unfinished = list(self._read_recorder())
-        return self._unfinished or []
+            elif stalled or (all_still and issued and places):
+                self._unfinished = list(self._read_recorder(stalled, all_still))
+        return self._unfinished
 
     def latest(self, call: str) -> list[Wait]:
         """Each group's latest collective. Only a rank that has not entered it can be blamed."""
@@ -75,8 +92,8 @@ class TorchWaits:
 
     def of_call(self, call: RawCall, now: float, timed: bool) -> Wait | None:
         """The wait for a call to be matched. If `timed`, torch has been given a limit for it."""
-        route, number = call
-        for group, name in torch_api.common_names().items():
+        route, number, tag = call
+        for group, name in self.names().items():
             if group.group_name != route.group_name:
                 continue
             with contextlib.suppress(KeyError, ValueError):  # Destroyed since.
@@ -89,7 +106,7 @@ class TorchWaits:
                     operation=SEND if route.operation == RECV else RECV, peer=me
                 )
                 key = _route_key(name, mirror)
-                text += f" with tag {route.tag}" * bool(route.tag)
+                text += f" with tag {tag}" * bool(tag)
                 if route.peer is not None:
                     peer = ranks[route.peer : route.peer + 1]
                     return Wait(key, number, peer, text, limit, now, operation=route.operation)
@@ -101,12 +118,14 @@ class TorchWaits:
 
     def progress(self) -> Progress:
         """Where a count is not exact it is too high, so that no rank is blamed by mistake."""
-        names = {str(group.group_name): name for group, name in torch_api.common_names().items()}
+        names = {str(group.group_name): name for group, name in self.names().items()}
         counts = {key: number for _, key, number in self._collectives()}
-        recorded = recorder.latest_on_gloo()
+        recorded = self._latest_on_gloo(*recorder.recorder_status())
         for group in torch_api.registered_groups():
             if (name := group.group_name) in names and (count := torch_api.gloo_count(group)):
-                counts[_key(names[name], "gloo")] = recorded.get(name, count)
+                counts[_key(names[name], "gloo")] = recorded.get(
+                    name, count - self.calls.skew[name]
+                )
         routes = self.calls.counts.copy()
         for route in self.calls.unfinished_from_any():
             for group in torch_api.registered_groups():
@@ -117,13 +136,28 @@ class TorchWaits:
             if route.group_name in names:
                 counts[_route_key(names[route.group_name], route)] = count
         counts |= dict([_made(name) for name in names if not name.isdigit()])
-        return counts | dict([_made(str(torch_api.groups_numbered() - 1))])
+        counts |= dict([_made(str(torch_api.groups_numbered() - 1))])
+        return counts | {k: max(n, counts.get(k, 0)) for k, n in self._destroyed.items()}
+
+    def groups_of(self, waits: Sequence[Wait]) -> list[dist.ProcessGroup]:
+        """The process groups that these waits are in."""
+        return [
+            group
+            for group, name in self.names().items()
+            if any(wait.group.startswith(_key(name, "")) for wait in waits)
+        ]
+
+    def _keep_progress(self) -> None:
+        self._destroyed = self.progress()
 
     def _collectives(self) -> Iterator[tuple[dist.ProcessGroup, str, int]]:
-        for group, name in torch_api.common_names().items():
+        for group, name in self.names().items():
             for backend, number in torch_api.collectives_issued(group).items():
                 if backend == "gloo":
-                    backend, number = _GLOO_SINCE_START, number - self.calls.skew[group.group_name]
+                    other = (
+                        self.calls.at_start[group.group_name] + self.calls.skew[group.group_name]
+                    )
+                    backend, number = _GLOO_SINCE_START, number - other
                 yield group, _key(name, backend), number
 
     def _collective(
@@ -132,17 +166,22 @@ class TorchWaits:
         ranks, limit = dist.get_process_group_ranks(group), self._limit_of(group)
         return Wait(key, number, ranks, call, limit, self._changed, operation=operation)
 
-    def _read_recorder(self) -> Iterator[Wait]:
-        common = torch_api.common_names()
+    def _read_recorder(
+        self, stalled: Mapping[recorder.Source, float], all_still: bool
+    ) -> Iterator[Wait]:
+        common = self.names()
         groups = {str(group.group_name): group for group in common}
-        for name, backend, number, title in recorder.unfinished_collectives(self._since_ns):
-            if backend == recorder.TRANSFER:
-                yield from self._latest_transfers(name)
+        for name, backend, number, title, source in recorder.unfinished_collectives(self._since_ns):
+            self.knows_all &= name in groups
+            if not (all_still or source in stalled):
                 continue
-            with contextlib.suppress(KeyError, ValueError):  # Destroyed since.
-                group, call = groups[name], f"torch's own {title} {_ORIGIN}"
-                key, operation = _key(common[group], backend), title.partition(":")[2]
-                yield self._collective(group, key, number, call, operation)
+            waits = list(self._latest_transfers(name)) if backend == recorder.TRANSFER else []
+            if backend != recorder.TRANSFER:
+                with contextlib.suppress(KeyError, ValueError):  # Destroyed since.
+                    group, call = groups[name], f"torch's own {title} {_ORIGIN}"
+                    key, operation = _key(common[group], backend), title.partition(":")[2]
+                    waits.append(self._collective(group, key, number, call, operation))
+            yield from (replace(wait, began=stalled.get(source, wait.began)) for wait in waits)
 
     def _latest_transfers(self, group_name: str) -> Iterator[Wait]:
         """On an accelerator no thread waits for a transfer, and torch keeps its time."""
@@ -158,15 +197,6 @@ def making(name: str, ranks: Sequence[int], now: float) -> Wait:
     return Wait(
         key, number, ranks, "torch.distributed.new_group", math.inf, now, operation=NEW_GROUP
     )
-
-
-def groups_of(waits: Sequence[Wait]) -> list[dist.ProcessGroup]:
-    """The process groups that these waits are in."""
-    return [
-        group
-        for group, name in torch_api.common_names().items()
-        if any(wait.group.startswith(_key(name, "")) for wait in waits)
-    ]
 
 
 def _key(common_name: str, backend: str) -> str:

@@ -50,6 +50,7 @@ class Waits:
         self.gloos: list[Any] = []  # The runtime's private gloo groups.
         self._torch = torch_waits.TorchWaits(self._limit_of)
         self.watching = self._torch.calls.watching
+        self.common_names = self._torch.names
         self._waiters: dict[str, Communicator] = {}
         self._timed_groups: set[str] = set()  # Torch groups that `timeout` applies to.
         self._made_groups: set[str] = set()
@@ -117,10 +118,19 @@ class Waits:
         in_main = self._holding_main(now, tops.get(main), threads.get(main), unfinished)
         blocked = [each for each in threads.values() if each.certain and each.waits]
         others = (thread for thread, each in threads.items() if not (each.certain and each.waits))
-        if not blocked or not all(frames.is_passive(thread, tops[thread]) for thread in others):
-            return Sample(waits, in_main)
-        held = [name for each in blocked for name in each.held]
-        return Sample(waits, in_main, [w for each in blocked for w in each.waits], held)
+        blocked_in = [wait for each in blocked for wait in each.waits]
+        optional = [
+            wait
+            for thread in (calls.keys() & frames.expendable(tops) if calls else ())
+            for wait in calls[thread].waits
+            if wait.operation == raw_calls.RECV
+        ]
+        needed = any(wait not in optional for wait in blocked_in)
+        if not needed or not all(frames.is_passive(thread, tops[thread]) for thread in others):
+            return Sample(waits, in_main, optional=optional)
+        return Sample(
+            waits, in_main, blocked_in, [n for each in blocked for n in each.held], optional
+        )
 
     def _sample_ours(self, now: float) -> list[Wait]:
         found = {}
@@ -173,6 +183,8 @@ class Waits:
             return _Thread()
         # Which collective it waits for cannot be seen, nor whether it computes, but for its CPU.
         on_gloo = all(wait.on_gloo for wait in unfinished)
+        if not self._torch.knows_all:
+            return _Thread(unfinished)
         if raw_calls.waits_for_work(top):
             return _Thread(
                 unfinished, (self._is_idle or not on_gloo) and not raw_calls.has_timeout(top)
@@ -197,12 +209,15 @@ class Waits:
     def _limit_of(self, group: dist.ProcessGroup) -> float:
         return self._timeout if group.group_name in self._timed_groups else math.inf
 
+    def latest_in_torch(self) -> list[Wait]:
+        """The waits of which one has just ended with an error of torch's."""
+        return [*self._latest_calls, *self._torch.latest("a collective of torch's own")]
+
     def timed_out_in_torch(self, error: BaseException) -> tuple[float, list[Wait]]:
         """The limit of torch's own that has been met, and the waits of which one has met it."""
         limit = int(found[1]) / 1000 if (found := _MILLISECONDS.search(str(error))) else 0.0
         why = ", at the timeout of its process group"
-        waits = [*self._latest_calls, *self._torch.latest("a collective of torch's own")]
-        return limit, [replace(wait, call=wait.call + why, limit=limit) for wait in waits]
+        return limit, [replace(w, call=w.call + why, limit=limit) for w in self.latest_in_torch()]
 
     def progress(self) -> Progress:
         counts = {name: waiter.calls for name, waiter in list(self._waiters.items())}
@@ -211,7 +226,7 @@ class Waits:
 
     def groups_to_abort(self, waits: Sequence[Wait]) -> list[dist.ProcessGroup]:
         """Groups of the user's making are spared unless one blocks."""
-        in_use = torch_waits.groups_of(waits)
+        in_use = self._torch.groups_of(waits)
         return [
             group
             for group in torch_api.registered_groups()

@@ -120,9 +120,10 @@ def test_a_blocked_collective_is_seen_and_can_be_freed(manager):
         work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
         assert torch_api.collectives_issued(group) == {"gloo": 2}
         time.sleep(0.2)
-        assert not recorder.all_completed(recorder.recorder_status())
+        ((source, *counters),) = recorder.busy_counters(recorder.recorder_status())
+        assert counters == ["2", "1"]
         unfinished = recorder.unfinished_collectives(began)
-        assert unfinished == [(group.group_name, "gloo", 2, "gloo:all_reduce")]
+        assert unfinished == [(group.group_name, "gloo", 2, "gloo:all_reduce", source)]
         threading.Timer(0.1, torch_api.abort_gloo, [torch_api.gloo_of(group)]).start()
         with pytest.raises(RuntimeError) as caught:
             work.wait(timedelta(seconds=20))
@@ -132,7 +133,7 @@ def test_a_blocked_collective_is_seen_and_can_be_freed(manager):
 
 def test_the_parts_of_a_finished_nccl_batch_are_no_wait(monkeypatch):
     def entry(operation, number, state, retired=False):
-        fields = {"process_group": ["0", ""], "is_p2p": False, "time_created_ns": 1}
+        fields = {"process_group": ["0", ""], "pg_id": 7, "is_p2p": False, "time_created_ns": 1}
         fields |= {"profiling_name": operation, "collective_seq_id": number}
         return fields | {"state": state, "retired": retired}
 
@@ -147,8 +148,8 @@ def test_the_parts_of_a_finished_nccl_batch_are_no_wait(monkeypatch):
     ]
     monkeypatch.setattr(recorder, "_recordings", lambda **_: [json.dumps({"entries": entries})])
     assert recorder.unfinished_collectives(0) == [
-        ("0", "nccl", 3, "nccl:all_reduce"),
-        ("0", "gloo", 1, "gloo:barrier"),
+        ("0", "nccl", 3, "nccl:all_reduce", (0, "7")),
+        ("0", "gloo", 1, "gloo:barrier", (0, "7")),
     ]
 
 
@@ -158,7 +159,7 @@ def test_groups_whose_members_name_them_differently_work(manager):
     originals = [group.group_name for group in groups]
     for index, group in enumerate(groups):  # As a split of NCCL does.
         group._set_group_name(f"hash{index}{manager.rank}")
-    names = [torch_api.common_names()[group] for group in groups]
+    names = [torch_api.common_names({})[group] for group in groups]
     assert manager.all_gather_object(names) == [names] * 2 and names[0] != names[1]
     assert [manager.group(group).all_reduce(1) for group in groups] == [2, 2]
     for group, name in zip(groups, originals, strict=True):

@@ -39,8 +39,10 @@ def stuck_group(monkeypatch):
         "gloo_of": None,
         "recorded_nothing": False,
         "recorder_status": [],
-        "all_completed": False,
-        "unfinished_collectives": [recorder.Unfinished("0", "nccl", 1, "nccl:all_reduce")],
+        "busy_counters": [((0, "0"), "1", "0")],
+        "unfinished_collectives": [
+            recorder.Unfinished("0", "nccl", 1, "nccl:all_reduce", (0, "0"))
+        ],
     }
     for name, answer in answers.items():
         module = recorder if hasattr(recorder, name) else torch_api
