@@ -108,12 +108,27 @@ def replace_items(mapping: Any, items: Iterable[tuple[Any, Any]]) -> Any:
         result = mapping.copy()
         result.update(items)
         return result
-    if isinstance(mapping, dict) or hasattr(mapping, "__copy__"):
-        result = copy.copy(mapping)
-    else:  # A shallow copy might share its store with the original.
-        result = copy.deepcopy(mapping, {id(value): value for value in mapping.values()})
+    result = _copy_mapping(mapping)
+    if type(mapping).__dictoffset__ and vars(mapping) is mapping:  # Its items are its attributes.
+        object.__setattr__(result, "__dict__", result)
     for key, item in items:
         result[key] = item
+    return result
+
+
+def _copy_mapping(mapping: Any) -> Any:
+    kind: Any = type(mapping)
+    if hasattr(kind, "__copy__"):
+        return copy.copy(mapping)
+    is_dict = isinstance(mapping, dict)  # Else a shallow copy might share the original's store.
+    values = {} if is_dict else {id(value): value for value in mapping.values()}
+    try:
+        return copy.copy(mapping) if is_dict else copy.deepcopy(mapping, values)
+    except KeyError:  # From a `__getattr__` that looks for `copy`'s optional methods as items.
+        result = kind.__new__(kind)
+    vars(result).update(vars(mapping) if is_dict else copy.deepcopy(vars(mapping), values))
+    for key in mapping if is_dict else ():
+        result[key] = mapping[key]
     return result
 
 

@@ -12,6 +12,8 @@ from typing import Any, cast
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from runtime_manager.comm.tree import replace_items
+
 
 def to_device(item: Any, device: torch.device) -> Any:
     """Return `item` with its tensors on `device`. Types are kept, and `item` is not changed."""
@@ -29,12 +31,9 @@ def to_device(item: Any, device: torch.device) -> Any:
         values = {key: to_device(value, device) for key, value in item.items()}
         try:
             # A copy keeps what a constructor would lose: a default factory, a tokenizer's offsets.
-            mapping = copy.copy(item)
-            for key, value in values.items():
-                mapping[key] = value
+            return replace_items(item, values.items())
         except (TypeError, NotImplementedError):  # immutable
             return type(item)(values)
-        return mapping
     if dataclasses.is_dataclass(item) or isinstance(item, SimpleNamespace):
         return _move_attributes(item, device)
     if isinstance(item, (list, deque, UserList)):
