@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from runtime_manager.comm.tensors import dtype_name
+from runtime_manager.comm.tensors import dtype_name, is_plain
 from runtime_manager.compat.torch_api import is_dtensor
 from runtime_manager.compat.torch_modules import local_tensor
 from runtime_manager.errors import PlacementError
@@ -111,7 +111,7 @@ def survey(module: nn.Module, attributes: Collection[str] | None = None) -> list
 
 
 def refuse_unplaceable(entries: Iterable[Entry], allow_dtensors: bool = False) -> None:
-    """Refuse what has no one whole value to move: DTensors and lazy tensors."""
+    """Refuse what has no one whole value to move: DTensors, lazy tensors and freed ones."""
     for entry in entries:
         if is_dtensor(entry.tensor) and not (allow_dtensors and entry.is_registered):
             raise PlacementError(
@@ -123,6 +123,17 @@ def refuse_unplaceable(entries: Iterable[Entry], allow_dtensors: bool = False) -
                 f"{entry.name!r} is lazy, and has no shape yet. "
                 "Run one forward pass first, or give the layer its sizes."
             )
+        if _is_freed(local_tensor(entry.tensor)):  # torch would read it, and crash.
+            raise PlacementError(
+                f"The storage of {entry.name!r} has been freed or shrunk, so it has no values. "
+                "Make this call while the tensor is whole."
+            )
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    if not (is_plain(tensor) and tensor.numel()):
+        return False
+    return extent([tensor])[1] * tensor.itemsize > tensor.untyped_storage().nbytes()
 
 
 def refuse_unfillable(entries: Collection[Entry], allow_dtensors: bool = False) -> None:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from runtime_manager.cluster import require_device
+from runtime_manager.comm import autograd
+from runtime_manager.comm.tree import label_of
 from runtime_manager.compat.torch_api import convert_tensors
 from runtime_manager.errors import MismatchError, PlacementError
 from runtime_manager.modules.agreement import ModuleCall, collective
@@ -115,7 +117,11 @@ def _entries_of(target: object) -> list[Entry]:
     if isinstance(target, Tensor):
         named = {"target": target}
     elif isinstance(target, Mapping):
-        named = {f"target[{key}]": value for key, value in target.items()}
+        named = {f"target[{label_of(key)}]": value for key, value in target.items()}
+        if len(named) != len(target):
+            raise TypeError(
+                "target has different keys that print alike, so they cannot be matched."
+            )
     elif isinstance(target, Iterable) and not isinstance(target, (set, frozenset)):
         named = {f"target[{index}]": value for index, value in enumerate(target)}
     else:  # a set too: its order differs from rank to rank
@@ -126,7 +132,7 @@ def _entries_of(target: object) -> list[Entry]:
     for name, value in named.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, not a {type(value).__name__}.")
-    return distinct((name, tensor, "tensor") for name, tensor in named.items())
+    return distinct((name, autograd.wait(tensor), "tensor") for name, tensor in named.items())
 
 
 def _move(module: nn.Module, device: torch.device, cast: Cast) -> None:

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from runtime_manager import MismatchError
+from runtime_manager import MismatchError, PlacementError
 from tests.comm.jobs import on_each_backend
 
 
@@ -60,7 +60,7 @@ def on_anything(m):
 
 @contextlib.contextmanager
 def refused(manager, match):
-    with pytest.raises((TypeError, MismatchError), match=match):
+    with pytest.raises((TypeError, MismatchError, PlacementError), match=match):
         yield
     assert manager.all_reduce(1) == manager.world_size
 

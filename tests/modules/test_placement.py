@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.distributed._functional_collectives import all_reduce
 
 from runtime_manager.errors import MismatchError, PlacementError
 from tests.devices import GPU, on_every_device, runs_on
@@ -320,6 +321,30 @@ def test_broadcast_parameters(manager):
     manager.broadcast_parameters(grid[:, 1], src=src)
     assert grid.tolist() == [[manager.rank, src]] * 2
     manager.broadcast_parameters([])
+
+
+@two_ranks
+def test_broadcast_parameters_tells_keys_apart_and_waits(manager):
+    target = {key: torch.tensor([manager.rank]) for key in (1, "1")}
+    manager.broadcast_parameters(target, src=1)
+    assert [tensor.item() for tensor in target.values()] == [1, 1]
+    with pytest.raises(TypeError, match="print alike"):
+        manager.broadcast_parameters({float("nan"): torch.ones(1) for _ in range(2)})
+
+    pending = all_reduce(torch.ones(2), "sum", torch.distributed.group.WORLD)
+    target = pending if manager.rank else torch.zeros(2)
+    manager.broadcast_parameters(target)
+    assert target.tolist() == [0, 0]
+
+
+@two_ranks
+def test_freed_storage_is_refused_by_name(manager):
+    for call in (manager.wrap_ddp, manager.wrap_fsdp, manager.place_module):
+        model = nn.Linear(100, 100)
+        if manager.is_main:
+            model.weight.untyped_storage().resize_(0)
+        with pytest.raises(PlacementError, match="'weight' has been freed"):
+            call(model)
 
 
 @two_ranks
