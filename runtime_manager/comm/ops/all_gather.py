@@ -10,6 +10,7 @@ import functools
 import itertools
 import marshal
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,7 +69,7 @@ class _Plan:
                 axes.append(None)
             else:
                 axes.append(require_dim(dim, len(leaf.shape)) if leaf.shape else 0)
-                _require_pad_value(pad_value, leaf.dtype)
+                _require_pad_value(pad_value, leaf)
         described = [encode_spec(leaf, comm.accelerator_type) for leaf in self.inputs]
         self.described = marshal.dumps([*zip(described, axes, strict=True)], 2)
 
@@ -92,11 +93,14 @@ class _Plan:
         return tree.render(self.spec, lambda leaf: next(remaining))
 
 
-def _require_pad_value(value: Any, dtype: torch.dtype) -> None:
+def _require_pad_value(value: Any, leaf: TensorSpec) -> None:
     if value is None:
         return
     if not isinstance(value, int | float | complex):
         raise TypeError(f"pad_value must be a number, not {value!r}")
+    if len(leaf.shape) < 2:  # It has no dimension to pad.
+        return
+    dtype = leaf.dtype
     try:
         # Two elements, since torch fills one without a check for overflow.
         held = torch.empty(2, dtype=dtype, device="cpu").fill_(value)[0].item()
@@ -211,7 +215,7 @@ def all_gather(
     spec = tree.flatten(value, tensors, others, _classify)
     if pad_value is not None and isinstance(pad_value, np.generic):
         pad_value = pad_value.item()
-    plan = _Plan(comm, spec, dim, pad_value, dst)
+    plan = _Plan(comm, spec, dim if type(dim) is int else operator.index(dim), pad_value, dst)
     if _STRINGS in plan.kinds:  # Of plain strings, since a subclass would not travel.
         others = [type(x)(map(str.__str__, x)) if type(x) in (list, tuple) else x for x in others]
     recording = plan.recording if plan.recording and torch.is_grad_enabled() else ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +77,7 @@ def reduce_scatter(
         raise TypeError(f"reduce_scatter takes a tensor, not a {type(tensor).__name__}")
     tensor = tensor if type(tensor) is Tensor else autograd.wait(tensor)
     spec = describe(tensor)
-    plan = _Plan(comm, spec, op, dim, lengths)
+    plan = _Plan(comm, spec, op, dim if type(dim) is int else operator.index(dim), lengths)
     results = [plan.allocate()]
     inputs = [tensor] if plan.direct else tensor.split_with_sizes(plan.lengths, plan.axis)
 
