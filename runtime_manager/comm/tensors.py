@@ -165,9 +165,15 @@ def _what_is_special(tensor: Tensor) -> str:
 def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
     """The array's memory as a tensor, or a copy if torch lacks its strides or byte order."""
     try:
-        if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        if array.flags.aligned and array.dtype.isnative:
             dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
-            return from_buffer(array.reshape(-1).view(np.uint8).data, dtype).view(array.shape)
+            if array.flags.c_contiguous:
+                return from_buffer(array.reshape(-1).view(np.uint8).data, dtype).view(array.shape)
+            if all(step >= 0 and step % array.itemsize == 0 for step in array.strides):
+                steps = [step // array.itemsize for step in array.strides]
+                reach = 1 + sum((n - 1) * step for n, step in zip(array.shape, steps, strict=True))
+                span = np.lib.stride_tricks.as_strided(array, (reach,), (array.itemsize,))
+                return from_buffer(span.view(np.uint8).data, dtype).as_strided(array.shape, steps)
         return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
     except TypeError:
         raise TypeError(

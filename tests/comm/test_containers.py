@@ -12,6 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from runtime_manager import MismatchError
+from runtime_manager.comm.ops import all_gather
+from runtime_manager.comm.tensors import from_numpy
+from runtime_manager.modules.batches import to_device
 from tests.comm.jobs import on_each_backend
 from tests.comm.test_blocks import padded_cat
 
@@ -45,6 +48,20 @@ class Encoding(UserDict):
         self.vocabulary = vocabulary
 
 
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+    def __init__(self, **items):
+        super().__init__(items)
+        self.vocabulary = "bytes"
+
+
 class Table(MutableMapping):
     def __init__(self, **items):
         self._store = items
@@ -63,6 +80,11 @@ class Table(MutableMapping):
 
     def __len__(self):
         return len(self._store)
+
+
+class DottedTable(Table):
+    def __getattr__(self, key):
+        return self._store[key]
 
 
 CONTAINERS = [
@@ -108,6 +130,52 @@ def test_containers_keep_their_type_and_carry_gradients(manager, backend):
     assert value["x"].x.tolist() == [2, 2] and value["x"].n == 2
     with pytest.raises(MismatchError, match="'y'"):
         manager.all_reduce(Table(x=1) if manager.rank else Table(y=1))
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+def test_mappings_whose_items_are_attributes(manager):
+    for kind in (Attributes, Dotted, DottedTable):
+        value = kind(x=torch.tensor([1, 2]))
+        for call, expected in [(manager.all_reduce, [2, 4]), (manager.shard, [manager.rank + 1])]:
+            result = call(value)
+            assert type(result) is kind and result.x is result["x"]
+            assert result.x.tolist() == expected and value.x.tolist() == [1, 2]
+    for kind in (Attributes, Dotted):
+        moved = to_device(kind(x=torch.ones(1)), torch.device("meta"))
+        assert moved.x.is_meta and moved.x is moved["x"]
+    assert moved.vocabulary == "bytes"
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+def test_dim_may_be_an_array(manager):
+    assert manager.all_gather(torch.ones(1, 2), dim=np.array(1)).shape == (1, 4)
+    assert manager.reduce_scatter(torch.ones(1, 2), dim=np.array(1)).tolist() == [[2]]
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+def test_plans_of_large_ragged_values_do_not_pile_up(manager):
+    value = {str(index): torch.ones(1) for index in range(1000)}
+    for length in range(40):
+        value["0"] = torch.ones(length + 1)
+        manager.all_gather(value)
+    caches = all_gather._Plan, all_gather._Layout
+    assert all(cache.cache_info().currsize < 20 for cache in caches)
+    misses = [cache.cache_info().misses for cache in caches]
+    manager.all_gather(value)
+    assert [cache.cache_info().misses for cache in caches] == misses
+
+
+@on_each_backend(2, accelerators=False)
+def test_strided_arrays_are_read_where_they_lie(manager, backend):
+    grid = np.arange(24.0).reshape(4, 6)
+    views = [grid.T, grid[1:, 1::2], np.broadcast_to(grid[1], (3, 6))]
+    assert all(from_numpy(view).data_ptr() == view.ctypes.data for view in views)
+    for view in (*views, grid[::-1], np.ones(3, "c16, f8")["f0"]):
+        assert_close(manager.all_gather(view), np.concatenate([view, view]))
+        assert_close(manager.all_reduce(view), view * 2)
+    expected = grid * [1, 2, 1, 2, 1, 2]
+    manager.all_reduce(grid[:, 1::2], inplace=True)
+    assert_close(grid, expected)
 
 
 @on_each_backend(3)
@@ -191,7 +259,10 @@ def test_padding(manager, backend):
     unfit = [(0.5, torch.int64), (-1, torch.uint8), (-100, torch.bool), (1j, torch.half)]
     for bad, dtype in [*unfit, (-1e9, torch.half)]:
         with pytest.raises(ValueError, match="does not fit"):
-            manager.all_gather(torch.ones(1, dtype=dtype), pad_value=bad)
+            manager.all_gather(torch.ones(1, 1, dtype=dtype), pad_value=bad)
+    flag = torch.tensor(True)  # With at most one dimension, there is nothing to pad.
+    labels, *flags = manager.all_gather([torch.from_numpy(ids), flag, flag[None]], pad_value=-100)
+    assert labels[0].tolist() == [1, -100, -100] and [f.tolist() for f in flags] == [[True] * 3] * 2
     with pytest.raises(MismatchError, match="pad_value"):
         manager.all_gather(torch.ones(1), pad_value=manager.rank)
     with pytest.raises(MismatchError):
