@@ -1,9 +1,11 @@
-"""What is private to torch in modules, TorchScript, tensor subclasses and DDP. Each has a test."""
+"""What is private to torch in modules, TorchScript, subclasses, DDP and FSDP. Each has a test."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -124,3 +126,55 @@ def hidden_from_ddp(module: nn.Module, names: Collection[str]) -> Iterator[None]
 def unlist_comm_hook(ddp: Any) -> None:
     """Keep DDP's latest hook out of its pickles. Its reducer still calls the hook."""
     ddp._comm_hooks.pop()
+
+
+def before_buffer_broadcast(ddp: Any, callback: Callable[[], None]) -> None:
+    """Call `callback` whenever DDP is about to broadcast its buffers, on a joined rank too."""
+    ddp._default_broadcast_coalesced = _BufferBroadcast(ddp, callback)
+
+
+class _BufferBroadcast:
+    def __init__(self, ddp: Any, callback: Callable[[], None]) -> None:
+        self._ddp = weakref.ref(ddp)
+        self._method = type(ddp)._default_broadcast_coalesced
+        self._callback = torch.compiler.disable(callback)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._callback()
+        self._method(self._ddp(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self._method, self._ddp())  # A copy loads with torch alone.
+
+
+# FSDP
+
+
+def before_fsdp_collectives(module: nn.Module, callback: Callable[[str, Any], None]) -> None:
+    """Call `callback(name, process_group)` before each all-gather and reduce-scatter of a model.
+
+    A collective that the user has replaced, or replaces later, is left alone.
+    """
+    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+    def announced(base: Any, name: str) -> Any:
+        class Announced(base):  # type: ignore[misc]  # FSDP's setters ask for its own classes.
+            def __call__(self, *args: Any, **kwargs: Any) -> Any:
+                if not torch.compiler.is_compiling():
+                    callback(name, kwargs["group"])
+                return super().__call__(*args, **kwargs)
+
+        return Announced()
+
+    states: list[Any] = [m._get_fsdp_state() for m in module.modules() if isinstance(m, FSDPModule)]
+    for attribute, base, name in (
+        ("_all_gather_comm", _fsdp_collectives.DefaultAllGather, "all-gather"),
+        ("_reduce_scatter_comm", _fsdp_collectives.DefaultReduceScatter, "reduce-scatter"),
+    ):
+        replacement = announced(base, name)
+        for state in states:
+            several = getattr(state, "_fsdp_param_groups", None)  # An older torch has one or None.
+            for group in [state._fsdp_param_group] if several is None else several:
+                if type(getattr(group, attribute, None)) is base:
+                    setattr(group, attribute, replacement)

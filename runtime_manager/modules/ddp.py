@@ -31,7 +31,7 @@ _Hook = Callable[[Any, dist.GradBucket], "torch.futures.Future[Tensor]"]
 
 
 _routers: dict[Communicator, list[_GradientRouter]] = {}  # Of each model wrapped in this run.
-_BACKWARD = Signature("backward()")
+_FORWARD, _BACKWARD = Signature("forward()"), Signature("backward()")
 _SENDABLE = {  # By all of torch's backends.
     *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -65,6 +65,8 @@ def wrap_ddp(
         routers.append(_GradientRouter(ddp, comm, len(routers) + 1, on_cpu and in_step))
         for router in routers if len(routers) > 1 or routers[0].in_shared_memory else ():
             router.install()
+        for router in routers if len(routers) > 1 else ():
+            router.check_buffers()
     return ddp
 
 
@@ -207,6 +209,7 @@ class _GradientRouter:
 
     It sends CPU gradients through shared memory. Where a group has several models, it also checks
     that all ranks reduce the same one: torch pairs buckets by order, and would mix their gradients.
+    The same goes for the buffers that forward broadcasts.
     """
 
     def __init__(
@@ -216,6 +219,7 @@ class _GradientRouter:
         self._ddp = weakref.ref(ddp)
         self._comm = comm
         self._origin = Origin(f"DDP's gradient all-reduce of model {number}")
+        self._buffers_origin = Origin(f"DDP's buffer broadcast of model {number}")
         self._user: tuple[_Hook, Any] | None = None
         self._installed = False
         # At once, since a second model may come after the user's hook has taken the place.
@@ -227,6 +231,15 @@ class _GradientRouter:
             DistributedDataParallel.register_comm_hook(ddp, self, _route)
             torch_modules.unlist_comm_hook(ddp)
             self._installed = True
+
+    def check_buffers(self) -> None:
+        if (ddp := self._ddp()) is not None:
+            torch_modules.before_buffer_broadcast(ddp, self._check_forward)
+
+    def _check_forward(self) -> None:
+        if self._comm in _routers:
+            origin = self._buffers_origin
+            self._comm.run(origin.text, Communicator.exchange, _FORWARD, origin)
 
     def __call__(self, state: Any, hook: _Hook) -> None:
         if not callable(hook):

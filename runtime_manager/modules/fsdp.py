@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -16,10 +17,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from runtime_manager.comm import Group
+from runtime_manager.comm import Communicator, Group, Signature
 from runtime_manager.comm.buckets import runs
+from runtime_manager.comm.signature import Origin
 from runtime_manager.compat.torch_api import convert_tensors, is_dtensor, is_scripted
-from runtime_manager.compat.torch_modules import local_tensor
+from runtime_manager.compat.torch_modules import before_fsdp_collectives, local_tensor
 from runtime_manager.errors import PlacementError
 from runtime_manager.modules import tensor_parallel
 from runtime_manager.modules.agreement import ModuleCall
@@ -45,6 +47,9 @@ _Classes = tuple[type[nn.Module] | str, ...]
 
 _BUCKET_BYTES = 8 * 2**20
 _ALIGNMENT = 16  # The widest element, complex128.
+
+_models: dict[Communicator, list[weakref.ref[nn.Module]]] = {}  # Those wrapped in this run.
+_SIGNATURES = {name: Signature(f"its {name}") for name in ("all-gather", "reduce-scatter")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,6 +149,30 @@ def _shard(
         undo.pop_all()
     if kwargs.get("reshard_after_forward") is None:
         module.register_forward_hook(_reshard_without_backward)
+    if mesh.ndim == 1 and call.comm.size > 1:
+        _keep_apart(call.comm, mesh.get_group(), module)
+
+
+def _keep_apart(comm: Communicator, process_group: object, module: nn.Module) -> None:
+    """Once a group has several models, check that all ranks communicate for the same one.
+
+    torch pairs collectives by order, and would mix weights and gradients. The check goes with each
+    collective, not with forward, which some ranks may run alone while the weights are whole.
+    """
+    if comm not in _models:
+        comm.on_close(functools.partial(_models.pop, comm))
+    models = _models.setdefault(comm, [])
+    models.append(weakref.ref(module))
+    own = weakref.ref(process_group)
+
+    def check(origin: Origin, name: str, group: object) -> None:
+        # A model may outlive the run, and `reshard_after_forward` may give it a smaller group.
+        if comm in _models and group is own():
+            comm.run(origin.text, Communicator.exchange, _SIGNATURES[name], origin)
+
+    for number, reference in enumerate(models, 1) if len(models) > 1 else ():
+        if (model := reference()) is not None:
+            before_fsdp_collectives(model, functools.partial(check, Origin(f"FSDP model {number}")))
 
 
 def _reshard_without_backward(root: Any, args: object, output: object) -> None:

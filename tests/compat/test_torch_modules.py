@@ -70,3 +70,15 @@ def test_ddp_ignores_what_is_hidden_and_calls_an_unlisted_hook(manager):
     torch_modules.unlist_comm_hook(ddp)
     ddp(stateful.INPUT).sum().backward()
     assert calls == [16] and "hook at" not in repr(ddp.__getstate__())
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+def test_the_collectives_of_ddp_and_fsdp_are_announced(manager):
+    calls, x = [], torch.ones(2, 2)
+    ddp = DistributedDataParallel(nn.BatchNorm1d(2))
+    torch_modules.before_buffer_broadcast(ddp, lambda: calls.append("buffers"))
+    ddp(x)
+    sharded = manager.wrap_fsdp(nn.Linear(2, 2))
+    torch_modules.before_fsdp_collectives(sharded, lambda name, group: calls.append(name))
+    sharded(x).sum().backward()
+    assert calls == ["buffers", "all-gather", "reduce-scatter"]

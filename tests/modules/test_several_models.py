@@ -1,4 +1,7 @@
-"""Two DDP models on one group: torch pairs their buckets by order alone."""
+"""Two models on one group: torch pairs their collectives by order alone."""
+
+import copy
+import pickle
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from runtime_manager import DistributedRuntime, MismatchError
 from tests.comm.jobs import on_each_backend
@@ -43,9 +47,59 @@ def backward_in_opposite_orders(manager, unused, hook=None):
         wrapped[manager.rank](x).sum().backward()
 
 
+@on_each_backend(2)
+def test_so_are_forwards_that_would_swap_buffers(manager, backend):
+    models = [manager.wrap_ddp(network(seed, manager.device)) for seed in range(2)]
+    x = batch(0, 0, manager.device)
+    with pytest.raises(MismatchError, match=r"(?s)buffer broadcast of model 1.*model 2"):
+        models[manager.rank](x)
+    assert [model.module.seed for model in models] == [0, 1]
+    assert b"runtime_manager" not in pickle.dumps(models[0])
+    copy.deepcopy(models[0])(x)
+    with torch.no_grad():
+        models[1](x)
+        if manager.is_main:  # Only the first forward of an evaluation broadcasts.
+            models[1](x)
+
+
+@on_each_backend(2)
+@pytest.mark.parametrize("backward", [False, True])
+def test_so_are_fsdp_models(manager, backend, backward):
+    models = [manager.wrap_fsdp(network(seed, manager.device)) for seed in range(2)]
+    x = batch(0, 0, manager.device)
+    losses = [model(x).sum() for model in models if backward]
+    with pytest.raises(MismatchError, match=r"(?s)FSDP model \d.*FSDP model \d"):
+        losses[manager.rank].backward() if backward else models[manager.rank](x)
+
+
+@on_each_backend(2)
+def test_healthy_fsdp_models_match_one_process(manager, backend):
+    def train(first, second, ranks):
+        ways = [second, lambda x: checkpoint(second, x, use_reentrant=False)]
+        ways += [torch.compile(second, backend="eager")] * (backend == "shared")
+        for step, way in enumerate(ways):
+            x = torch.cat([batch(rank, step, manager.device) for rank in ranks])
+            way(first(x)).square().mean().backward()
+            update(first, second)
+
+    plain = [network(seed, manager.device) for seed in range(2)]
+    ours = [manager.wrap_fsdp(copy.deepcopy(model), blocks=nn.Linear) for model in plain]
+    train(*plain, range(2))
+    train(*ours, [manager.rank])
+    x = batch(0, 0, manager.device)
+    whole = manager.wrap_fsdp(network(2, manager.device), reshard_after_forward=False)
+    with torch.no_grad():
+        assert_close([model(x) for model in ours], [model(x) for model in plain])
+        for _ in range(1 + manager.rank):  # Only the first gathers the weights.
+            whole(x)
+    manager.barrier()
+
+
 def network(seed, device):
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)).double().to(device)
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+    model.register_buffer("seed", torch.tensor(seed))
+    return model.double().to(device)
 
 
 def batch(rank, step, device):
