@@ -150,6 +150,7 @@ def record(job, names):
     """In a rank: the distinct points of each scenario."""
     points = {}
     with DistributedRuntime(shared_memory=JOBS[job][2], timeout=TIMEOUT) as manager:
+        manager.barrier()  # It connects, in lines that no later call would reach.
         for name in names:
             tracer = Tracer()
             assert (outcome := attempt(manager, name, 0, tracer)) == "right", (name, outcome)

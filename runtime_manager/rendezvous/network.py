@@ -75,7 +75,7 @@ def route_to(host: str) -> str | None:
 
 def own_addresses() -> dict[str, str]:
     """Each address of this host, with its interface."""
-    import psutil  # Late: a job on one Linux host starts without it.
+    import psutil  # Late, here and below: a single process never needs it.
 
     return {
         address.address.partition("%")[0]: interface
@@ -116,7 +116,9 @@ def gloo_interface(address: str) -> str | None:
 
 def require_descriptors(count: int) -> None:
     """Raise what opening that many more files would."""
-    if os.name == "posix" and len(os.listdir("/dev/fd")) + count > os.sysconf("SC_OPEN_MAX"):
+    import psutil
+
+    if psutil.POSIX and psutil.Process().num_fds() + count > os.sysconf("SC_OPEN_MAX"):
         advice = f"a new process group needs {count} more, so raise `ulimit -n`"
         raise OSError(errno.EMFILE, f"{os.strerror(errno.EMFILE)}: {advice}")
 

@@ -17,4 +17,4 @@ def test_an_exception_on_one_rank_reaches_all_or_fails_the_job(ranks, jobs, matc
     counts = invariant.run(ranks, seed=0, sample=sample, jobs=jobs, match=match)
     assert counts.keys() <= set(invariant.GOOD), counts
     assert counts["all raised"] and counts["job failed"]
-    assert counts["not reached"] <= sample / 10  # Lines that connect run only in a first call.
+    assert counts["not reached"] < sample / 10

@@ -20,7 +20,8 @@ from torch import Tensor
 from runtime_manager.comm import tree
 from runtime_manager.comm.autograd import Backward
 from runtime_manager.comm.buckets import ALONE_BYTES, Bucket, Index, in_rounds, join, make_buckets
-from runtime_manager.comm.communicator import EVERY_RANK, Communicator, cached_plan
+from runtime_manager.comm.communicator import EVERY_RANK, Communicator
+from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import TensorSpec, decode_spec, encode_spec, new, require_dim
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from runtime_manager.comm import tree
 from runtime_manager.comm.autograd import Backward
 from runtime_manager.comm.buckets import make_buckets
-from runtime_manager.comm.communicator import EVERY_RANK, Communicator, PayloadError, cached_plan
+from runtime_manager.comm.communicator import EVERY_RANK, Communicator, PayloadError
+from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.reduction import (
     Reduction,
     dtypes_for,

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from runtime_manager.comm import autograd
-from runtime_manager.comm.communicator import Communicator, cached_plan
+from runtime_manager.comm.communicator import Communicator
 from runtime_manager.comm.ops.routing import Sends, transfer
+from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import CPU, TensorSpec, describe, new
 

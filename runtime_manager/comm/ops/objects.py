@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from runtime_manager.comm import autograd, serialization, tree
-from runtime_manager.comm.communicator import EVERY_RANK, Communicator, PayloadError, cached_plan
+from runtime_manager.comm.communicator import EVERY_RANK, Communicator, PayloadError
 from runtime_manager.comm.ops.routing import Sends, transfer
+from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import TensorSpec, describe, new
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from runtime_manager.comm import autograd
 from runtime_manager.comm.buckets import Bucket, in_rounds, join, make_buckets
-from runtime_manager.comm.communicator import Communicator, cached_plan
+from runtime_manager.comm.communicator import Communicator
+from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.reduction import Reduction, dtypes_for, require_op
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import TensorSpec, describe, new, require_dim

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from runtime_manager.comm.buckets import Bucket, Wire, make_buckets
-from runtime_manager.comm.communicator import Communicator, cached_plan
+from runtime_manager.comm.communicator import Communicator
+from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.tensors import CPU, TensorSpec, decode_spec, encode_spec, require_eager
 from runtime_manager.compat import torch_api
 
