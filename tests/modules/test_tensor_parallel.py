@@ -9,13 +9,15 @@ from tests.devices import CPU, GPU, runs_on
 from tests.modules.models import assert_same, build, tensors
 
 BATCHES = torch.randn(3, 12, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+# FSDP gets five rows to cut, but torch 2.9's `full_tensor` cannot join such shards again.
+HIDDEN = 12 if torch.__version__ < "2.13" else 10
 
 
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm, self.dropout = nn.LayerNorm(6), nn.Dropout()
-        self.up, self.down = nn.Linear(6, 10), nn.Linear(10, 6)  # FSDP gets five rows to cut.
+        self.up, self.down = nn.Linear(6, HIDDEN), nn.Linear(HIDDEN, 6)
         self.gain = nn.Parameter(torch.rand(6))
         self.register_buffer("shift", torch.rand(6))
 
