@@ -279,6 +279,11 @@ def test_calls_leak_no_reference(on_ranks):
     assert on_ranks(call) == [None] * 2
 
 
+def test_the_binding_counts_references_to_none_itself():
+    """Newer headers' macros take None for immortal, and their build would crash Python 3.11."""
+    assert "Py_RETURN_" not in STUB.with_name("module.c").read_text()
+
+
 def test_a_wait_releases_the_gil(connect):
     # `check` runs no bytecode, so it gives no other thread a turn.
     polls = iter(range(250))

@@ -143,7 +143,7 @@ static PyObject *do_all_gather_bytes(Kernel *self, Group *group, PyObject *const
         Buffer theirs = incoming(group, rank);
         all_equal = theirs.size == mine.size && !memcmp(theirs.data, mine.data, mine.size);
     }
-    if (all_equal) Py_RETURN_NONE;
+    if (all_equal) return Py_NewRef(Py_None);
 
     PyObject *messages = PyList_New(group->size);
     for (int rank = 0; messages && rank < group->size; rank++) {
@@ -173,7 +173,7 @@ static void fill_row(PyObject *columns, int rank, PyObject *fields) {
 /* `messages` is what `all_gather_bytes` returned. */
 static PyObject *to_columns(Group *group, PyObject *messages, PyObject *digest, PyObject *mine) {
     for (int rank = 0; messages != Py_None && rank < group->size; rank++)
-        if (!ends_with(PyList_GetItem(messages, rank), digest)) Py_RETURN_NONE;
+        if (!ends_with(PyList_GetItem(messages, rank), digest)) return Py_NewRef(Py_None);
     Py_ssize_t count = PyTuple_Size(mine);
     PyObject *columns = PyTuple_New(count);
     for (Py_ssize_t index = 0; columns && index < count; index++) {
