@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -116,6 +116,7 @@ def make_buckets(
     first: int = 0,
     sharers: int = 1,
     alone: int = ALONE_BYTES,
+    whole: Container[int] = (),
 ) -> list[Bucket]:
     """Divide tensors into buckets, those on the accelerator first.
 
@@ -124,6 +125,7 @@ def make_buckets(
         wires: How each travels.
         sharers: How many such buckets exist at once, and share the bound on memory.
         alone: The size in bytes from which a tensor is not packed with others.
+        whole: The indices of tensors that are not cut into blocks, however large.
     """
     kinds: dict[Wire, list[int]] = {}
     for index, wire in enumerate(wires):
@@ -141,7 +143,8 @@ def make_buckets(
                 small.append(Piece(first + index, (), shape))
             else:
                 # On an accelerator, each further call would cost more than the memory saves.
-                blocks = _blocks(shape, room) if wire.device == CPU else [((), shape)]
+                cut = wire.device == CPU and index not in whole
+                blocks = _blocks(shape, room) if cut else [((), shape)]
                 groups += [[Piece(first + index, *block)] for block in blocks]
         groups += [small[run] for run in runs([math.prod(piece.shape) for piece in small], room)]
         for pieces in groups:

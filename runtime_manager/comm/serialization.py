@@ -130,7 +130,7 @@ def dumps(obj: Any, longest: int) -> tuple[bytes | int, list[Tensor], bool]:
     if sum(map(len, frames)) <= longest:
         return b"".join(frames), pickler.tensors + arrays, pickler.may_fail
     joined = (b"".join(frames[run]) for run in runs(list(map(len, frames)), _PART_BYTES))
-    parts = [part for data in joined for part in from_buffer(data).split(_PART_BYTES)]
+    parts = [p for data in joined for p in from_buffer(data).chunk(len(data) // _PART_BYTES or 1)]
     return len(parts), pickler.tensors + arrays + parts, pickler.may_fail
 
 

@@ -115,6 +115,18 @@ def test_with_two_rows_that_fill_more_than_a_bucket(manager, backend):
     check_every_collective(manager, rng, [(2,), (length, length + 7)], leaves=1)
 
 
+@on_each_backend(3, accelerators=False)
+def test_a_large_sum_whichever_ranks_hold_it_densely(manager, backend):
+    ramp = torch.arange(buckets.BUCKET_BYTES // 2.0).view(2, -1) % 50
+    for strided in ((), (1,), (0, 1, 2)):
+        for inplace in (False, True):
+            x = ramp + manager.rank
+            value = [x.T.contiguous().T if manager.rank in strided else x, x.half(), x[0, :3] + 0]
+            mean = ramp + 1
+            got = manager.all_reduce(value, "mean", inplace=inplace)
+            assert_close(got, [mean, mean.half(), mean[0, :3]], rtol=0, atol=0)
+
+
 @on_each_backend(2, accelerators=False)
 def test_large_arrays_and_bytes_in_objects(manager, backend):
     array = np.arange(buckets.BUCKET_BYTES // 8 + 3)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from runtime_manager.comm import tree
 from runtime_manager.comm.autograd import Backward
-from runtime_manager.comm.buckets import make_buckets
+from runtime_manager.comm.buckets import Bucket, make_buckets
 from runtime_manager.comm.communicator import EVERY_RANK, Communicator, PayloadError
 from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.reduction import (
@@ -36,6 +36,7 @@ class _Metadata(NamedTuple):
     weight: float | None
     recording: tuple[int, ...]  # The positions of the tensors that record a graph.
     inplace: bool
+    uncut: bool  # Whether this rank could take its plan's `uncut_steps`.
 
 
 @cached_plan
@@ -63,12 +64,24 @@ class _Plan:
         self.dense = all(leaf.dense for leaf in inputs)
         self.has_arrays = any(leaf.numpy for leaf in inputs)
 
-        sources = make_buckets(inputs, wires, alone=_ALONE)
-        self.sends = [(dst, source) for source in sources]
-        self.steps = []
-        for source, target in zip(sources, make_buckets(results, wires, alone=_ALONE), strict=True):
+        def steps(whole: Container[int]) -> list[tuple[Bucket, Bucket, Reduction]]:
+            sources = make_buckets(inputs, wires, alone=_ALONE, whole=whole)
+            targets = make_buckets(results, wires, alone=_ALONE, whole=whole)
+            return [(s, target, reduction(s)) for s, target in zip(sources, targets, strict=True)]
+
+        def reduction(source: Bucket) -> Reduction:
             dtypes = [inputs[piece.position].dtype for piece in source.pieces]
-            self.steps.append((source, target, Reduction(op, source.wire.dtype, dtypes, comm.size)))
+            return Reduction(op, source.wire.dtype, dtypes, comm.size)
+
+        self.steps = steps(())
+        self.sends = [(dst, source) for source, _, _ in self.steps]
+
+        # gloo sums a tensor faster whole than in blocks, and needs no memory to do that in place.
+        plain_sum = op in ("sum", "mean") and not weighted and dst is None
+        as_they_lie = self.dense and all(x.device == w.device for x, w in zip(inputs, wires))
+        cut = {p.position for _, source in self.sends for p in source.pieces if p.block}
+        whole = {i for i in cut if inputs[i].dtype is wires[i].dtype}
+        self.uncut_steps = steps(whole) if whole and plain_sum and as_they_lie else None
 
 
 def all_reduce(
@@ -96,8 +109,8 @@ def all_reduce(
     if tensors and not overwrites:
         results = allocate(plan.allocators) if plan.keeps else [None] * len(tensors)
 
-    mine = new(_Metadata, (numbers, weight, recording, bool(inplace)))
-    rows, weights, recordings, inplaces = comm.exchange(
+    mine = new(_Metadata, (numbers, weight, recording, bool(inplace), bool(plan.uncut_steps)))
+    rows, weights, recordings, inplaces, uncut = comm.exchange(
         plan.signature, key, mine, plan.sends, tensors
     )
     records = any(recordings)
@@ -107,7 +120,10 @@ def all_reduce(
         raise PayloadError from ValueError(problem)
     shares = None if weight is None else _shares(comm, weights)
 
-    for source, target, reduction in plan.steps:
+    steps = plan.steps
+    if plan.uncut_steps and all(uncut) and not comm.in_shared_memory:
+        steps = plan.uncut_steps
+    for source, target, reduction in steps:
         backend = comm.backend(source.accelerated)
         send = recv = source.pack(tensors)
         if overwrites:
