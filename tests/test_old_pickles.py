@@ -35,6 +35,7 @@ def test_they_load_where_nothing_has_been_imported(quick_start):
     assert subprocess.check_output([sys.executable, "-c", code], input=data, timeout=120) == b"0\n"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the files hold classes of torch 2.13")
 @pytest.mark.distributed(world_size=[1, 2], config={"device": "cpu"})
 def test_a_ddp_model_that_holds_the_manager(manager):
     ddp = torch.load(PICKLES / f"ddp_of_{manager.world_size}.pt", weights_only=False)

@@ -119,7 +119,12 @@ def test_slurm_saves_on_a_signal_and_resumes_to_the_same_loss(slurm, loss_alone)
 )
 def test_two_srun_jobs_at_once(slurm, jobs):
     first, second = jobs
-    slurm.run(f"srun {first} python {REPORT} a b & srun {second} python {REPORT} b a\nwait $!")
+    slurm.run(
+        f"srun {first} python {REPORT} a b &\n"
+        # Where Slurm puts a job's tasks depends on which job comes first.
+        'until [ -n "$(squeue --noheader --states=running)" ]; do sleep 0.05; done\n'
+        f"srun {second} python {REPORT} b a\nwait $!"
+    )
     for name, nodes in zip("ab", jobs.values(), strict=True):
         found = check(slurm.directory / name, "slurm", nodes)
         assert [int(report["slurm_node"]) for report in found] == nodes

@@ -291,7 +291,8 @@ def test_a_script_needs_no_guard_and_keeps_its_classes(tmp_path):
     done = subprocess.run(
         [sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=120
     )
-    lines = [line for line in done.stdout.splitlines() if "Gloo" not in line and line]
+    # torch 2.9's gloo prints too, in pieces.
+    lines = [line for line in done.stdout.splitlines() if line.startswith(("once", "True"))]
     assert lines == ["once", "True 5", "True"], done.stderr
 
 
