@@ -11,7 +11,8 @@ nox.options.default_venv_backend = "virtualenv"
 
 TORCH = "torch==2.13.0"
 # In the order of the folders, so that the longest file, of real launchers, does not come last.
-WORKERS = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
+# Three workers keep two cores busy, since many tests wait for a timeout.
+WORKERS = ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]
 SUITE = ["pytest", "-m", "not gpu and not workloads and not packaging", *WORKERS]
 
 KERNEL = "runtime_manager/comm/backends/shm"
