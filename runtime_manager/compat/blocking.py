@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from runtime_manager.compat.cpython import variables
+
 _TORCH = os.path.dirname(torch.__file__)
 _C10D = dist.distributed_c10d.__file__
 _DDP = os.path.join(_TORCH, "nn", "parallel", "distributed.py")
@@ -57,7 +59,7 @@ def waits_for_collective(frame: FrameType) -> bool:
     """Whether this waits for a functional collective, as DTensor and compiled code do."""
     if frame.f_code.co_filename != _OPERATORS:
         return False
-    return "wait_tensor" in str(getattr(frame.f_locals.get("self"), "__name__", ""))
+    return "wait_tensor" in str(getattr(variables(frame).get("self"), "__name__", ""))
 
 
 def in_ddp(frame: FrameType) -> bool:
@@ -78,4 +80,4 @@ def group_being_made(frame: FrameType | None) -> tuple[str, list[int]] | None:
         return None
     if frame.f_back is None or frame.f_back.f_code.co_name == "init_process_group":
         return None
-    return str(frame.f_locals["group_name"]), list(frame.f_locals["global_ranks_in_group"])
+    return str(variables(frame)["group_name"]), list(variables(frame)["global_ranks_in_group"])

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import gc
 import linecache
 import logging
 import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -53,16 +55,47 @@ def watch_exit_status() -> Callable[[], int | None]:
     return lambda: frame.f_locals.get("exitcode") if frame else None
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Before 3.12, reading a frame may collect garbage half way, and so run a finalizer.
+
+    If that releases the GIL and the frame's own thread returns from it, the process crashes.
+    """
+    if pause := sys.version_info < (3, 12) and gc.isenabled():
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pause:
+            gc.enable()
+
+
 def top_frames() -> dict[int, FrameType]:
     """The innermost Python frame of every thread, by the thread's identifier."""
-    return sys._current_frames()
+    with _no_collection():
+        return _walked(sys._current_frames())
+
+
+def _walked(tops: dict[int, FrameType]) -> dict[int, FrameType]:
+    """The first walk up a stack makes its frame objects. Later ones then allocate nothing."""
+    for top in tops.values():
+        frame = top.f_back
+        while frame is not None:
+            frame = frame.f_back
+    return tops
+
+
+def variables(frame: FrameType) -> Mapping[str, Any]:
+    """The local variables of another thread's frame."""
+    with _no_collection():
+        return frame.f_locals
 
 
 def waits_for_a_thread(frame: FrameType) -> bool:
     """Whether a thread whose innermost frame this is can only be woken by another thread."""
     module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
     if module == "threading" and name in ("wait", "join", "_wait_for_tstate_lock"):
-        return frame.f_locals.get("timeout") in (None, -1)
+        return variables(frame).get("timeout") in (None, -1)
     return module == "concurrent.futures.thread" and name == "_worker"  # A pool's idle worker.
 
 

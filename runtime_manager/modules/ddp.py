@@ -60,7 +60,7 @@ def wrap_ddp(
         # waits there could deadlock with the model's own collectives, and torch's does not wait.
         in_step = not (ddp.find_unused_parameters or ddp.static_graph)
         if comm not in _routers:
-            comm.on_close(functools.partial(_routers.pop, comm))
+            comm.on_close(functools.partial(_routers.pop, comm, None))
         routers = _routers.setdefault(comm, [])
         routers.append(_GradientRouter(ddp, comm, len(routers) + 1, on_cpu and in_step))
         for router in routers if len(routers) > 1 or routers[0].in_shared_memory else ():

@@ -160,7 +160,7 @@ def _keep_apart(comm: Communicator, process_group: object, module: nn.Module) ->
     collective, not with forward, which some ranks may run alone while the weights are whole.
     """
     if comm not in _models:
-        comm.on_close(functools.partial(_models.pop, comm))
+        comm.on_close(functools.partial(_models.pop, comm, None))
     models = _models.setdefault(comm, [])
     models.append(weakref.ref(module))
     own = weakref.ref(process_group)

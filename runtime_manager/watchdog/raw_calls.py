@@ -19,6 +19,7 @@ from torch import Tensor
 
 from runtime_manager.comm.abort import AbortToken
 from runtime_manager.compat import blocking, torch_api
+from runtime_manager.compat.cpython import variables
 from runtime_manager.rendezvous.network import require_descriptors
 from runtime_manager.watchdog.background import BackgroundCall
 
@@ -83,8 +84,8 @@ class RawCalls:
     def call_in(self, frame: FrameType) -> RawCall | None:
         """The call that a wrapper's frame makes or waits for, if it is one of these."""
         if waits_for_work(frame):
-            return self._works.get(frame.f_locals["self"])
-        return frame.f_locals.get("call") if is_wrapper(frame) else None
+            return self._works.get(variables(frame)["self"])
+        return variables(frame).get("call") if is_wrapper(frame) else None
 
     def unfinished_from_any(self) -> list[Route]:
         works = [reference() for reference in self._from_any.keyrefs()]
@@ -225,6 +226,6 @@ def waits_for_work(frame: FrameType) -> bool:
 def has_timeout(frame: FrameType) -> bool:
     """Whether a wrapper's wait ends by itself, at a limit that its caller may well expect."""
     if waits_for_work(frame):
-        return bool(frame.f_locals["timeout"])
-    call = frame.f_locals.get("call") if is_wrapper(frame) else None
+        return bool(variables(frame)["timeout"])
+    call = variables(frame).get("call") if is_wrapper(frame) else None
     return call is not None and call.route.operation == MONITORED_BARRIER

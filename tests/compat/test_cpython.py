@@ -5,6 +5,7 @@ import linecache
 import logging
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -92,6 +93,42 @@ def test_a_thread_blocked_in_c_shows_the_frame_that_called_it():
             time.sleep(0.001)
     thread.join()
     assert thread.ident not in cpython.top_frames()
+
+
+WALK_AMID_GARBAGE = """
+import gc, threading, time
+from runtime_manager.compat import cpython
+
+class Garbage:
+    def __init__(self): self.cycle = self
+    def __del__(self): time.sleep(1e-4)
+
+def recurse(depth): return recurse(depth - 1) if depth else time.sleep(1e-5)
+
+def run():
+    while True:
+        recurse(400)
+        time.sleep(1e-5)
+
+(thread := threading.Thread(target=run, daemon=True)).start()
+gc.set_threshold(50)
+for _ in range(1000):
+    Garbage()
+    frame = cpython.top_frames()[thread.ident]
+    while frame:
+        cpython.variables(frame)
+        frame = frame.f_back
+print(gc.isenabled())
+gc.disable()
+cpython.top_frames()
+print(gc.isenabled())
+"""
+
+
+def test_a_running_threads_stack_is_read_safely_while_finalizers_release_the_gil():
+    command = [sys.executable, "-c", WALK_AMID_GARBAGE]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout.split()) == (0, ["True", "False"]), done.stderr
 
 
 def test_a_thread_that_only_another_can_wake_is_told_from_one_with_a_timeout():
