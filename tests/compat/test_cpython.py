@@ -112,11 +112,10 @@ def run():
 
 (thread := threading.Thread(target=run, daemon=True)).start()
 gc.set_threshold(50)
-for _ in range(1000):
+for _ in range(2000):
     Garbage()
     frame = cpython.top_frames()[thread.ident]
     while frame:
-        cpython.variables(frame)
         frame = frame.f_back
 print(gc.isenabled())
 gc.disable()
