@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime_manager.comm.tensors import CPU, TensorSpec
+from runtime_manager.comm.tensors import CPU, TensorSpec, dense_strides
 
 BUCKET_BYTES = 4 << 20
 DEVICE_BUCKET_BYTES = 16 << 20
@@ -69,6 +69,7 @@ class Bucket:
         self.accelerated = wire.device != CPU
         self.lengths = [math.prod(piece.shape) for piece in pieces]
         self.nbytes = sum(self.lengths) * wire.dtype.itemsize
+        self._strides = [dense_strides(piece.shape) for piece in pieces]
         self._allocate = staging_allocator(sum(self.lengths), *wire)
         # That of the tensor which is the buffer as it is, with no need even to index or detach it.
         as_it_is = self.direct and spec and not (pieces[0].block or spec.requires_grad)
@@ -101,12 +102,14 @@ class Bucket:
                 piece.copy_(part)
 
     def _pairs(self, buffer: Tensor, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        parts = buffer.split_with_sizes(self.lengths) if len(self.lengths) > 1 else [buffer]
-        for part, (position, block, shape) in zip(parts, self.pieces, strict=True):
+        # One `as_strided` takes half the time of a split and a view.
+        offset, layout = buffer.storage_offset(), (self.pieces, self._strides, self.lengths)
+        for (position, block, shape), strides, length in zip(*layout, strict=True):
             tensor = tensors[position]
             if tensor.requires_grad:
                 tensor = tensor.detach()
-            yield part if len(shape) == 1 else part.view(shape), tensor[block] if block else tensor
+            yield buffer.as_strided(shape, strides, offset), tensor[block] if block else tensor
+            offset += length
 
 
 def make_buckets(

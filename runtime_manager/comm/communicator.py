@@ -291,7 +291,8 @@ class Communicator:
         self, host: Backend, sends: _Sends, tensors: Sequence[Tensor], synchronize: bool
     ) -> tuple[Any, ...]:
         self._inline, self._issued = None, ()
-        payload = pack_payload(sends, tensors, host.inline_bytes) if host.inline_bytes else None
+        limit = host.inline_bytes
+        payload = pack_payload(sends, tensors, limit) if sends and limit else None
         if self._asynchronous:
             if synchronize:
                 torch.accelerator.synchronize(self.device)

@@ -40,8 +40,7 @@ class TensorSpec(NamedTuple):
 
     def allocator(self) -> Callable[[], Tensor]:
         """Makes a new dense tensor like this at each call, in less time than `torch.empty`."""
-        shape = (*self.shape,)
-        strides = (*(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape))),)
+        shape, strides = tuple(self.shape), dense_strides(self.shape)
         if self.device == CPU:
             return partial(torch_api.empty_strided_cpu, shape, strides, self.dtype)
         return partial(_template(self.dtype, self.device).new_empty_strided, shape, strides)
@@ -51,6 +50,10 @@ class TensorSpec(NamedTuple):
         lengths = ", ".join("*" if length < 0 else str(length) for length in self.shape)
         place = " on the accelerator" if self.device.type == accelerator else ""
         return f"{'numpy ' * self.numpy}{dtype_name(self.dtype)}[{lengths}]{place}"
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
 
 
 def allocate(allocators: Iterable[Callable[[], Tensor]]) -> list[Tensor]:

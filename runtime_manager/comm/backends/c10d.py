@@ -109,8 +109,9 @@ class GlooBackend(_C10dBackend):
         self._gloo = self._gloo or self._connect()
         return self._gloo
 
-    def all_gather_bytes(self, message: bytes) -> list[bytes]:
-        return self._all_gather_bytes(message)
+    def all_gather_bytes(self, message: bytes) -> list[bytes] | None:
+        messages = self._all_gather_bytes(message)
+        return None if messages.count(message) == self.size else messages
 
     def all_to_all(self, sends: Buffers, recvs: Buffers) -> None:
         gloo, works = self._group(), []
