@@ -77,7 +77,7 @@ def test_it_learns(quick_start):
 
 
 def test_rank_counts_agree(demo):
-    """`clusters/` compares the real launchers with one rank."""
+    """`end_to_end/` compares the real launchers with one rank."""
     losses = [val_loss(demo(nproc, "--steps", 20).out) for nproc in (1, 2, 3, 4)]
     assert max(losses) - min(losses) < 1e-4
 
