@@ -76,7 +76,9 @@ def synchronizes(frame: FrameType) -> bool:
 
 def group_being_made(frame: FrameType | None) -> tuple[str, list[int]] | None:
     """The name and the ranks of the group that this frame connects, unless it is the default."""
-    if frame is None or frame.f_code.co_name != "_new_process_group_helper" or not in_c10d(frame):
+    while frame and in_c10d(frame) and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back  # From torch 2.14, a function for each backend lies between.
+    if frame is None or not in_c10d(frame):
         return None
     if frame.f_back is None or frame.f_back.f_code.co_name == "init_process_group":
         return None
