@@ -20,6 +20,7 @@ from runtime_manager.compat import torch_api
 class _Manifest(NamedTuple):
     specs: list[Any]
     accelerated: list[bool]
+    whole: list[bool]
     counts: tuple[int, ...]
     sharers: int
     rounds: list[int]  # On the CPU, and on the accelerator.
@@ -27,11 +28,18 @@ class _Manifest(NamedTuple):
     even: bool
 
 
-_NOTHING = _Manifest([], [], (0,), 1, [0, 0], 0, False)
+_NOTHING = _Manifest([], [], [], (0,), 1, [0, 0], 0, False)
 
 
 def _lane(buckets: Sequence[Bucket], accelerated: bool) -> list[Bucket]:
     return [bucket for bucket in buckets if bucket.accelerated == accelerated]
+
+
+def _divide(
+    specs: Sequence[TensorSpec], wires: list[Wire], whole: list[bool], first: int, sharers: int
+) -> list[Bucket]:
+    uncut = {index for index, flag in enumerate(whole) if flag}
+    return make_buckets(specs, wires, first=first, sharers=sharers, whole=uncut)
 
 
 class _Round(list[Any]):
@@ -75,9 +83,11 @@ class Sends:
         sharers: int,
     ) -> None:
         wires = [comm.wire(spec.dtype, spec.device if accelerated else CPU) for spec in specs]
+        # These need no staging at either end, and only a large buffer gets huge pages.
+        whole = [spec.dense and spec.device == CPU for spec in specs]
         spans = itertools.pairwise(itertools.accumulate(counts, initial=0))
         self.by_dst = [
-            make_buckets(specs[start:stop], wires[start:stop], first=start, sharers=sharers)
+            _divide(specs[start:stop], wires[start:stop], whole[start:stop], start, sharers)
             for start, stop in spans
         ]
         self.buckets = [
@@ -88,6 +98,7 @@ class Sends:
         manifest = _Manifest(
             [encode_spec(spec, None) for spec in specs],
             [wire.device != CPU for wire in wires],
+            whole,
             counts,
             sharers,
             [max(len(_lane(buckets, lane)) for buckets in self.by_dst) for lane in (False, True)],
@@ -123,7 +134,7 @@ class Receives:
                 for spec, accelerated in zip(specs, sent.accelerated[mine], strict=True)
             ]
             by_src.append(
-                make_buckets(specs, wires, first=len(self.allocators), sharers=sent.sharers)
+                _divide(specs, wires, sent.whole[mine], len(self.allocators), sent.sharers)
             )
             self.spans.append(slice(len(self.allocators), len(self.allocators) + len(specs)))
             self.allocators += [spec.allocator() for spec in specs]
