@@ -55,6 +55,13 @@ def staging_allocator(
     return lambda: torch.frombuffer(np.empty(nbytes, np.uint8), dtype=dtype)
 
 
+def staging_like(buffer: Tensor) -> Tensor:
+    """An empty buffer like a dense one, for one step of a call."""
+    if not buffer.is_cpu or buffer.nbytes < ALONE_BYTES:
+        return torch.empty_like(buffer)
+    return staging_allocator(buffer.numel(), buffer.dtype, CPU)().view(buffer.shape)
+
+
 class Bucket:
     """Pieces that travel as one buffer.
 

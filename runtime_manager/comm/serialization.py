@@ -6,6 +6,7 @@ Pickle would send a view's whole storage, and put a tensor on the sender's GPU i
 from __future__ import annotations
 
 import collections
+import ctypes
 import functools
 import io
 import pickle
@@ -23,10 +24,12 @@ from runtime_manager.compat import torch_api
 
 _PROTOCOL = 5  # The first that hands out an array's memory.
 _OUT_OF_BAND = 64 << 10
-_PART_BYTES = 32 << 20  # From this size, malloc always gives what is freed back to the system.
+_PART_BYTES = 32 << 20  # Of a long pickle, of which the receiver frees one at a time.
 _ATOMS = frozenset((type(None), bool, int, float, complex))
 ONE_TENSOR = b""  # In place of the pickle of a bare tensor.
 _EVERYWHERE = frozenset(("builtins", "collections", "numpy", "torch", "runtime_manager"))
+# glibc keeps what is freed in the middle of its heap, until this gives it back to the system.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def _lifted(index: int) -> Tensor:
@@ -166,4 +169,7 @@ class _Reader(io.RawIOBase):
         buffer[:count] = part[:count]
         if count < len(part):
             self._parts.appendleft(part[count:])
+        elif self._parts and _malloc_trim:
+            del part
+            _malloc_trim(0)
         return count

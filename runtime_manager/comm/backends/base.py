@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime_manager.comm.buckets import BUCKET_BYTES, staging_allocator
+from runtime_manager.comm.buckets import BUCKET_BYTES, staging_allocator, staging_like
 from runtime_manager.comm.tensors import flat_view
 
 # All keep a NaN, and autocast changes none.
@@ -114,12 +114,12 @@ class Backend:
 
     def premultiply(self, send: Tensor, factors: Sequence[float]) -> Tensor:
         """What to pass to the next reduction, so that each rank's term counts by its factor."""
-        factor = factors[self.rank]
-        return send * factor if factor else torch.zeros_like(send)  # `* 0` would keep a NaN.
+        factor, term = factors[self.rank], staging_like(send)
+        return torch.mul(send, factor, out=term) if factor else term.zero_()  # `* 0` keeps a NaN.
 
     def _reduce_own_part(self, send: Tensor, op: str) -> tuple[Tensor, list[int]]:
         parts = flat_view(send).tensor_split(self.size)
-        sizes, mine = [part.nbytes for part in parts], torch.empty_like(parts[self.rank])
+        sizes, mine = [part.nbytes for part in parts], staging_like(parts[self.rank])
         self.reduce_scatter(send, mine, sizes, op)
         return mine, sizes
 

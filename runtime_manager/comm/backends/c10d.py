@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runtime_manager.comm.backends.base import Backend, Buffers, copy, split
-from runtime_manager.comm.buckets import ALONE_BYTES
+from runtime_manager.comm.buckets import ALONE_BYTES, staging_like
 from runtime_manager.comm.tensors import byte_view, flat_view
 from runtime_manager.compat import torch_api
 
@@ -82,7 +82,7 @@ class _C10dBackend(Backend):
             return super().reduce(send, recv, op, dst)
         copy(send, recv)
         if recv is None:  # gloo leaves partial sums in every rank's tensor.
-            recv = send.clone() if send.is_cpu else send
+            recv = staging_like(send).copy_(send) if send.is_cpu else send
         _wait(self._group().reduce([_real(recv)], _options(dist.ReduceOptions, op, dst)))
 
 
