@@ -1,7 +1,8 @@
 """Packing tensors into the dense buffers that backends move, in bounded memory.
 
-Small tensors share a buffer, a large one travels alone, and a very large one travels in blocks.
-The division depends only on what ranks agree on, so a sender and a receiver find the same one.
+Small tensors share a buffer, a large one travels alone, and a very large one travels in blocks,
+unless its caller knows that no rank stages it. The division depends only on what ranks agree on, so
+a sender and a receiver find the same one.
 """
 
 from __future__ import annotations
