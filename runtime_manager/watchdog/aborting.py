@@ -69,6 +69,8 @@ class Aborter:
             place = ours if any_in_collective() else None
         elif all(wait.on_gloo for wait in current):
             place = frames.in_c10d()  # They have been cut, though a newer torch still lists them.
+            if place is None and current and self._waits.is_idle:
+                place = frames.in_native_wait()
         else:
             place = frames.in_torch()
         if now - self._failed_at > 0.5 and any(wait.operation == NEW_GROUP for wait in current):

@@ -125,6 +125,12 @@ class Frames:
         inside = frame and (blocking.in_c10d(frame) or raw_calls.is_wrapper(frame))
         return position(frame) if frame and inside else None
 
+    def in_native_wait(self) -> Position | None:
+        """The same for DDP and functional collectives, whose native code may also compute."""
+        frame = self._top()
+        inside = frame and (blocking.in_ddp(frame) or blocking.waits_for_collective(frame))
+        return position(frame) if frame and inside else None
+
     def _top(self) -> FrameType | None:
         # The frames include this one, so a variable for them would make a cycle, and keep the
         # user's tensors alive until the next garbage collection.

@@ -43,6 +43,9 @@ class Waits:
     Args:
         timeout: The limit in seconds of a wait that has none of its own.
         store: The job's store, whose calls may have to be woken too.
+
+    Attributes:
+        is_idle: Whether the rank's threads have lately used next to no CPU.
     """
 
     def __init__(self, timeout: float, store: dist.Store | None = None) -> None:
@@ -62,7 +65,7 @@ class Waits:
         self._latest_calls: list[Wait] = []
         self._main: tuple[frames.Position | None, float] = None, 0.0  # Its place, and since when.
         self._cpu = 0.0, 0.0  # The time, and the other threads' CPU time then.
-        self._is_idle = False
+        self.is_idle = False
 
     def add_waiter(self, name: str, waiter: Communicator) -> None:
         """Watch a communicator. All its members must give it the same `name`."""
@@ -170,7 +173,7 @@ class Waits:
         then, used = self._cpu
         if now - then >= _STALL / 2:
             self._cpu = now, time.process_time() - time.thread_time()
-            self._is_idle = self._cpu[1] - used < _IDLE * (now - then)
+            self.is_idle = self._cpu[1] - used < _IDLE * (now - then)
 
     def _blocked_in(self, thread: int, top: FrameType, unfinished: list[Wait]) -> _Thread:
         ours = [wait for wait in self._ours.values() if self._waiters[wait.group].thread == thread]
@@ -187,12 +190,12 @@ class Waits:
             return _Thread(unfinished)
         if raw_calls.waits_for_work(top):
             return _Thread(
-                unfinished, (self._is_idle or not on_gloo) and not raw_calls.has_timeout(top)
+                unfinished, (self.is_idle or not on_gloo) and not raw_calls.has_timeout(top)
             )
         native = (
             raw_calls.is_wrapper(top) or blocking.in_ddp(top) or blocking.waits_for_collective(top)
         )
-        return _Thread(unfinished, native and on_gloo and self._is_idle)
+        return _Thread(unfinished, native and on_gloo and self.is_idle)
 
     def _holding_main(
         self, now: float, top: FrameType | None, main: _Thread | None, unfinished: list[Wait]

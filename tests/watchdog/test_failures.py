@@ -15,6 +15,7 @@ from logging.handlers import BufferingHandler
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import all_reduce
 from torch.utils.data import DataLoader
 
 from runtime_manager import (
@@ -227,15 +228,27 @@ def test_a_barrier_may_have_its_own_timeout(ranks, tmp_path):
     assert isinstance(outcomes[0].error, TimeoutError)
 
 
+UNWAKEABLE = {
+    "ours": lambda manager, model, x: manager.barrier(),
+    "torch": lambda manager, model, x: dist.barrier(),
+    "forward": lambda manager, model, x: model(x),
+    "backward": lambda manager, model, x: model(x).backward(),
+    "functional": lambda manager, model, x: all_reduce(x, "sum", dist.group.WORLD).item(),
+}
+
+
 def unwakeable(log):
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     aborting._STUCK = 1.0
     torch_api.abort_gloo = lambda gloo: None  # As for a backend that nothing can interrupt.
     with DistributedRuntime(heartbeat_timeout=LIMIT, shared_memory=False) as manager:
+        model, x = manager.wrap_ddp(torch.nn.Linear(1, 1)), torch.ones(1)
+        if log.name == "forward":  # The second one agrees on DDP's buckets.
+            model(x).backward()
         manager.barrier()
         if manager.rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
-        dist.barrier() if "torch" in log.name else manager.barrier()
+        UNWAKEABLE[log.name](manager, model, x)
 
 
 def test_a_rank_that_nothing_can_wake_prints_the_cause_and_exits(ranks, tmp_path):
@@ -244,8 +257,8 @@ def test_a_rank_that_nothing_can_wake_prints_the_cause_and_exits(ranks, tmp_path
             job.wait(DEADLINE, [0])
             return job.finish()[0]
 
-    for name, job in concurrently(survivor, ("ours", "torch")).items():
-        assert (job.result().exit_code, job.result().error) == (1, None)
+    for name, job in concurrently(survivor, UNWAKEABLE).items():
+        assert (job.result().exit_code, job.result().error) == (1, None), name
         assert "[rank 0] cannot be woken, and exits: rank 1 " in (tmp_path / name).read_text()
 
 
