@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ import torch
 from runtime_manager.environ import variables
 
 TRANSFER = "send or recv"  # In place of a backend, for NCCL's point-to-point calls.
+
+_QUIET = 0.05  # Ample for a thread to record its collective, even if it loses its core meanwhile.
+_quiet_until = 0.0
 
 Source = tuple[int, str]  # Which recorder, and its own number for a group's backend.
 
@@ -32,6 +36,23 @@ def _recordings(entries: bool) -> list[bytes]:
         getattr(native, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
     )
     return [dump(entries, False) for dump in dumps if dump is not None]
+
+
+def announce_first_collective() -> None:
+    """Keep readers away while a backend's first collective is recorded.
+
+    That adds the backend to a map, which torch's dumps walk without its lock. One that meets the
+    half-made entry ends the process with a segmentation fault.
+    """
+    global _quiet_until
+    _quiet_until = time.monotonic() + _QUIET
+
+
+def await_first_collectives() -> bool:
+    """Wait for those that have been announced, and return whether there were any."""
+    if (left := _quiet_until - time.monotonic()) > 0:
+        time.sleep(left)
+    return left > 0
 
 
 def start_recorder() -> None:

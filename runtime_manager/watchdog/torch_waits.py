@@ -24,6 +24,7 @@ from runtime_manager.watchdog.raw_calls import (
 
 NEW_GROUP = "new_group"
 
+_LOOKS = 4  # A program that keeps making groups must not stop the heartbeats.
 _ORIGIN = "(from DDP, FSDP or torch.distributed)"
 # gloo's own count includes point-to-point calls, and the recorder's does not. So without the
 # recorder, ranks compare a third count: of the collectives since the run began.
@@ -47,6 +48,7 @@ class TorchWaits:
         self._limit_of = limit_of
         self._since_ns = time.time_ns()
         self._destroyed: Progress = {}  # In groups that are gone, which a peer may still be in.
+        self._used_once: set[tuple[str, str]] = set()
         self._state: object = None
         self._changed = 0.0
         self._busy: dict[tuple[recorder.Source, str, str], float] = {}  # And since when.
@@ -60,7 +62,7 @@ class TorchWaits:
 
         `places` are those of the threads that may be waiting for a collective.
         """
-        status = recorder.recorder_status()
+        status = self._status()
         blind = bool(places) and recorder.recorded_nothing(status)
         groups = torch_api.registered_groups()
         # A call that blocks inside NCCL, as the first may, moves only its group's own count.
@@ -120,7 +122,7 @@ class TorchWaits:
         """Where a count is not exact it is too high, so that no rank is blamed by mistake."""
         names = {str(group.group_name): name for group, name in self.names().items()}
         counts = {key: number for _, key, number in self._collectives()}
-        recorded = self._latest_on_gloo(*recorder.recorder_status())
+        recorded = self._latest_on_gloo(*self._status())
         for group in torch_api.registered_groups():
             if (name := group.group_name) in names and (count := torch_api.gloo_count(group)):
                 counts[_key(names[name], "gloo")] = recorded.get(
@@ -147,18 +149,40 @@ class TorchWaits:
             if any(wait.group.startswith(_key(name, "")) for wait in waits)
         ]
 
+    def _status(self) -> list[bytes]:
+        self._await_first_collectives()
+        return recorder.recorder_status()
+
+    def _await_first_collectives(self) -> None:
+        """Call this before reading the recorder. torch counts a collective before it records it."""
+        for _ in range(_LOOKS):
+            used_once = {
+                (str(group.group_name), backend)
+                for group in torch_api.registered_groups()
+                for backend, number in self._counts(group)
+                if number == 1
+            }
+            if used_once - self._used_once:
+                recorder.announce_first_collective()
+            self._used_once = used_once
+            if not recorder.await_first_collectives():
+                return
+
     def _keep_progress(self) -> None:
         self._destroyed = self.progress()
 
     def _collectives(self) -> Iterator[tuple[dist.ProcessGroup, str, int]]:
         for group, name in self.names().items():
-            for backend, number in torch_api.collectives_issued(group).items():
-                if backend == "gloo":
-                    other = (
-                        self.calls.at_start[group.group_name] + self.calls.skew[group.group_name]
-                    )
-                    backend, number = _GLOO_SINCE_START, number - other
+            for backend, number in self._counts(group):
                 yield group, _key(name, backend), number
+
+    def _counts(self, group: dist.ProcessGroup) -> Iterator[tuple[str, int]]:
+        """The number of collectives on each backend. For gloo, that is since the run began."""
+        for backend, number in torch_api.collectives_issued(group).items():
+            if backend == "gloo":
+                other = self.calls.at_start[group.group_name] + self.calls.skew[group.group_name]
+                backend, number = _GLOO_SINCE_START, number - other
+            yield backend, number
 
     def _collective(
         self, group: dist.ProcessGroup, key: str, number: int, call: str, operation: str
@@ -171,6 +195,7 @@ class TorchWaits:
     ) -> Iterator[Wait]:
         common = self.names()
         groups = {str(group.group_name): group for group in common}
+        self._await_first_collectives()
         for name, backend, number, title, source in recorder.unfinished_collectives(self._since_ns):
             self.knows_all &= name in groups
             if not (all_still or source in stalled):
