@@ -128,9 +128,11 @@ class FailureDetector:
     def disconnect(self, waits: Sequence[Wait]) -> None:
         """One of `waits` has lost its connection, as when a rank that leaves destroys a group."""
         self._broken = waits
+        self._hangs.end(waits)
 
     def expire(self, limit: float, waits: Sequence[Wait]) -> None:
         """Torch has ended one of `waits` at a limit of its own: find out why."""
+        self._hangs.end(waits)
         paused = sum(seconds for at, seconds in self._pauses if self.now - at <= limit)
         if paused > limit / 2 > 0:
             self._suspect(failures.paused(self._me, paused, limit))

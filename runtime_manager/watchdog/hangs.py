@@ -56,6 +56,7 @@ class HangDetector:
         self._send = send
         self._suspect = suspect
         self._waits: Sequence[Wait] = ()
+        self._ended: Sequence[Wait] = ()
         self._next_complaint: dict[tuple[str, int, float], float] = {}  # In seconds waited.
         self._passed_on: dict[tuple[str, int, bool], float] = {}
         self._overdue: tuple[Complaint, float] | None = None  # Passed on past its limit, and when.
@@ -100,6 +101,10 @@ class HangDetector:
     def complain(self, wait: Wait, waited: float, now: float) -> None:
         self._pass_on(Complaint(self._rank, wait, waited), now)
 
+    def end(self, waits: Sequence[Wait]) -> None:
+        """Torch has ended one of these with an error. Whoever held it up still takes the blame."""
+        self._ended = waits
+
     def depart(self, rank: int, progress: Progress) -> None:
         """That rank will make no more calls."""
         self._departed[rank], self._has_news = progress, True
@@ -110,7 +115,8 @@ class HangDetector:
                 self._pass_on(message, now)
             case Poll():
                 self._send(self._tree.children(self._rank), message)
-                self.receive(Status(message.number, self._rank, self._waits, *self._inspect()), now)
+                waits = [*self._waits, *self._ended]
+                self.receive(Status(message.number, self._rank, waits, *self._inspect()), now)
             case Status() | Stall() if self._parent is not None:
                 self._send([self._parent], message)
             case Status() if message.poll == self._poll:

@@ -196,6 +196,21 @@ def test_a_limit_of_torch_s_own_gets_a_name_too():
     assert_fails(job, job.everyone, CollectiveTimeoutError, [1], "after 0.7 s", (0, 0.4))
 
 
+@pytest.mark.parametrize("end", ["timeout", "lost connection"])
+def test_a_rank_whose_wait_torch_has_ended_still_passes_the_blame_on(end):
+    job = FakeJob(3)
+    job.enter_torch([1], "torch:1:gloo", members=(1, 2), limit=1)
+    job.enter_torch([2], "torch:2:gloo", members=(0, 2), limit=math.inf)
+    job.run(0.9)
+    ended = [job.ranks[2].waits.pop("torch:2:gloo")]
+    if end == "timeout":
+        job.ranks[2].detector.expire(0.9, ended)
+    else:
+        job.ranks[2].detector.disconnect(ended)
+    job.run(5)
+    assert job.blamed(job.everyone) == {(0,)}
+
+
 @anywhere
 @pytest.mark.parametrize("entered", [False, True], ids=["elsewhere", "in the barrier"])
 @pytest.mark.parametrize("impatient", ["all", "a peer"])
