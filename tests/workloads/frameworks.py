@@ -78,6 +78,8 @@ def inside_theirs(make):
             train_together(manager, framework)
         assert dist.group.WORLD is group
         check_gather(framework)
+    # Or a gloo thread may still be freeing that call's tensors at exit, which aborts the process.
+    dist.destroy_process_group()
     return framework.rank
 
 
