@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from runtime_manager.errors import (
+    CheckpointError,
     CollectiveTimeoutError,
     ConfigError,
     DistributedRuntimeError,
@@ -17,8 +18,10 @@ from runtime_manager.errors import (
 )
 
 __all__ = [
+    "CheckpointError",
     "CollectiveTimeoutError",
     "ConfigError",
+    "DistributedLoader",
     "DistributedRuntime",
     "DistributedRuntimeError",
     "Group",
@@ -35,11 +38,13 @@ __all__ = [
 if TYPE_CHECKING:
     from runtime_manager.comm import Group
     from runtime_manager.config import RuntimeConfig
+    from runtime_manager.data import DistributedLoader
     from runtime_manager.runtime import DistributedRuntime
     from runtime_manager.spawn import launch
 else:
     # Loaded on first use: pytest imports this package for the plugin, and must not pay for torch.
     _HOMES = {
+        "DistributedLoader": "data",
         "DistributedRuntime": "runtime",
         "Group": "comm",
         "RuntimeConfig": "config",

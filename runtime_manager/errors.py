@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Iterable
-from typing import TypeVar
+from typing import SupportsIndex, TypeVar
 
 _Said = TypeVar("_Said", bound=Hashable)
 
@@ -38,6 +39,10 @@ class MismatchError(DistributedRuntimeError):
 
 class PlacementError(DistributedRuntimeError):
     """A module cannot be given the same weights on every rank."""
+
+
+class CheckpointError(DistributedRuntimeError):
+    """A checkpoint cannot be saved or loaded. All ranks raise it, and the runtime stays usable."""
 
 
 class PeerError(DistributedRuntimeError):
@@ -76,3 +81,12 @@ def group_ranks(said: Iterable[tuple[int, _Said]]) -> dict[_Said, list[int]]:
 def outliers(groups: Iterable[list[int]]) -> list[int]:
     """The ranks outside the largest of `groups`. In a tie, the first group counts as right."""
     return [rank for group in sorted(groups, key=len, reverse=True)[1:] for rank in group]
+
+
+def require_count(name: str, value: object) -> int:
+    """Return an argument that must be a whole number of at least 1."""
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    if (count := operator.index(value)) < 1:
+        raise ValueError(f"{name} must be at least 1, not {count}")
+    return count

@@ -6,9 +6,11 @@ import builtins
 import contextlib
 import functools
 import logging
+import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
 
 import torch
@@ -17,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import Self
 
-from runtime_manager import logs, precision, seeding
+from runtime_manager import data, gradients, logs, precision, seeding
 from runtime_manager.cluster import collective_device, require_device
 from runtime_manager.comm import Collectives, Communicator, Group, Signature
 from runtime_manager.comm.ops.flags import any_equals
@@ -28,7 +30,7 @@ from runtime_manager.lifecycle import children, main_rank
 from runtime_manager.lifecycle.description import describe
 from runtime_manager.lifecycle.life_cycle import Hook, LifeCycle, State
 from runtime_manager.lifecycle.session import Session
-from runtime_manager.modules import batches, ddp, fsdp, placement
+from runtime_manager.modules import batches, ddp, fsdp, placement, wrappers
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -311,7 +313,7 @@ class DistributedRuntime(Collectives):
             )
         return found
 
-    # Modules and data
+    # Modules
 
     def place_module(
         self,
@@ -428,16 +430,298 @@ class DistributedRuntime(Collectives):
 
     def unwrap(self, module: nn.Module) -> nn.Module:
         """The module inside any DDP and `torch.compile` wrappers."""
-        return ddp.unwrap(module)
+        return wrappers.unwrap(module)
 
-    def to_device(self, batch: _T) -> _T:
-        """Move the tensors in any nesting, dataclasses included, to `device`."""
-        moved: _T = batches.to_device(batch, self.device)
+    # Data
+
+    def data_loader(
+        self,
+        dataset: Any,
+        global_batch_size: int,
+        *,
+        micro_batch_size: int | None = None,
+        shuffle: bool = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+        group: _GroupLike = None,
+        **kwargs: Any,
+    ) -> data.DistributedLoader:
+        """Make a loader that gives each rank its share of each global batch. Collective.
+
+        Every sample comes once in an epoch, all ranks take the same number of steps, and the order
+        does not depend on the number of ranks. Shares may be uneven, so weigh the loss by them.
+
+        Args:
+            dataset: The whole dataset, with a length and an index, on every rank.
+            global_batch_size: The samples in a step, over all ranks together.
+            micro_batch_size: With it, a step is a list of batches of at most this size, for
+                `accumulate`, and may be empty. Without it a step is one batch and never empty, so
+                a last batch with fewer samples than ranks joins the one before it.
+            shuffle: Whether each epoch has a new random order.
+            seed: The seed of that order and of the workers, by default the config's, or else 0.
+            drop_last: Whether to leave out a last batch that is not full.
+            group: The ranks that share the data, by default all. Under model parallelism, pass the
+                data-parallel ones.
+            **kwargs: For torch's `DataLoader`, such as `collate_fn` and `num_workers`.
+
+        Returns:
+            The loader. Each `for` over it is the next epoch.
+
+        Raises:
+            MismatchError: The ranks differ in length, seed or sizes, or in a `Subset`'s indices.
+            TypeError: The dataset is a stream, or `kwargs` has `sampler`, `batch_sampler`,
+                `batch_size` or `generator`.
+            ValueError: A rank would get an empty batch, or `kwargs` has `in_order=False`.
+
+        Example:
+            >>> loader = manager.data_loader(range(10), 4, shuffle=True)
+            >>> sorted(torch.cat([manager.all_gather(batch) for batch in loader]).tolist())
+            [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
+        """
+        seed = (self.config.seed or 0) if seed is None else seed
+        arguments = global_batch_size, micro_batch_size, shuffle, seed, drop_last, kwargs
+        return data.data_loader(self._member_of(group), dataset, *arguments)
+
+    def to_device(self, batch: _T, *, non_blocking: bool = False) -> _T:
+        """Move the tensors in any nesting, dataclasses included, to `device`.
+
+        Args:
+            batch: It is not changed, and its containers come back as the same types.
+            non_blocking: Whether to return before copies to an accelerator have finished. Do not
+                write to pinned memory of the batch's until they have.
+
+        Returns:
+            A batch like the given one.
+
+        Example:
+            >>> batch = manager.to_device({"x": torch.ones(2), "name": "a"})
+            >>> batch["x"].device == manager.device
+            True
+        """
+        moved: _T = batches.to_device(batch, self.device, non_blocking)
         return moved
 
-    def seed_everything(self, seed: int, *, per_rank: bool = False) -> None:
-        """Seed Python, NumPy and torch. With `per_rank`, no two ranks share a stream."""
-        seeding.seed_everything(seed, self.rank if per_rank else 0)
+    def seed_everything(
+        self, seed: int, *, per_rank: bool = False, group: _GroupLike = None
+    ) -> None:
+        """Seed Python, NumPy and torch, on every device. It does not communicate.
+
+        Args:
+            seed: A number from 0 to 2**32 - 1.
+            per_rank: Whether each rank gets a stream of its own. The first keeps the plain one.
+            group: With `per_rank`, the stream follows the rank within this group. Pass the
+                data-parallel ranks, so that tensor-parallel peers share one.
+
+        Raises:
+            ConfigError: The seed is not such a number.
+
+        Example:
+            >>> manager.seed_everything(7, per_rank=True)
+            >>> len(set(manager.all_gather(torch.rand(1).item()))) == manager.world_size
+            True
+        """
+        rank = self.rank if group is None else self._member_of(group).rank
+        seeding.seed_everything(seed, rank if per_rank else 0)
+
+    # Gradients
+
+    @eager_only
+    def accumulate(
+        self,
+        model: nn.Module,
+        batches: Iterable[_T],
+        *,
+        weight: Callable[[_T], float | Tensor],
+        group: _GroupLike = None,
+    ) -> Iterator[tuple[_T, float]]:
+        """Go through this rank's micro-batches for one optimizer step. Collective.
+
+        Backpropagate `scale` times each batch's mean loss, and the gradients are those of the
+        weighted mean over all ranks' batches in one process. Ranks may bring different numbers of
+        batches, or none: one that runs short repeats a batch with a scale of 0. DDP communicates
+        only in the last iteration, and FSDP keeps its gradients sharded.
+
+        Args:
+            model: The model, as `wrap_ddp` or `wrap_fsdp` returned it, compiled or not.
+            batches: This rank's micro-batches, such as a step of a loader with `micro_batch_size`.
+            weight: Returns what a batch's loss averages over, such as its samples or its tokens.
+                Batches of weight 0 are left out.
+            group: The ranks that share the step, by default those over which the model averages
+                its gradients.
+
+        Returns:
+            An iterator of `(batch, scale)`, which is equally long on all ranks. `scale` is the
+            batch's weight, times the group's size, over the total weight.
+
+        Raises:
+            ValueError: The model averages over no ranks, the loader cut the step over other ranks,
+                or a weight is negative or not finite.
+
+        Example:
+            >>> model = manager.wrap_ddp(manager.place_module(torch.nn.Linear(2, 1)))
+            >>> for step in manager.data_loader(torch.ones(5, 2), 5, micro_batch_size=2):
+            ...     for batch, scale in manager.accumulate(model, step, weight=len):
+            ...         (model(manager.to_device(batch)).mean() * scale).backward()
+            >>> round(manager.unwrap(model).bias.grad.item(), 5)
+            1.0
+        """
+        chosen = None if group is None else self._member_of(group)
+        return gradients.accumulate(self._state.groups, chosen, model, batches, weight)
+
+    def no_sync(
+        self, model: nn.Module, enabled: bool = True
+    ) -> contextlib.AbstractContextManager[None]:
+        """Hold back the communication of gradients for a block, under DDP or FSDP, compiled or not.
+
+        Put forward and backward inside. The first backward after the block communicates all that
+        has accumulated. Until then, FSDP holds whole gradients on every rank. All ranks must make
+        the same choice, though the call itself does not communicate.
+
+        Args:
+            model: The wrapped model. For a plain module the block does nothing.
+            enabled: With `False` the block does nothing, which suits the last micro-batch.
+
+        Returns:
+            A context manager.
+
+        Example:
+            >>> model = manager.wrap_ddp(manager.place_module(torch.nn.Linear(2, 1)))
+            >>> for last in (False, True):
+            ...     with manager.no_sync(model, enabled=not last):
+            ...         model(torch.ones(2, device=manager.device)).sum().backward()
+            >>> manager.unwrap(model).bias.grad.item()
+            2.0
+        """
+        return gradients.no_sync(model, enabled)
+
+    @eager_only
+    def clip_grad_norm_(
+        self, target: nn.Module | Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
+    ) -> Tensor:
+        """Scale gradients in place, so that their norm over the whole model is at most `max_norm`.
+
+        It is collective over the ranks that parameters are sharded over.
+
+        Args:
+            target: A module or parameters, which may be plain, sharded or on several meshes.
+            max_norm: The largest norm.
+            norm_type: The norm's order, above 0. It may be `inf`.
+
+        Returns:
+            The norm before clipping, as a plain 0-d tensor of at least single precision.
+
+        Example:
+            >>> weight = torch.nn.Parameter(torch.zeros(2))
+            >>> weight.grad = torch.tensor([3.0, 4.0])
+            >>> manager.clip_grad_norm_(weight, 1.0), weight.grad
+            (tensor(5.), tensor([0.6000, 0.8000]))
+        """
+        return gradients.clip_grad_norm_(self._state.groups, target, max_norm, norm_type)
+
+    # Checkpoints
+
+    def save_checkpoint(
+        self,
+        path: str | os.PathLike[str],
+        state: Mapping[str, Any],
+        *,
+        per_rank: Mapping[str, Any] | None = None,
+        keep: int | None = None,
+    ) -> Path:
+        """Write a new numbered checkpoint inside the directory `path`. Collective.
+
+        The checkpoint is whole or absent, whichever rank is killed at whatever moment. Each rank
+        writes its own shards, and what is not sharded is the main rank's. If that differs between
+        ranks, a warning is logged. Every rank's random state is saved too.
+
+        Args:
+            path: A directory that all ranks see. It is made if need be.
+            state: Modules, optimizers, anything with `state_dict` and `load_state_dict`, and plain
+                picklable values, by name.
+            per_rank: A second such dict, for what differs by rank, such as a stream's position.
+            keep: How many of the newest checkpoints to keep, by default all. The others are
+                deleted once the new one is whole.
+
+        Returns:
+            The new checkpoint's directory.
+
+        Raises:
+            CheckpointError: The disk is full, the ranks do not share `path`, or a value cannot be
+                saved. Older checkpoints stay whole.
+            MismatchError: The ranks' `state` has different keys.
+
+        Example:
+            >>> model = torch.nn.Linear(2, 1)
+            >>> manager.broadcast_parameters(model)
+            >>> manager.save_checkpoint("run", {"model": model, "step": 7}, keep=2).name
+            'checkpoint_00000001'
+        """
+        from runtime_manager import checkpoint
+
+        return checkpoint.save_checkpoint(self._state.groups.world, path, state, per_rank, keep)
+
+    def load_checkpoint(
+        self,
+        path: str | os.PathLike[str],
+        state: MutableMapping[str, Any],
+        *,
+        per_rank: MutableMapping[str, Any] | None = None,
+        missing_ok: bool = False,
+        random_state: bool = True,
+    ) -> Path | None:
+        """Load a checkpoint that any number of ranks has saved, with any wrappers. Collective.
+
+        Loading unpickles, so load only what you trust.
+
+        Args:
+            path: A directory of checkpoints, for its newest, or one checkpoint.
+            state: What to load, which may be only some of what was saved. Objects and parameters
+                are filled in place, and plain values are replaced in this dict.
+            per_rank: The same, for what was saved in `per_rank`. It needs the same number of ranks.
+            missing_ok: Whether to return None if there is no checkpoint.
+            random_state: Whether to restore each rank's random state. On another number of ranks,
+                each stream is seeded from its present state and the checkpoint.
+
+        Returns:
+            The checkpoint's directory, or None.
+
+        Raises:
+            CheckpointError: There is no checkpoint, the newest is damaged or has a newer format, or
+                a key or shape does not fit. Unless the message says otherwise, nothing was changed.
+            MismatchError: The ranks' `state` has different keys.
+
+        Example:
+            >>> saved = manager.save_checkpoint("run", {"step": 7})
+            >>> state = {"step": 0}
+            >>> manager.load_checkpoint("run", state) == saved, state
+            (True, {'step': 7})
+        """
+        from runtime_manager import checkpoint
+
+        world = self._state.groups.world
+        return checkpoint.load_checkpoint(world, path, state, per_rank, missing_ok, random_state)
+
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any] | None:
+        """Give the main rank a copy of a model's whole state, on the CPU. Collective.
+
+        Args:
+            model: A plain, DDP, FSDP, tensor-parallel or compiled model.
+
+        Returns:
+            On the main rank, a state dict with no wrapper's prefix and with its ties, ready for
+            `torch.save` or `save_pretrained(state_dict=...)`. Elsewhere None.
+
+        Raises:
+            MismatchError: The ranks' models have different keys or shapes.
+
+        Example:
+            >>> weights = manager.full_state_dict(manager.wrap_fsdp(torch.nn.Linear(2, 4)))
+            >>> if manager.is_main:
+            ...     torch.save(weights, "weights.pt")
+        """
+        from runtime_manager import checkpoint
+
+        return checkpoint.full_state_dict(self._state.groups.world, model)
 
     # The main rank
 

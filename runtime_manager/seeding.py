@@ -25,12 +25,30 @@ def seed_for_rank(seed: int, rank: int) -> int:
     return (seed + rank * step) % _SEEDS
 
 
+def derive_seed(*parts: object) -> int:
+    """Return a seed that depends on all of `parts`, which are plain data."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "little")
+
+
+def require_seed(seed: object) -> int:
+    if (
+        isinstance(seed, bool)
+        or not isinstance(seed, numbers.Integral)
+        or not 0 <= int(seed) < _SEEDS
+    ):
+        raise ConfigError(f"The seed must be an integer from 0 to 2**32 - 1, not {seed!r}.")
+    return int(seed)
+
+
 def seed_everything(seed: int, rank: int = 0) -> None:
     """Seed Python, NumPy and torch on every device with `rank`'s stream of `seed`."""
-    given: object = seed
-    if isinstance(given, bool) or not isinstance(given, numbers.Integral) or not 0 <= seed < _SEEDS:
-        raise ConfigError(f"The seed must be an integer from 0 to 2**32 - 1, not {seed!r}.")
-    seed = seed_for_rank(int(seed), rank)
+    seed = seed_for_rank(require_seed(seed), rank)
+    seed_cpu(seed)
+    torch.manual_seed(seed)
+
+
+def seed_cpu(seed: int) -> None:
+    """Seed Python, NumPy and torch's CPU generator, and leave the devices alone."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)

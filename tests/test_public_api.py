@@ -7,7 +7,13 @@ from pathlib import Path
 import pytest
 
 import runtime_manager
-from runtime_manager import DistributedRuntime, DistributedRuntimeError, Group, RuntimeConfig
+from runtime_manager import (
+    DistributedLoader,
+    DistributedRuntime,
+    DistributedRuntimeError,
+    Group,
+    RuntimeConfig,
+)
 
 DATA = Path(__file__).parent / "data"
 ERRORS = [name for name in runtime_manager.__all__ if name.endswith("Error")]
@@ -30,7 +36,7 @@ def public_api():
             yield name
     yield f"launch{parameters(runtime_manager.launch)}"
     yield f"DistributedRuntime{parameters(DistributedRuntime.__init__)}"
-    for owner in (DistributedRuntime, Group):
+    for owner in (DistributedRuntime, Group, DistributedLoader):
         for name, member in inspect.getmembers(owner):
             if not name.startswith("_"):
                 yield f"{owner.__name__}.{name}{parameters(member) if callable(member) else ''}"

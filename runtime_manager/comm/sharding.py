@@ -10,11 +10,16 @@ from torch.utils.data import IterableDataset, Subset
 from runtime_manager.comm.tree import replace_items
 
 
+def bounds(length: int, rank: int, size: int) -> tuple[int, int]:
+    """Where the share of `rank` starts and stops. The first ranks get the longer ones."""
+    each, extra = divmod(length, size)
+    return each * rank + min(rank, extra), each * (rank + 1) + min(rank + 1, extra)
+
+
 def shard(items: Any, rank: int, size: int) -> Any:
     if isinstance(items, Mapping):
         return _shard_columns(items, rank, size)
-    each, extra = divmod(_length(items), size)
-    start, stop = (each * r + min(r, extra) for r in (rank, rank + 1))
+    start, stop = bounds(_length(items), rank, size)
     if isinstance(items, list | tuple | range | str | bytes) or hasattr(items, "__array__"):
         return items[start:stop]
     return Subset(items, range(start, stop))

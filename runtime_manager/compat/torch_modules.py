@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 from runtime_manager.compat.torch_api import ignored_by_ddp, is_dtensor, is_scripted, swap_contents
 
 EXTRA_STATE_KEY = nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+
+CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"  # The child of torch's `checkpoint_wrapper`.
 
 _IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 
@@ -43,6 +46,11 @@ def loads_own_keys(module: nn.Module) -> bool:
     if overrides(module, "_load_from_state_dict") or overrides(module, "load_state_dict"):
         return True
     return bool(module._load_state_dict_pre_hooks)
+
+
+def copy_versions(source: Any, target: Any, rename: Callable[[str], str]) -> None:
+    """Give a state dict another's layer versions, without which some layers read an old format."""
+    target._metadata = {rename(path): v for path, v in getattr(source, "_metadata", {}).items()}
 
 
 # TorchScript
@@ -84,6 +92,33 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
 
 
+def sharded_dims(layout: Any) -> list[int]:
+    """The dimensions of a DTensor's mesh along which ranks hold different elements.
+
+    It takes a `hidden_layout` too. `is_shard` would miss the placement of a tensor that is cut
+    twice, which newer versions of torch do not derive from `Shard`.
+    """
+    return [
+        dim
+        for dim, placement in enumerate(layout.placements)
+        if not (placement.is_replicate() or placement.is_partial())
+        and layout.device_mesh.size(dim) > 1
+    ]
+
+
+def summed(tensor: Any) -> Tensor:
+    """Add up a DTensor of which ranks hold terms, which is collective. Return any other as is."""
+    if not (is_dtensor(tensor) and any(each.is_partial() for each in tensor.placements)):
+        return cast(Tensor, tensor)
+    return cast(Tensor, tensor.detach().redistribute(placements=placements_without_sums(tensor)))
+
+
+def placements_without_sums(tensor: Any) -> list[Any]:
+    from torch.distributed.tensor import Replicate
+
+    return [Replicate() if each.is_partial() else each for each in tensor.placements]
+
+
 def swap_data(tensor: Any, other: Any) -> None:
     """`swap_contents`, for two DTensors of one layout too."""
     swap_contents(tensor, other)
@@ -123,6 +158,16 @@ def hidden_from_ddp(module: nn.Module, names: Collection[str]) -> Iterator[None]
         yield
 
 
+def ddp_parameters(ddp: Any) -> list[Tensor]:
+    """The parameters that DDP averages, even those that have since left the module."""
+    return list(ddp._module_parameters)
+
+
+def hidden_layout(parameter: Tensor) -> Any:
+    """The mesh and placements of a DTensor that DDP has replaced with its local part; else None."""
+    return getattr(parameter, "_st_info", None)
+
+
 def unlist_comm_hook(ddp: Any) -> None:
     """Keep DDP's latest hook out of its pickles. Its reducer still calls the hook."""
     ddp._comm_hooks.pop()
@@ -150,12 +195,47 @@ class _BufferBroadcast:
 # FSDP
 
 
+def fsdp_units(module: nn.Module) -> list[Any]:
+    """The submodules that `fully_shard` was applied to, found without importing it."""
+    package = sys.modules.get("torch.distributed.fsdp")
+    return [m for m in module.modules() if isinstance(m, package.FSDPModule)] if package else []
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    package = sys.modules.get("torch.distributed.fsdp")
+    return package is not None and isinstance(module, package.FullyShardedDataParallel)
+
+
+def _fsdp_parameter_groups(module: nn.Module) -> list[Any]:
+    groups: list[Any] = []
+    for state in (unit._get_fsdp_state() for unit in fsdp_units(module)):
+        several = getattr(state, "_fsdp_param_groups", None)  # An older torch has one or None.
+        groups += [state._fsdp_param_group] if several is None else several
+    return list(dict.fromkeys(filter(None, groups)))
+
+
+def fsdp_meshes(module: nn.Module) -> list[Any]:
+    """The meshes over which FSDP averages the module's gradients."""
+    meshes = (group.mesh_info.mesh for group in _fsdp_parameter_groups(module))
+    return list({id(mesh): mesh for mesh in meshes}.values())
+
+
+@contextlib.contextmanager
+def fsdp_no_sync(module: nn.Module) -> Iterator[None]:
+    """`set_requires_gradient_sync(False)` for a block. FSDP has no way to read that setting."""
+    with contextlib.ExitStack() as restore:
+        for group in _fsdp_parameter_groups(module):
+            for name in ("reduce_grads", "all_reduce_grads"):
+                restore.callback(setattr, group, name, getattr(group, name))
+                setattr(group, name, False)
+        yield
+
+
 def before_fsdp_collectives(module: nn.Module, callback: Callable[[str, Any], None]) -> None:
     """Call `callback(name, process_group)` before each all-gather and reduce-scatter of a model.
 
     A collective that the user has replaced, or replaces later, is left alone.
     """
-    from torch.distributed.fsdp import FSDPModule
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
     def announced(base: Any, name: str) -> Any:
@@ -167,14 +247,11 @@ def before_fsdp_collectives(module: nn.Module, callback: Callable[[str, Any], No
 
         return Announced()
 
-    states: list[Any] = [m._get_fsdp_state() for m in module.modules() if isinstance(m, FSDPModule)]
     for attribute, base, name in (
         ("_all_gather_comm", _fsdp_collectives.DefaultAllGather, "all-gather"),
         ("_reduce_scatter_comm", _fsdp_collectives.DefaultReduceScatter, "reduce-scatter"),
     ):
         replacement = announced(base, name)
-        for state in states:
-            several = getattr(state, "_fsdp_param_groups", None)  # An older torch has one or None.
-            for group in [state._fsdp_param_group] if several is None else several:
-                if type(getattr(group, attribute, None)) is base:
-                    setattr(group, attribute, replacement)
+        for group in _fsdp_parameter_groups(module):
+            if type(getattr(group, attribute, None)) is base:
+                setattr(group, attribute, replacement)

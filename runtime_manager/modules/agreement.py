@@ -12,10 +12,19 @@ from runtime_manager.comm import Communicator, Group, Signature, communicator_of
 from runtime_manager.comm.communicator import ModuleError
 from runtime_manager.comm.ops.broadcast import broadcast, broadcast_into
 from runtime_manager.comm.signature import Origin, tabulate
-from runtime_manager.errors import MismatchError, PlacementError, group_ranks, outliers
+from runtime_manager.errors import (
+    DistributedRuntimeError,
+    MismatchError,
+    PlacementError,
+    group_ranks,
+    outliers,
+)
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+
+_SAME_CALL = "Every rank must make the same call, for the same module."
+_SAME_TENSORS = "Every rank needs the same names, shapes, dtypes and ties; nothing was changed."
 
 
 class _Report(NamedTuple):
@@ -61,13 +70,18 @@ class ModuleCall:
     def overwrite(self, tensors: Sequence[Tensor], src: int) -> None:
         self.comm.run(self.title, broadcast_into, Origin(self.title, self._key), tensors, src)
 
-    def require_same(self, what: str, values: Iterable[str]) -> None:
+    def require_same(
+        self,
+        what: str,
+        values: Iterable[str],
+        advice: str = _SAME_CALL,
+        kind: type[DistributedRuntimeError] = MismatchError,
+    ) -> None:
         """Raise on all ranks unless `values`, one for each rank, are equal."""
         sides = group_ranks(zip(self.comm.ranks, values, strict=True))
         if len(sides) > 1:
-            error = MismatchError(
-                f"ranks disagree on {what} in {self._method}\n{tabulate(sides)}\n"
-                "Every rank must make the same call, for the same module.",
+            error = kind(
+                f"ranks disagree on {what} in {self._method}\n{tabulate(sides)}\n{advice}",
                 outliers(sides.values()),
             )
             raise self.comm.raised_by_all(error)
@@ -76,7 +90,8 @@ class ModuleCall:
         self,
         tensors: dict[str, str],
         src: int,
-        kind: type[MismatchError | PlacementError] = PlacementError,
+        kind: type[DistributedRuntimeError] = PlacementError,
+        advice: str = _SAME_TENSORS,
     ) -> None:
         """Raise on all ranks, naming a tensor, unless all have the same names and descriptions."""
         if len(set(self.all_gather(Signature(repr(sorted(tensors.items()))).digest))) == 1:
@@ -90,8 +105,8 @@ class ModuleCall:
         )
         others = f"So do {list_names(names[1:])}. " if names[1:] else ""
         error = kind(
-            f"{self.title}: {names[0]!r} differs between ranks\n{tabulate(sides)}\n{others}"
-            "Every rank needs the same names, shapes, dtypes and ties; nothing was changed.",
+            f"{self.title}: {names[0]!r} differs between ranks\n{tabulate(sides)}\n"
+            f"{others}{advice}",
             [rank for rank, theirs in by_rank.items() if theirs != everyone[src]],
         )
         raise self.comm.raised_by_all(error)

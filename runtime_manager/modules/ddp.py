@@ -193,17 +193,6 @@ def _require_backend(module: nn.Module, group: dist.ProcessGroup) -> None:
             )
 
 
-def unwrap(module: nn.Module) -> nn.Module:
-    """Remove DDP and `torch.compile` wrappers, in any order and number."""
-    while True:
-        if isinstance(module, DistributedDataParallel):
-            module = module.module
-        elif (original := torch_api.uncompiled(module)) is not None:
-            module = original
-        else:
-            return module
-
-
 class _GradientRouter:
     """Takes DDP's only place for a communication hook, and gives it up to a hook of the user's.
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from runtime_manager.compat.torch_api import is_dtensor
-from runtime_manager.compat.torch_modules import local_tensor
+from runtime_manager.compat.torch_modules import fsdp_units, local_tensor
 from runtime_manager.errors import PlacementError
 from runtime_manager.modules.agreement import ModuleCall
 from runtime_manager.modules.inventory import Entry, describe, registered, survey
@@ -31,9 +31,7 @@ def mesh_of(module: object, data_parallel: DeviceMesh) -> DeviceMesh | None:
 
 def refuse_other_meshes(module: nn.Module, data_parallel: DeviceMesh) -> None:
     """Refuse DTensors that FSDP has made, or that are spread over the ranks it is to shard over."""
-    from torch.distributed.fsdp import FSDPModule
-
-    has_fsdp = any(isinstance(submodule, FSDPModule) for submodule in module.modules())
+    has_fsdp = bool(fsdp_units(module))
     expected = mesh_of(module, data_parallel)
     for entry in registered(module):
         if not is_dtensor(entry.tensor):

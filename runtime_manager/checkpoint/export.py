@@ -1,0 +1,69 @@
+"""`full_state_dict`: a model's whole state on the main rank's CPU."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from runtime_manager.checkpoint import modules
+from runtime_manager.checkpoint.call import CheckpointCall
+from runtime_manager.checkpoint.entries import leaves_by_route, map_leaves
+from runtime_manager.checkpoint.records import is_stored_as_tensor, memory_of
+from runtime_manager.comm import Group
+from runtime_manager.errors import MismatchError
+
+
+def full_state_dict(world: Group, model: nn.Module) -> dict[str, Any] | None:
+    call = CheckpointCall(world, "full_state_dict")
+
+    def export() -> dict[str, Any] | None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
+        state = modules.state_of(model)
+        spread = [(r, x) for r, x in leaves_by_route(state).items() if isinstance(x, DTensor)]
+        first = {memory_of(tensor): route for route, tensor in reversed(spread)}
+        outline = modules.outline_of(state) | {
+            ".".join(map(str, route)): f"{list(tensor.shape)}, DTensor {index}"
+            for index, (route, tensor) in enumerate(spread)
+            if first[memory_of(tensor)] == route
+        }
+        call.require_same_tensors(outline, 0, MismatchError)
+
+        copies: dict[Hashable, Tensor | None] = {}
+        call.comm.confirm()  # torch's collectives follow, so an error cannot wait for an exchange.
+        for _, tensor in spread:
+            if (memory := memory_of(tensor)) not in copies:
+                copies[memory] = _gather(tensor, world.is_main)
+        call.comm.prepare()
+        whole = map_leaves(lambda _, leaf: _copy(leaf, copies), state) if world.is_main else None
+        call.await_devices()
+        return whole
+
+    with torch.no_grad():
+        return call.run(export)
+
+
+def _gather(tensor: DTensor, keep: bool) -> Tensor | None:
+    """One tensor at a time, so that no device ever holds the whole model."""
+    on_mesh: Any = tensor.to(tensor.device_mesh.device_type)  # FSDP may offload to the CPU.
+    whole: Tensor = on_mesh.full_tensor()
+    return _on_cpu(whole) if keep else None
+
+
+def _copy(leaf: Any, copies: dict[Hashable, Tensor | None]) -> Any:
+    if not is_stored_as_tensor(leaf):
+        copied = copy.deepcopy(leaf)
+        return copied.cpu() if isinstance(copied, Tensor) else copied
+    if (memory := memory_of(leaf)) not in copies:
+        copies[memory] = _on_cpu(leaf)
+    return copies[memory]
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    # safetensors refuses a tensor that is not contiguous.
+    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)

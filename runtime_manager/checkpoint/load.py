@@ -1,0 +1,190 @@
+"""`load_checkpoint`. It checks all that it can before it changes anything."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+import os
+from collections.abc import Callable, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runtime_manager.checkpoint import directory, modules, optimizers, random_state
+from runtime_manager.checkpoint.call import CheckpointCall, explained
+from runtime_manager.checkpoint.entries import (
+    RESERVED,
+    Entry,
+    entries_of,
+    key_of,
+    leaves_by_route,
+    random_route,
+    rank_route,
+    record_route,
+)
+from runtime_manager.checkpoint.manifest import Manifest
+from runtime_manager.checkpoint.records import Saved, StoredTensor
+from runtime_manager.checkpoint.storage import Reader
+from runtime_manager.comm import Group
+from runtime_manager.data import DistributedLoader
+from runtime_manager.diagnostics.leaves import has_state
+from runtime_manager.errors import CheckpointError
+from runtime_manager.modules.agreement import list_names
+
+_PARTLY = "The state may be partly loaded."
+
+
+class _Plan(NamedTuple):
+    reader: Reader
+    targets: dict[str, Tensor]  # Into which the stored tensors are read.
+    loads: dict[str, Callable[[], object]]  # To call after that, by what errors say of them.
+
+
+def load_checkpoint(
+    world: Group,
+    path: str | os.PathLike[str],
+    state: MutableMapping[str, Any],
+    per_rank: MutableMapping[str, Any] | None,
+    missing_ok: bool,
+    restore_random: bool,
+) -> Path | None:
+    call = CheckpointCall(world, "load_checkpoint")
+
+    def load() -> Path | None:
+        given, entries = directory.as_path(path), entries_of(state, per_rank, world.rank)
+        names = sorted(entry.name for entry in entries if not entry.per_rank)
+        arguments = f"missing_ok={bool(missing_ok)}, random_state={bool(restore_random)}"
+        call.require_same(
+            "the arguments",
+            call.all_gather(f"state with the keys {names}, {arguments}"),
+            "Every rank must pass the same keys. What only some ranks have belongs in per_rank.",
+        )
+        if (found := _agree_on_checkpoint(call, given, missing_ok)) is None:
+            return None
+        checkpoint, manifest = found
+        plan = call.on_all(_plan, call, checkpoint, manifest, entries, restore_random)
+        call.on_all(_read, plan, checkpoint)
+        call.on_all(_apply, plan)
+        return checkpoint
+
+    with torch.no_grad():
+        return call.run(load)
+
+
+def _agree_on_checkpoint(
+    call: CheckpointCall, given: Path, missing_ok: bool
+) -> tuple[Path, Manifest] | None:
+    def find() -> tuple[Path, Manifest] | None:
+        with explained(f"cannot read {given}"):
+            if (checkpoint := directory.newest(given)) is None:
+                return None
+            manifest = Manifest.read(checkpoint)
+            # With many ranks, each asking for every file's size would swamp the file system.
+            manifest.require_whole(checkpoint, sizes=call.group.is_main)
+            return checkpoint, manifest
+
+    found = call.on_all(find)
+    seen = f"checkpoint {found[1].number}, with the id {found[1].id}" if found else "no checkpoint"
+    call.require_same(
+        f"what is in {call.all_gather(str(given))[0]}",
+        call.all_gather(seen),
+        f"The ranks do not share it. {directory.SHARE_IT}",
+        CheckpointError,
+    )
+    if found is None and not missing_ok:
+        where = call.all_gather(str(given.absolute()))[0]
+        error = CheckpointError(
+            f"there is no checkpoint in {where}. Pass missing_ok=True if the run may begin here."
+        )
+        raise call.comm.raised_by_all(error)
+    return found
+
+
+def _plan(
+    call: CheckpointCall,
+    checkpoint: Path,
+    manifest: Manifest,
+    entries: Sequence[Entry],
+    restore_random: bool,
+) -> _Plan:
+    rank, size, device = call.comm.rank, call.comm.size, call.comm.device
+    if manifest.world_size != size and any(entry.per_rank for entry in entries):
+        raise CheckpointError(
+            f"per_rank needs the same number of ranks, and {checkpoint} was saved by "
+            f"{manifest.world_size}, not {size}. Use as many, or load it without per_rank."
+        )
+    plan = _Plan(Reader(checkpoint, device), {}, {})
+    named = optimizers.named_parameters(entries)
+    for entry in entries:
+        _require_entry(plan.reader, checkpoint, entry, rank)
+        with explained(f"cannot load {entry.name!r} from {checkpoint}"):
+            saved = Saved(plan.reader, entry)
+            plan.loads[repr(key_of(entry.route))] = _plan_entry(entry, named, saved)
+            plan.targets.update(saved.targets)
+    if restore_random:
+        same_ranks = manifest.world_size == size
+        with explained(f"cannot load the random state from {checkpoint}"):
+            (states,) = plan.reader.read_objects([key_of(random_route(rank * same_ranks))]).values()
+        plan.loads["the random state"] = (
+            functools.partial(random_state.restore, states, device)
+            if same_ranks
+            else functools.partial(random_state.reseed, (manifest.number, states), device)
+        )
+    return plan
+
+
+def _require_entry(reader: Reader, checkpoint: Path, entry: Entry, rank: int) -> None:
+    if key_of(record_route(entry)) in reader.keys:
+        return
+    prefix = key_of((RESERVED, "records", *(rank_route(rank) if entry.per_rank else ()), ""))
+    names = (key.removeprefix(prefix) for key in reader.keys if key.startswith(prefix))
+    saved = list_names(sorted(name for name in names if not name.startswith(RESERVED)), 10)
+    raise CheckpointError(
+        f"{checkpoint} has no {entry.name!r} in its {'per_rank' if entry.per_rank else 'state'}. "
+        f"It has {saved or 'nothing there'}. Pass only keys that were saved."
+    )
+
+
+def _plan_entry(entry: Entry, named: optimizers.Modules, saved: Saved) -> Callable[[], object]:
+    present = entry.value
+    if isinstance(present, nn.Module):
+        return modules.plan_load(entry.name, present, saved)
+    if isinstance(present, Optimizer):
+        return optimizers.plan_load(entry.name, present, named, saved)
+    if has_state(present):
+        state = saved.copy_for(saved.value, present.state_dict())
+        if isinstance(present, DistributedLoader):  # A trial, since it can refuse a state.
+            copy.copy(present).load_state_dict(state)
+        return functools.partial(present.load_state_dict, state)
+
+    models = leaves_by_route(present)
+
+    def target(route: Any, stored: StoredTensor) -> Tensor:
+        # An optimizer holds a tensor that trains, and would not notice a new one in its place.
+        own = models.get(route)
+        trains = isinstance(own, nn.Parameter) or (
+            isinstance(own, Tensor) and own.is_leaf and own.requires_grad
+        )
+        return own if trains else saved.new_tensor(stored, own)  # type: ignore[return-value]
+
+    value = saved.fill(saved.value, target)
+    if value is present:
+        return lambda: None
+    if not hasattr(entry.holder, "__setitem__"):
+        raise TypeError(f"it is in a {type(entry.holder).__name__}, which cannot take a new value")
+    return functools.partial(operator.setitem, entry.holder, entry.slot, value)
+
+
+def _read(plan: _Plan, checkpoint: Path) -> None:
+    with explained(f"cannot read the tensors of {checkpoint}, which may be damaged", _PARTLY):
+        plan.reader.read_into(plan.targets)
+
+
+def _apply(plan: _Plan) -> None:
+    for what, load in plan.loads.items():
+        with explained(f"cannot load {what}", _PARTLY):
+            load()

@@ -1,0 +1,96 @@
+"""A module's state in a checkpoint, under the keys that it would have with no wrappers."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from runtime_manager.checkpoint.records import (
+    Saved,
+    StoredTensor,
+    is_stored_as_tensor,
+    require_shape,
+)
+from runtime_manager.compat import torch_modules
+from runtime_manager.errors import CheckpointError
+from runtime_manager.modules import wrappers
+from runtime_manager.modules.agreement import list_names
+
+
+def state_of(module: nn.Module) -> dict[str, Any]:
+    """The state dict, without the wrappers' prefixes."""
+    state, plain_name = _state_dict(module), wrappers.prefix_remover(module)
+    renamed = OrderedDict((plain_name(key), value) for key, value in state.items())
+    torch_modules.copy_versions(state, renamed, plain_name)
+    return renamed
+
+
+def outline_of(state: dict[str, Any]) -> dict[str, str]:
+    """What all ranks' state dicts must have in common."""
+    return {
+        key: f"{value.dtype} {list(value.shape)}" if _has_fixed_shape(key, value) else "present"
+        for key, value in state.items()
+    }
+
+
+def _state_dict(module: nn.Module) -> dict[str, Any]:
+    wrappers.refuse_unsupported(module)
+    state = module.state_dict()
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.is_meta:
+            raise ValueError(f"{key!r} is on meta. Call place_module or wrap_fsdp first")
+    return state
+
+
+def _has_fixed_shape(key: str, value: object) -> bool:
+    is_extra = key.endswith(torch_modules.EXTRA_STATE_KEY)
+    return isinstance(value, Tensor) and not (is_extra or nn.parameter.is_lazy(value))
+
+
+def plan_load(name: str, module: nn.Module, saved: Saved) -> Callable[[], object]:
+    """Check that `saved` fits. Return what loads it, once its targets have been read."""
+    state, plain_name = _state_dict(module), wrappers.prefix_remover(module)
+    keys = {plain_name(key): key for key in state}
+    _require_keys(name, keys, saved.value)
+    resizable = _resizable_buffers(module)
+    for plain, key in keys.items():
+        present, stored = state[key], saved.value[plain]
+        fixed = _has_fixed_shape(key, present) and key not in resizable
+        if fixed and isinstance(stored, StoredTensor | Tensor):
+            require_shape(f"{name}.{plain}", stored.shape, present)
+        if fixed and is_stored_as_tensor(present):
+            saved.fill(stored, lambda *_, target=present: target)
+            state[key] = present if isinstance(stored, StoredTensor) else stored
+        else:
+            state[key] = saved.copy_for(stored, present)
+    # Most tensors are in place by then, but hooks and extra state still need this call.
+    return lambda: module.load_state_dict(state, strict=False)
+
+
+def _require_keys(name: str, keys: dict[str, str], saved: object) -> None:
+    if not isinstance(saved, dict):
+        raise CheckpointError(f"{name!r} is a module here, and was saved as something else.")
+    faults = [
+        f"{who} has {list_names([f'{name}.{key}' for key in extra])}, which {other} lacks"
+        for who, other, extra in (
+            ("the module", "the checkpoint", [key for key in keys if key not in saved]),
+            ("the checkpoint", "the module", [key for key in saved if key not in keys]),
+        )
+        if extra
+    ]
+    if faults:
+        raise CheckpointError(f"{', and '.join(faults)}. Build the module as it was when saved.")
+
+
+def _resizable_buffers(module: nn.Module) -> set[str]:
+    """Those of layers that load themselves, as quantization's observers do to change shape."""
+    return {
+        name
+        for path, owner in module.named_modules(remove_duplicate=False)
+        if torch_modules.overrides(owner, "_load_from_state_dict")
+        and not type(owner).__module__.startswith("torch.nn.")
+        for name, _ in owner.named_buffers(path, recurse=False)
+    }

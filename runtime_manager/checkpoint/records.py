@@ -1,0 +1,181 @@
+"""How one entry is stored: its leaves as torch's items, and a record that puts them together.
+
+torch fills only the keys that it is given, so on its own it would not bring back a list that has
+grown, or the state of an optimizer that has not stepped yet. The record says what there is.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypedDict
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from runtime_manager.checkpoint.entries import (
+    Entry,
+    Route,
+    key_of,
+    leaves_by_route,
+    map_leaves,
+    record_route,
+)
+from runtime_manager.checkpoint.storage import Reader
+from runtime_manager.comm import autograd
+from runtime_manager.comm.tensors import is_plain, require_storage
+from runtime_manager.compat import torch_api, torch_modules
+from runtime_manager.compat.torch_modules import local_tensor
+from runtime_manager.errors import CheckpointError
+from runtime_manager.modules import wrappers
+
+
+class Record(TypedDict):
+    skeleton: Any  # The value's containers, with the key of an item in place of each leaf.
+    tensors: dict[str, tuple[list[int], torch.dtype, bool]]  # The fields of `StoredTensor`.
+    details: dict[str, Any]  # What an optimizer is checked against.
+
+
+class StoredTensor(NamedTuple):
+    key: str
+    shape: list[int]
+    dtype: torch.dtype
+    accelerated: bool
+
+
+def is_stored_as_tensor(leaf: object) -> bool:
+    """Whether torch can read this leaf into a tensor in place. Any other is pickled."""
+    return isinstance(leaf, DTensor) or (type(leaf) in (Tensor, nn.Parameter) and is_plain(leaf))  # type: ignore[arg-type]
+
+
+def memory_of(tensor: Tensor) -> Hashable:
+    """A value that tensors share if they are the same elements, as tied or detached ones are."""
+    local = local_tensor(tensor)
+    return local.untyped_storage(), local.storage_offset(), local.shape, local.stride(), local.dtype
+
+
+class Items:
+    """All that a rank could write, by key: tensors, and pickles of the other leaves.
+
+    Attributes:
+        routes: Where torch's tools put each item, when they make a nested dict of them.
+    """
+
+    def __init__(self) -> None:
+        self.values: dict[str, Tensor | io.BytesIO] = {}
+        self.routes: dict[str, Route] = {}
+
+    def add(self, route: Route, leaf: object) -> str:
+        key = key_of(route)
+        while key in self.values:  # As for the keys 1 and "1".
+            key += "'"
+        self.values[key] = leaf if is_stored_as_tensor(leaf) else _pickle(leaf)  # type: ignore[assignment]
+        self.routes[key] = route
+        return key
+
+    def add_entry(self, entry: Entry, value: object, details: dict[str, Any], whole: bool) -> None:
+        """Add the tensors of `value` and, if `whole`, its other leaves and its record too."""
+        tensors = {}
+
+        def add_leaf(route: Route, leaf: Any) -> str:
+            if isinstance(leaf, Tensor):
+                wrappers.refuse_hidden_shard(leaf := autograd.wait(leaf))
+            if not is_stored_as_tensor(leaf):
+                return self.add(route, leaf) if whole else ""
+            require_storage(local_tensor(leaf))
+            key = self.add(route, (local_tensor(leaf) if entry.per_rank else leaf).detach())
+            tensors[key] = list(leaf.shape), leaf.dtype, not leaf.is_cpu
+            return key
+
+        skeleton = map_leaves(add_leaf, value, route=entry.route)
+        if whole:
+            self.add(
+                record_route(entry), Record(skeleton=skeleton, tensors=tensors, details=details)
+            )
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Tensor) and (isinstance(obj, DTensor) or torch_api.is_sharded(obj)):
+            raise pickle.PicklingError(
+                f"it has a {type(obj).__name__} inside an object, of which only one rank's part "
+                "would be saved. Keep DTensors in dicts and lists, or give the object state_dict "
+                "and load_state_dict"
+            )
+        return NotImplemented
+
+
+def _pickle(leaf: object) -> io.BytesIO:
+    module = types.SimpleNamespace(Pickler=_Pickler, __name__="pickle")
+    torch.save(leaf, buffer := io.BytesIO(), pickle_module=module)
+    return buffer
+
+
+class Saved:
+    """An entry of a checkpoint, read but for its tensors.
+
+    Attributes:
+        value: The entry, with a `StoredTensor` in place of each tensor.
+        targets: The tensors that `fill` has chosen, into which the stored ones are to be read.
+    """
+
+    def __init__(self, reader: Reader, entry: Entry) -> None:
+        (record,) = reader.read_objects([key_of(record_route(entry))]).values()
+        skeleton, tensors = record["skeleton"], record["tensors"]
+        keys = leaves_by_route(skeleton, str).values()
+        leaves = reader.read_objects([key for key in keys if key not in tensors])
+        leaves |= {key: StoredTensor(key, *fields) for key, fields in tensors.items()}
+        self.value: Any = map_leaves(lambda _, key: leaves[key], skeleton, str)
+        self.details: dict[str, Any] = record["details"]
+        self.targets: dict[str, Tensor] = {}
+        self._reader = reader
+        self._entry = entry
+
+    def fill(self, value: Any, choose: Callable[[Route, StoredTensor], Tensor]) -> Any:
+        """Return a part of `self.value`, with `choose`'s tensor in place of each stored one."""
+
+        def target_for(route: Route, leaf: object) -> object:
+            if not isinstance(leaf, StoredTensor):
+                return leaf
+            chosen = choose(route, leaf)
+            target = (local_tensor(chosen) if self._entry.per_rank else chosen).detach()
+            # A shard of `per_rank` is stored as it is, so it must be cut in the same way.
+            for saved, given in (leaf.shape, chosen), (self._reader.shape(leaf.key), target):
+                require_shape(self.name_of(leaf), saved, given)
+            require_storage(local_tensor(target))
+            self.targets[leaf.key] = target
+            return chosen
+
+        return map_leaves(target_for, value, StoredTensor)
+
+    def copy_for(self, value: Any, present: Any) -> Any:
+        """`fill` with new tensors, which are sharded and placed as those of `present` are."""
+        models = leaves_by_route(present)
+        return self.fill(value, lambda route, stored: self.new_tensor(stored, models.get(route)))
+
+    def new_tensor(self, stored: StoredTensor, like: object = None) -> Tensor:
+        if isinstance(like, DTensor):
+            return DTensor.from_local(
+                torch.empty_like(local_tensor(like), dtype=stored.dtype),
+                like.device_mesh,
+                torch_modules.placements_without_sums(like),
+                shape=like.shape,
+                stride=like.stride(),
+            )
+        accelerated = stored.accelerated or (isinstance(like, Tensor) and not like.is_cpu)
+        device = self._reader.device if accelerated else "cpu"
+        return torch.empty(stored.shape, dtype=stored.dtype, device=device)
+
+    def name_of(self, stored: StoredTensor) -> str:
+        return self._entry.name + stored.key.removeprefix(key_of(self._entry.route))
+
+
+def require_shape(name: str, saved: Any, given: Tensor) -> None:
+    if list(saved) != list(given.shape):
+        raise CheckpointError(
+            f"{name!r} has the shape {list(saved)} in the checkpoint, and {list(given.shape)} "
+            "here. Build it as it was when it was saved."
+        )

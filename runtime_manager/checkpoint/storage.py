@@ -1,0 +1,118 @@
+"""torch's planners, writer and reader, with the runtime's collectives between their steps.
+
+`dcp.save` and `dcp.load` would talk through torch's object collectives, which nothing checks, and
+report a rank's failure as a `BaseException` that names no file.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import StorageMeta
+from torch.serialization import default_restore_location
+
+from runtime_manager.checkpoint.call import CheckpointCall, explained
+from runtime_manager.checkpoint.entries import Route
+
+_FLAT = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def transform_object(self, write_item: dcp.WriteItem, object: Any) -> Any:
+        return object  # What is no tensor has been pickled already.
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta()  # Without the path, whose pickle differs between versions of Python.
+
+
+def write(
+    call: CheckpointCall,
+    partial: Path,
+    items: Mapping[str, Tensor | io.BytesIO],
+    routes: Mapping[str, Route],
+    balance: bool,
+) -> None:
+    """Write every rank's items, and then torch's index of them.
+
+    An item that several ranks have is written by the lowest or, with `balance`, by any one.
+    """
+    group = call.group
+    planner = _SavePlanner(dedup_save_to_lowest_rank=not balance, **_FLAT)
+    # Copying ahead opens a stream on the accelerator, even in a job that does not use it.
+    writer = _Writer(partial, per_thread_copy_ahead=0 if call.comm.device.type == "cpu" else 10**7)
+
+    def plan_locally() -> dcp.SavePlan:
+        planner.set_up_planner(dict(items), is_coordinator=group.is_main)
+        writer.set_up_storage_writer(group.is_main)
+        plan = writer.prepare_local_plan(planner.create_local_plan())
+        return dataclasses.replace(plan, planner_data={key: routes[key] for key in items})
+
+    def plan_globally(plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
+        merged = {key: route for plan in plans[::-1] for key, route in plan.planner_data.items()}
+        plans, metadata = planner.create_global_plan(plans)
+        return writer.prepare_global_plan(plans), dataclasses.replace(metadata, planner_data=merged)
+
+    def write_own(plan: dcp.SavePlan) -> Any:
+        with explained(f"cannot write into {partial.parent}"):
+            return writer.write_data(planner.finish_plan(plan), planner).wait()
+
+    def write_index(results: Any) -> None:
+        with explained(f"cannot write into {partial.parent}"):
+            writer.finish(planned[1], results)
+
+    gathered = group.gather_object(call.on_all(plan_locally), key=call.title)
+    planned: Any = call.on_main(plan_globally, gathered)
+    results = call.on_all(write_own, group.scatter(planned and planned[0], key=call.title))
+    call.on_main(write_index, group.gather_object(results, key=call.title))
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, checkpoint: Path, device: torch.device) -> None:
+        super().__init__(**_FLAT)
+        self._checkpoint = checkpoint
+        self._device = device
+
+    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
+        with explained(f"cannot unpickle {read_item.dest_index.fqn!r} from {self._checkpoint}"):
+            loaded = torch.load(value, self._place, weights_only=False)
+        self.state_dict[read_item.dest_index.fqn] = loaded
+
+    def _place(self, storage: Any, location: str) -> Any:
+        """What was on the saving rank's accelerator goes to this rank's device."""
+        return default_restore_location(storage, "cpu" if location == "cpu" else str(self._device))
+
+
+class Reader:
+    """Reads a checkpoint's items for one rank. It does not communicate."""
+
+    def __init__(self, checkpoint: Path, device: torch.device) -> None:
+        self.device = device
+        self._checkpoint = checkpoint
+        self._reader = dcp.FileSystemReader(checkpoint)
+        with explained(f"cannot read {checkpoint / '.metadata'}", "The checkpoint is damaged."):
+            self._metadata = self._reader.read_metadata()
+        self._reader.set_up_storage_reader(self._metadata, False)
+        self.keys = self._metadata.state_dict_metadata.keys()
+
+    def shape(self, key: str) -> list[int]:
+        stored: Any = self._metadata.state_dict_metadata[key]
+        return list(stored.size)
+
+    def read_objects(self, keys: Iterable[str]) -> dict[str, Any]:
+        return self.read_into(dict.fromkeys(keys))
+
+    def read_into(self, targets: dict[str, Any]) -> dict[str, Any]:
+        """Fill the tensors of `targets` with this rank's parts, and replace its other values."""
+        planner = _LoadPlanner(self._checkpoint, self.device)
+        planner.set_up_planner(targets, self._metadata)
+        self._reader.read_data(planner.create_local_plan(), planner).wait()
+        return planner.state_dict

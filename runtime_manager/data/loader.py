@@ -1,0 +1,264 @@
+"""`DistributedLoader`: torch's DataLoader, with a position that all ranks share."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+
+from runtime_manager import seeding
+from runtime_manager.comm import Communicator, Signature
+from runtime_manager.data.order import Batching
+from runtime_manager.data.sampler import BatchSampler, Position
+from runtime_manager.errors import DistributedRuntimeError, require_count
+from runtime_manager.modules.agreement import ModuleCall, collective
+
+_REFUSED = {
+    "batch_size": "pass global_batch_size, which counts the samples of all ranks",
+    "sampler": "pass shuffle=True, or put a torch Subset around the dataset",
+    "batch_sampler": "pass global_batch_size and micro_batch_size",
+    "generator": "pass seed",
+}
+
+
+class MicroBatches(list[Any]):
+    """One rank's part of a step. `ranks` are those that share it, for `accumulate` to check."""
+
+    def __init__(self, batches: Iterable[Any] = (), ranks: tuple[int, ...] | None = None) -> None:
+        super().__init__(batches)
+        self.ranks = ranks
+
+
+class DistributedLoader:
+    """This rank's share of each step of a dataset. `DistributedRuntime.data_loader` makes one.
+
+    Each `for` over it is the next epoch, and starting one is collective. An epoch's order depends
+    on the seed, the epoch and the dataset's length, and never on the number of ranks, so a run can
+    stop on some ranks and resume on others.
+
+    Example:
+        >>> loader = manager.data_loader(range(10), 4)
+        >>> [manager.all_gather(batch).tolist() for batch in loader]
+        [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+        >>> loader.epoch
+        1
+    """
+
+    def __init__(
+        self,
+        comm: Communicator,
+        dataset: Any,
+        batching: Batching,
+        position: Position,
+        options: dict[str, Any],
+    ) -> None:
+        self._comm = comm
+        self._dataset = dataset
+        self._batching = batching
+        self._position = position
+        self._handed_out = position.samples  # Apart, since it changes at every step.
+        self._pass: object = None  # Stands for the pass that has begun and not ended.
+        self._sampler = BatchSampler(batching, position, bool(options.get("num_workers")))
+        self._generator = torch.Generator()  # Without one, DataLoader draws from the global one.
+        self._loader = DataLoader(
+            dataset, batch_sampler=self._sampler, generator=self._generator, **options
+        )
+
+    @property
+    def dataset(self) -> Any:
+        """The dataset that was given to `data_loader`."""
+        return self._dataset
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in progress, from 0. It goes up when a pass ends, and stays after a `break`."""
+        return self._position.epoch
+
+    def __len__(self) -> int:
+        """The number of steps in a whole epoch, which is the same on all ranks."""
+        return self._batching.count(len(self._dataset))
+
+    def __iter__(self) -> Iterator[Any]:
+        """Begin the next epoch or, after `load_state_dict`, the rest of the saved one. Collective.
+
+        Raises:
+            MismatchError: The ranks are not all beginning the same epoch.
+            ValueError: There is no `micro_batch_size`, and fewer samples are left than ranks.
+        """
+        position = self._comm.run("iter(loader)", self._agree_on_next_pass)
+        self._move_to(position)
+        self._pass = object()
+        self._sampler.seek(position)
+        seed = seeding.derive_seed("workers", position.seed, position.epoch)
+        self._generator.manual_seed(seeding.seed_for_rank(seed, self._batching.rank))
+        return self._steps(iter(self._loader), self._pass)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position, which is the same on all ranks. It does not communicate.
+
+        Returns:
+            The epoch, the number of samples that it has handed out, the dataset's length, the seed
+            and `shuffle`. Samples that workers have only prefetched do not count.
+        """
+        length = self._position.length if self._handed_out else len(self._dataset)
+        return self._position._replace(samples=self._handed_out, length=length)._asdict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next `for` give the rest of the saved epoch. It does not communicate.
+
+        Args:
+            state: What `state_dict` returned, on any number of ranks and with any batch sizes. Its
+                seed and `shuffle` replace this loader's.
+
+        Raises:
+            ValueError: `state` is not a loader's, or is that of a dataset of another length.
+        """
+        fields = Position._fields
+        if not isinstance(state, Mapping) or not all(isinstance(state.get(f), int) for f in fields):
+            raise ValueError(f"a loader's state has a number under each of {fields}, not {state!r}")
+        position = Position(*(state[field] for field in fields))
+        if position.length != len(self._dataset):
+            raise ValueError(
+                f"this state is that of a dataset of length {position.length}, and the loader's "
+                f"has length {len(self._dataset)}, so its position means nothing here. Use the "
+                "same dataset, or leave the loader out of what you load."
+            )
+        if position.epoch < 0 or not 0 <= position.samples <= position.length:
+            raise ValueError(f"this state has a position outside the dataset: {state!r}")
+        self._move_to(position)
+
+    def _move_to(self, position: Position) -> None:
+        self._position, self._handed_out, self._pass = position, position.samples, None
+
+    def _agree_on_next_pass(self, comm: Communicator) -> Position:
+        position, length = self._position, len(self._dataset)
+        if self._pass is not None:  # The latest one was left early.
+            position = position._replace(epoch=position.epoch + 1, samples=0)
+        if position.samples == 0:  # The dataset may grow between epochs.
+            position = position._replace(length=length)
+            self._batching.require_no_empty_share(length, "the dataset")
+        elif (rest := position.length - position.samples) and not self._batching.drop_last:
+            self._batching.require_no_empty_share(rest, "the rest of the resumed epoch")
+        comm.exchange(Signature("iter(loader)", _describe(self._batching, position)))
+        return position
+
+    def _steps(self, batches: Iterator[Any], this_pass: object) -> Iterator[Any]:
+        if self._pass is not this_pass:
+            raise self._superseded()
+        position, whole = self._position, self._batching.micro_size is None
+        for stop, own in self._batching.steps(position.samples, position.length):
+            if whole:
+                step = next(batches)
+            else:
+                step = MicroBatches([next(batches) for _ in own], self._comm.ranks)
+            self._handed_out = stop
+            yield step
+            if self._pass is not this_pass:
+                raise self._superseded()
+        next(batches, None)  # DataLoader stops its workers when it finds its end.
+        self._move_to(position._replace(epoch=position.epoch + 1, samples=0))
+
+    def _superseded(self) -> DistributedRuntimeError:
+        rank = self._comm.ranks[self._comm.rank]
+        return DistributedRuntimeError(
+            f"rank {rank} went on with a pass over a loader that has since begun another pass, or "
+            "loaded a state. A loader has one position: start a new `for`, or make another one.",
+            [rank],
+        )
+
+
+@collective
+def data_loader(
+    call: ModuleCall,
+    dataset: Any,
+    global_batch_size: int,
+    micro_batch_size: int | None,
+    shuffle: bool,
+    seed: int,
+    drop_last: bool,
+    options: dict[str, Any],
+) -> DistributedLoader:
+    batching = Batching(
+        require_count("global_batch_size", global_batch_size),
+        None if micro_batch_size is None else require_count("micro_batch_size", micro_batch_size),
+        bool(drop_last),
+        call.comm.rank,
+        call.comm.size,
+    )
+    position = Position(0, 0, _length(dataset), seeding.require_seed(seed), bool(shuffle))
+    options = _check_options(options, batching)
+    call.require_same(
+        "the arguments",
+        call.all_gather(_describe(batching, position)),
+        "Every rank must pass the whole dataset, and the same seed and sizes.",
+    )
+    call.require_same(
+        "the indices of a Subset",
+        call.all_gather(f"indices with the digest {_digest_of_subsets(dataset)}"),
+        "Give random_split a torch.Generator with one seed for all ranks. Else some would train "
+        "on the others' validation samples.",
+    )
+    batching.require_no_empty_share(position.length, "the dataset")
+    batching.require_no_empty_share(batching.global_size, "a batch of global_batch_size")
+    return DistributedLoader(call.comm, dataset, batching, position, options)
+
+
+def _describe(batching: Batching, position: Position) -> str:
+    return (
+        f"epoch {position.epoch} from sample {position.samples}, length={position.length}, "
+        f"seed={position.seed}, shuffle={position.shuffle}, "
+        f"global_batch_size={batching.global_size}, micro_batch_size={batching.micro_size}, "
+        f"drop_last={batching.drop_last}"
+    )
+
+
+def _length(dataset: Any) -> int:
+    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if isinstance(dataset, IterableDataset) or not indexable:
+        raise TypeError(
+            "data_loader needs a dataset with a length and an index, not an IterableDataset or "
+            f"other stream such as this {type(dataset).__name__}. Give each rank a stream of its "
+            'own, and pass its batches to accumulate, as in "Train on a stream" in the guide.'
+        )
+    return len(dataset)
+
+
+def _check_options(options: dict[str, Any], batching: Batching) -> dict[str, Any]:
+    for name in sorted(options.keys() & _REFUSED.keys()):
+        raise TypeError(
+            f"data_loader cuts the batches itself, and takes no {name}: {_REFUSED[name]}."
+        )
+    if not options.get("in_order", True):
+        raise ValueError("data_loader refuses in_order=False, which would mix the steps' samples.")
+    workers = options.get("num_workers")
+    if workers and batching.micro_size and options.get("prefetch_factor") is None:
+        # A step takes all its batches at once, so the workers must have that many ready.
+        each_takes = batching.micro_size * batching.world_size * workers
+        return {**options, "prefetch_factor": max(2, -(-batching.global_size // each_takes))}
+    return options
+
+
+def _digest_of_subsets(dataset: object) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for indices in _subset_indices(dataset):
+        if isinstance(indices, range):  # NumPy would read it one number at a time.
+            indices = np.arange(indices.start, indices.stop, indices.step)
+        digest.update(np.asarray(indices.cpu() if torch.is_tensor(indices) else indices).tobytes())
+    return digest.hexdigest()
+
+
+def _subset_indices(dataset: object) -> Iterator[Any]:
+    if isinstance(dataset, Subset):
+        yield dataset.indices
+        yield from _subset_indices(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        yield from itertools.chain.from_iterable(map(_subset_indices, dataset.datasets))
+    else:  # The usual wrapper that applies a transform to one side of a split.
+        for held in getattr(dataset, "__dict__", {}).values():
+            if isinstance(held, Subset | ConcatDataset):
+                yield from _subset_indices(held)

@@ -1,0 +1,1 @@
+"""Finding the mistakes that raise nothing."""

@@ -1,0 +1,164 @@
+"""Naming each tensor and setting of modules, optimizers and values."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import numbers
+import pathlib
+from collections.abc import Iterator, Mapping, Sequence, Set
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runtime_manager.comm import autograd
+from runtime_manager.comm.tensors import from_numpy, is_plain, require_storage
+from runtime_manager.comm.tree import label_of
+from runtime_manager.compat import torch_modules
+from runtime_manager.compat.torch_api import is_dtensor
+from runtime_manager.modules import wrappers
+from runtime_manager.modules.inventory import qualified, registered
+
+Kind = Literal["setting", "mode", "step", "parameter", "buffer", "state", "gradient", "value"]
+
+_ATOMS = (
+    *(type(None), numbers.Number, np.generic, str, bytes, range),
+    *(enum.Enum, pathlib.PurePath, torch.dtype),
+)
+
+
+class Leaf(NamedTuple):
+    """A tensor or a plain value, with what an error calls it."""
+
+    name: str
+    value: Any
+    kind: Kind
+    parameter: Tensor | None = None  # The one that an optimizer's state belongs to.
+
+
+class Unreadable(NamedTuple):
+    """In place of an object that has no bits to compare."""
+
+    type_name: str
+
+
+def name_targets(targets: Sequence[object]) -> dict[str, object]:
+    """Give each argument a name that is the same on all ranks: its type's, or its position."""
+    named: dict[str, object] = {}
+    for index, target in enumerate(targets):
+        if isinstance(target, nn.Module):
+            name = type(wrappers.unwrap(target)).__name__
+        else:
+            name = type(target).__name__ if has_state(target) else f"argument {index}"
+        name = f"{name} (argument {index})" if name in named else name
+        named[name] = list(target) if isinstance(target, Iterator) else target
+    return named
+
+
+def has_state(value: Any) -> bool:
+    """Whether this is a module, an optimizer, or another object with their two methods."""
+    with contextlib.suppress(AttributeError, KeyError):  # Some dicts look up attributes as keys.
+        return (
+            callable(value.state_dict)
+            and callable(value.load_state_dict)
+            and not isinstance(value, type)
+        )
+    return False
+
+
+def leaves_of(targets: Mapping[str, object]) -> list[Leaf]:
+    """Everything in `targets`, in their order. An optimizer's state has its parameters' names."""
+    modules = [target for target in targets.values() if isinstance(target, nn.Module)]
+    names = {
+        parameter: name
+        for module in modules
+        for name, parameter in wrappers.parameter_names(module).items()
+    }
+    return [
+        leaf for name, target in targets.items() for leaf in _walk(name, target, "value", names)
+    ]
+
+
+def _walk(name: str, value: Any, kind: Kind, names: Mapping[Tensor, str]) -> Iterator[Leaf]:
+    children: Any
+    if isinstance(value, Tensor):
+        yield Leaf(name, autograd.wait(value), kind)
+        return
+    if isinstance(value, _ATOMS) or (isinstance(value, list | tuple) and _all_atoms(value)):
+        yield Leaf(name, value, kind)
+        return
+    if isinstance(value, nn.Module):
+        yield from _of_module(name, value)
+        return
+    if isinstance(value, Optimizer):
+        yield from _of_optimizer(name, value, names)
+        return
+    if isinstance(value, np.ndarray):
+        children = [("", from_numpy(value) if value.dtype.kind in "biufc" else value.tolist())]
+    elif has_state(value):
+        children = [("", value.state_dict())]
+    elif isinstance(value, Mapping):
+        children = [(f"[{label_of(key)}]", item) for key, item in value.items()]
+    elif isinstance(value, Set) and _all_atoms(value):
+        children = [("", sorted(value, key=label_of))]
+    elif isinstance(value, Sequence):
+        children = [(f"[{index}]", item) for index, item in enumerate(value)]
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        children = [(f".{f.name}", getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    else:
+        yield Leaf(name, Unreadable(type(value).__name__), kind)
+        return
+    for suffix, child in children:
+        yield from _walk(name + suffix, child, kind, names)
+
+
+def _all_atoms(values: Any) -> bool:
+    return all(issubclass(kind, _ATOMS) for kind in set(map(type, values)))
+
+
+def _of_module(name: str, module: nn.Module) -> Iterator[Leaf]:
+    wrappers.reshard(module)
+    plain_name = wrappers.prefix_remover(module)
+    modes = {plain_name(path): submodule.training for path, submodule in module.named_modules()}
+    for path, training in modes.items():
+        yield Leaf(f"{name}.{qualified(path, 'training')}", training, "mode")
+    for entry in registered(module):
+        kind: Kind = "parameter" if entry.kind == "parameter" else "buffer"
+        yield Leaf(f"{name}.{plain_name(entry.names[0])}", entry.tensor, kind)
+
+
+def _of_optimizer(name: str, optimizer: Optimizer, names: Mapping[Tensor, str]) -> Iterator[Leaf]:
+    for number, group in enumerate(optimizer.param_groups):
+        for key, setting in group.items():
+            if key != "params":
+                yield from _walk(f"{name}.param_groups[{number}][{key!r}]", setting, "setting", {})
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    for index, parameter in enumerate(parameters):
+        for key, state in optimizer.state.get(parameter, {}).items():
+            where = f"{name}.state[{names.get(parameter, index)!r}][{key!r}]"
+            for leaf in _walk(where, state, "step" if key == "step" else "state", {}):
+                yield leaf._replace(parameter=parameter)
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The plain tensors that hold this rank's elements of any kind of tensor."""
+    if is_dtensor(tensor):
+        return plain_parts(autograd.wait(torch_modules.local_tensor(tensor)))
+    if is_plain(tensor):
+        require_storage(tensor)
+        return [tensor.detach().as_subclass(Tensor)]
+    if tensor.is_meta or nn.parameter.is_lazy(tensor):
+        return []
+    if tensor.is_quantized:
+        return [tensor.dequantize()]
+    if tensor.is_nested:
+        return list(tensor.detach().unbind())
+    if tensor.layout is not torch.strided:
+        sparse = tensor.detach().to_sparse_coo().coalesce()
+        return [sparse.indices(), sparse.values()]
+    inner = (held for held in vars(tensor).values() if isinstance(held, Tensor))
+    return [part for held in inner for part in plain_parts(held)]

@@ -1,0 +1,120 @@
+"""Clipping by the norm of gradients that may be plain, sharded, or on several meshes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from runtime_manager.comm import Communicator, Group, Signature, communicator_of
+from runtime_manager.compat import torch_modules
+from runtime_manager.compat.torch_api import is_dtensor
+from runtime_manager.compat.torch_modules import local_tensor
+from runtime_manager.gradients.synchronization import Groups
+from runtime_manager.modules import wrappers
+
+_NAME = "clip_grad_norm_"
+
+
+class _Holder(NamedTuple):
+    """Stands for a parameter in torch's clipping, which cannot mix DTensors with other tensors."""
+
+    grad: Tensor
+
+
+def clip_grad_norm_(
+    groups: Groups, target: nn.Module | Tensor | Iterable[Tensor], max_norm: float, norm_type: float
+) -> Tensor:
+    by_groups: dict[tuple[Group, ...], list[Tensor]] = {}
+    for parameter in _parameters(target):
+        by_groups.setdefault(_sharded_over(groups, parameter), []).append(parameter)
+    involved = list(dict.fromkeys(group for several in by_groups for group in several))
+
+    # Each group's call is inside the next one's, so that a bad argument reaches the whole mesh.
+    check = functools.partial(_check, max_norm, norm_type)
+    for group in involved:
+        check = functools.partial(communicator_of(group).run, _NAME, _agree, check)
+    limit, order = check()
+    if not involved:
+        return _clip(by_groups, limit, order)
+    return communicator_of(involved[0]).run_several(_clip, by_groups, limit, order)
+
+
+def _parameters(target: Any) -> list[Tensor]:
+    if isinstance(target, nn.Module):
+        wrappers.refuse_unsupported(target)
+        wrappers.reshard(target)
+        return list(target.parameters())
+    given = (
+        [target] if isinstance(target, Tensor) or not isinstance(target, Iterable) else [*target]
+    )
+    for item in given:
+        if not isinstance(item, Tensor):
+            raise TypeError(f"{_NAME} takes a module or parameters, not a {type(item).__name__}.")
+        wrappers.refuse_hidden_shard(item)
+    if not given and isinstance(target, Iterator):
+        warnings.warn(f"{_NAME} got an iterator that is used up, and clips nothing.", stacklevel=4)
+    return list(dict.fromkeys(given))
+
+
+def _sharded_over(groups: Groups, parameter: Any) -> tuple[Group, ...]:
+    """The groups whose members each hold another part of this parameter's gradient."""
+    tensor = parameter if parameter.grad is None else parameter.grad
+    if not is_dtensor(tensor):
+        return ()
+    mesh = tensor.device_mesh
+    found = (groups.find(mesh.get_group(dim)) for dim in torch_modules.sharded_dims(tensor))
+    return tuple(group for group in found if group is not None)
+
+
+def _check(max_norm: Any, norm_type: Any) -> tuple[float, float]:
+    if not isinstance(max_norm, numbers.Real | Tensor):
+        raise TypeError(f"max_norm must be a number, not {max_norm!r}.")
+    limit, order = float(max_norm), float(norm_type)  # As in torch, "inf" is a norm_type.
+    if not limit >= 0:
+        raise ValueError(f"max_norm must be at least 0, not {max_norm}.")
+    if not 0 < order <= math.inf:
+        raise ValueError(f"norm_type must be above 0, not {norm_type}.")
+    return limit, order
+
+
+def _agree(comm: Communicator, check: Callable[[], tuple[float, float]]) -> tuple[float, float]:
+    limit, order = check()
+    comm.exchange(Signature(f"{_NAME}(max_norm={limit}, norm_type={order})"))
+    return limit, order
+
+
+@torch.no_grad()
+def _clip(by_groups: dict[tuple[Group, ...], list[Tensor]], limit: float, order: float) -> Tensor:
+    norms = []
+    for sharded_over, parameters in by_groups.items():
+        norm = _local_norm(parameters, order)
+        for group in sharded_over:
+            shares = group.all_gather(norm[None], key=_NAME)
+            norm = torch.linalg.vector_norm(shares, order)
+        norms.append(norm)
+    total = norms[0] if len(norms) == 1 else nn.utils.get_total_norm(norms, order)
+    grads = (p.grad for parameters in by_groups.values() for p in parameters)
+    holders: list[Any] = [_Holder(local_tensor(grad)) for grad in grads if grad is not None]
+    nn.utils.clip_grads_with_norm_(holders, limit, total)
+    return total
+
+
+def _local_norm(parameters: list[Tensor], order: float) -> Tensor:
+    """The norm of this rank's parts, in a dtype and on a device that even empty shards agree on."""
+    dtypes = {parameter.dtype.to_real() for parameter in parameters}
+    dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
+    terms = [torch.zeros((), dtype=dtype, device=local_tensor(parameters[0]).device)]
+    for grad in (parameter.grad for parameter in parameters if parameter.grad is not None):
+        if (part := local_tensor(torch_modules.summed(grad))).numel():
+            # A norm in float16 overflows at 65,504, and one in bfloat16 has three digits.
+            narrow = part.itemsize < 4
+            terms.append(torch.linalg.vector_norm(part, order, dtype=dtype) if narrow else part)
+    norm: Tensor = nn.utils.get_total_norm(terms, order)
+    return norm

@@ -1,0 +1,65 @@
+"""Over which ranks a model averages its gradients, and holding that back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Protocol
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from runtime_manager.comm import Group
+from runtime_manager.compat import torch_modules
+from runtime_manager.errors import name_ranks
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+class Groups(Protocol):
+    """The run's groups, as far as this package needs them."""
+
+    world: Group
+
+    def find(self, which: object) -> Group | None: ...
+
+    def of_mesh(self, mesh: DeviceMesh) -> Group: ...
+
+
+def ddp_modules(model: object) -> list[DistributedDataParallel]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+
+
+@contextlib.contextmanager
+def no_sync(model: nn.Module, enabled: bool) -> Iterator[None]:
+    wrappers = ddp_modules(model)
+    with contextlib.ExitStack() as restore:
+        if enabled:
+            for ddp in wrappers:
+                restore.enter_context(ddp.no_sync())
+            restore.enter_context(torch_modules.fsdp_no_sync(model))
+        yield
+
+
+def averaging_group(groups: Groups, model: nn.Module) -> Group:
+    """The ranks over which DDP or FSDP averages the gradients of `model`."""
+    if groups.world.world_size == 1:
+        return groups.world
+    found = [groups.find(ddp.process_group) for ddp in ddp_modules(model)]
+    found += map(groups.of_mesh, torch_modules.fsdp_meshes(model))
+    distinct = {frozenset(group.ranks): group for group in found if group is not None}
+    if not distinct:
+        raise ValueError(
+            f"this {type(model).__name__} averages its gradients over no ranks, so each would "
+            "train a model of its own. Pass what wrap_ddp or wrap_fsdp returned or, if you average "
+            "the gradients yourself, name those ranks in group=."
+        )
+    if len(distinct) > 1:
+        raise ValueError(
+            f"the parts of this model average their gradients over different ranks "
+            f"({'; '.join(map(name_ranks, distinct))}). Pass the data-parallel ones as group=."
+        )
+    return next(iter(distinct.values()))

@@ -1,0 +1,85 @@
+"""Seeing through the wrappers that DDP, FSDP and `torch.compile` put in and around a module."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from runtime_manager.compat import torch_api, torch_modules
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """Remove DDP and `torch.compile` wrappers, in any order and number."""
+    while (inner := _wrapped(module)) is not None:
+        module = inner
+    return module
+
+
+def _wrapped(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, DistributedDataParallel):
+        inner: nn.Module = module.module
+        return inner
+    return torch_api.uncompiled(module)
+
+
+def prefix_remover(model: nn.Module) -> Callable[[str], str]:
+    """Return a function that gives a name or key of `model` as it would be with no wrappers.
+
+    It goes by the wrappers' places, since a submodule of the user's may be called "module" too.
+    """
+    added = {
+        (*_segments(path), name)
+        for path, module in model.named_modules(remove_duplicate=False)
+        if (inner := _wrapped(module)) is not None
+        for name, child in module.named_children()
+        if child is inner
+    }
+
+    def remove_prefixes(name: str) -> str:
+        segments = _segments(name)
+        paths = itertools.accumulate((segment,) for segment in segments)
+        return ".".join(path[-1] for path in paths if path not in added)
+
+    return remove_prefixes
+
+
+def _segments(name: str) -> list[str]:
+    """Less activation checkpointing's prefix, which torch has in some names and not in others."""
+    return [part for part in name.split(".") if name and part != torch_modules.CHECKPOINT_WRAPPED]
+
+
+def parameter_names(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters that an optimizer would have, under names without the wrappers' prefixes."""
+    reshard(model)
+    plain_name = prefix_remover(model)
+    return {plain_name(name): parameter for name, parameter in model.named_parameters()}
+
+
+def reshard(model: nn.Module) -> None:
+    """Put FSDP's shards back where a forward has left whole copies. It does not communicate."""
+    for unit in torch_modules.fsdp_units(model):
+        unit.reshard()
+
+
+def refuse_unsupported(model: nn.Module) -> None:
+    """Refuse wrappers that leave shards in plain tensors, which would pass for whole ones."""
+    for module in model.modules():
+        if torch_modules.is_fsdp1(module):
+            raise TypeError(
+                "this model is in torch's FullyShardedDataParallel, whose flat parameters do not "
+                "tell where they belong. Use wrap_fsdp, which applies its successor, fully_shard."
+            )
+        if isinstance(module, DistributedDataParallel):
+            for parameter in torch_modules.ddp_parameters(module):
+                refuse_hidden_shard(parameter)
+
+
+def refuse_hidden_shard(parameter: Tensor) -> None:
+    if torch_modules.hidden_layout(parameter) is not None:
+        raise TypeError(
+            "DDP over tensor parallelism turns shards into plain tensors, and takes them out of "
+            'the module at the first forward. Use wrap_fsdp(model, mesh=mesh["dp"]) in its place.'
+        )
