@@ -16,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runtime_manager import DistributedRuntime
 from runtime_manager.demo import train
-from runtime_manager.demo.model import ByteTransformer
+from runtime_manager.demo.inputs import BATCH
+from runtime_manager.demo.model import ByteTransformer, mean_loss
 
 Call = Callable[[], Any]
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "32 MiB": 32 << 20}
@@ -253,12 +254,21 @@ def further_work(manager: DistributedRuntime) -> Iterator[Work]:
 
 def training_work(manager: DistributedRuntime) -> Work:
     windows, _ = train.split(bytes(range(256)) * 400)
+    share = manager.shard(windows[:BATCH])
 
     def stepper(wrap: Callable[[Any], Any]) -> Callable[[], Tensor]:
         torch.manual_seed(0)
         ddp = wrap(ByteTransformer())
         optimizer = torch.optim.AdamW(ddp.parameters())
-        return lambda: train.train_step(manager, ddp, optimizer, windows, 0)
+
+        def step() -> Tensor:
+            optimizer.zero_grad()
+            loss = mean_loss(ddp, share)
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        return step
 
     def ours(runtime: Any) -> Call:
         step = stepper(runtime.wrap_ddp)
@@ -273,4 +283,6 @@ def training_work(manager: DistributedRuntime) -> Work:
         losses.append([call()[0] for _ in range(3)][-1])
         return abs(losses[-1] - losses[0]) < 1e-4
 
-    return Work("The demo's step, with its loss and stop flag", learns_alike, ours, plain)
+    return Work(
+        "A step of the demo's model, with its loss and stop flag", learns_alike, ours, plain
+    )

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runtime_manager.cli.ranks import run_on_ranks
-from runtime_manager.demo.inputs import read_text
+from runtime_manager.demo.checkpoint import require_writable
+from runtime_manager.demo.inputs import DemoError, read_text
+from runtime_manager.errors import CheckpointError
 
 if TYPE_CHECKING:
     from runtime_manager.runtime import DistributedRuntime
@@ -19,13 +21,17 @@ _CONFIG = {"precision": "fp32", "stop_signals": _SIGNALS}
 def run_demo(nproc: int | None, path: Path | None, steps: int, out: Path | None) -> None:
     text = read_text(path)
     if out:
-        from runtime_manager.demo import checkpoint
+        require_writable(out)
+    if refusal := run_on_ranks(_train, text, steps, out, nproc=nproc, defaults=_CONFIG):
+        raise DemoError(refusal)
 
-        checkpoint.load(out, checkpoint.identify(text), steps)  # Refuse it before any rank starts.
-    run_on_ranks(_train, text, steps, out, nproc=nproc, defaults=_CONFIG)
 
-
-def _train(manager: DistributedRuntime, text: bytes, steps: int, out: Path | None) -> None:
+def _train(manager: DistributedRuntime, text: bytes, steps: int, out: Path | None) -> str:
+    """Return what is wrong with `out`, if anything. All ranks find that, so none has failed."""
     from runtime_manager.demo.train import train
 
-    train(manager, text, steps, out)
+    try:
+        train(manager, text, steps, out)
+    except (CheckpointError, DemoError) as error:
+        return " ".join(str(error).split())
+    return ""

@@ -1,20 +1,21 @@
-"""One checkpoint file, which is always whole."""
+"""Resuming from `--out`, and refusing one that belongs to another run."""
 
 from __future__ import annotations
 
 import hashlib
 import io
-import os
 import tempfile
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from runtime_manager.demo import inputs
 from runtime_manager.demo.inputs import DemoError
 
-NAME = "checkpoint.pt"
+if TYPE_CHECKING:
+    from runtime_manager.runtime import DistributedRuntime
+
+SINGLE_FILE = "checkpoint.pt"  # The demo's first format, which it reads and no longer writes.
+_FIX = "delete it or choose another --out"
 
 
 def identify(text: bytes) -> dict[str, object]:
@@ -23,47 +24,34 @@ def identify(text: bytes) -> dict[str, object]:
     return {"text": hashlib.sha256(text).hexdigest(), "settings": settings}
 
 
-def serialize(state: dict[str, Any]) -> bytes:
-    """Return the checkpoint's bytes, in the CPU's memory."""
-    torch.save(state, buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
-def save(out: Path, data: bytes) -> None:
-    """Write beside the checkpoint, then rename: a kill at any moment leaves the old or the new."""
-    partial = out / f".{NAME}.{os.getpid()}.partial"
-    try:
-        for stale in out.glob(f".{NAME}.*.partial"):
-            stale.unlink()
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(out / NAME)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise DemoError(f"cannot save to --out {out}: {error}") from None
-
-
-def load(out: Path, run: dict[str, object], steps: int) -> dict[str, Any] | None:
-    """Return the state to resume from, if any. Refuse an `out` that this run cannot use."""
+def require_writable(out: Path) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()
     except OSError as error:
         raise DemoError(f"--out {out} must be a writable directory: {error.strerror}") from None
-    path = out / NAME
-    if not path.exists():
-        return None
-    fix = "delete it or choose another --out"
+
+
+def resume(manager: DistributedRuntime, out: Path, state: dict[str, Any], steps: int) -> None:
+    """Load what `out` holds into `state`, if it holds anything."""
+    run = state["run"]
+    found = manager.load_checkpoint(out, state, missing_ok=True)
+    if not found and manager.broadcast((path := out / SINGLE_FILE).exists()):
+        _load_single_file(path, manager.run_on_main(path.read_bytes), state)
+    if differing := [name for name in run if state["run"][name] != run[name]]:
+        raise DemoError(f"{out} was trained with different {' and '.join(differing)}; {_FIX}")
+    if state["step"] > steps:
+        raise DemoError(f"{out} is at step {state['step']}, past --steps {steps}; {_FIX}")
+
+
+def _load_single_file(path: Path, data: bytes, state: dict[str, Any]) -> None:
+    """It has no position in the data, since its batches were drawn with replacement."""
+    import torch
+
     try:
-        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        differing = [name for name in run if state["run"][name] != run[name]]
-        done = state["step"]
+        saved = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        state.update(run=saved["run"], step=saved["step"])
+        for name in ("model", "optimizer"):
+            state[name].load_state_dict(saved[name])
     except Exception:
-        raise DemoError(f"{path} is damaged, or is no checkpoint of this demo; {fix}") from None
-    if differing:
-        raise DemoError(f"{path} was trained with different {' and '.join(differing)}; {fix}")
-    if done > steps:
-        raise DemoError(f"{path} is at step {done}, past --steps {steps}; {fix}")
-    return state
+        raise DemoError(f"{path} is damaged, or is no checkpoint of this demo; {_FIX}") from None

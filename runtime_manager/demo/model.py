@@ -45,11 +45,11 @@ class ByteTransformer(nn.Module):
         return logits
 
 
-def summed_loss(model: nn.Module, windows: Tensor) -> Tensor:
-    """Return the nats spent on the last `CONTEXT` bytes of each window. There may be none."""
+def mean_loss(model: nn.Module, windows: Tensor) -> Tensor:
+    """Return the nats spent on a byte, over the last `CONTEXT` bytes of each window."""
     tokens = windows.long()
     logits = model(tokens[:, :-1])
-    return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="sum")
+    return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
 @torch.no_grad()

@@ -1,25 +1,23 @@
 """The demo: the same result on any number of ranks, and across a stop."""
 
-import contextlib
+import hashlib
 import os
 import signal
-import socket
-import subprocess
-import sys
 import time
 
-import psutil
 import pytest
 import torch
 
 from runtime_manager import DistributedRuntime
 from runtime_manager.cli import main
-from runtime_manager.demo import checkpoint
-from runtime_manager.demo.inputs import CONTEXT, DemoError, read_text
-from runtime_manager.demo.model import ByteTransformer, summed_loss
+from runtime_manager.demo.inputs import read_text
+from runtime_manager.demo.model import ByteTransformer, mean_loss
 from runtime_manager.demo.train import evaluate, split
+from tests.processes import process, torchrun
 
 DEMO = ["-m", "runtime_manager", "demo"]
+FIRST_SETTINGS = {"CONTEXT": 64, "WIDTH": 64, "HEADS": 4, "LAYERS": 2, "BATCH": 24, "SEED": 0}
+FIRST_SETTINGS |= {"LEARNING_RATE": 5e-3, "WARMUP_STEPS": 20, "_SHORTEST": 650}
 
 
 @pytest.fixture
@@ -39,25 +37,6 @@ def demo(ranks, capfd):
     return run
 
 
-@contextlib.contextmanager
-def process(*arguments):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with psutil.Popen([sys.executable, *map(str, arguments)], start_new_session=True, **pipes) as p:
-        try:
-            yield p
-        finally:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for member in [*p.children(recursive=True), p]:
-                    member.kill()
-
-
-def torchrun(nproc):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]
-    return ["-m", "torch.distributed.run", "--nproc-per-node", nproc, *address]
-
-
 def val_loss(stdout):
     name, value = stdout.splitlines()[-1].split("=")
     assert name == "val_loss" and stdout.count("val_loss=") == 1
@@ -65,7 +44,22 @@ def val_loss(stdout):
 
 
 def saved(out):
-    return torch.load(out / checkpoint.NAME)
+    state = dict.fromkeys(("model", "optimizer", "step", "run"))
+    DistributedRuntime().load_checkpoint(out, state, random_state=False)
+    return state
+
+
+def write_single_file(out, **changes):
+    """What the demo of commit 7ef8db5 saved, one step into a run."""
+    model = ByteTransformer()
+    optimizer = torch.optim.AdamW(model.parameters())
+    mean_loss(model, split(read_text(None))[0][:2]).backward()
+    optimizer.step()
+    run = {"text": hashlib.sha256(read_text(None)).hexdigest(), "settings": FIRST_SETTINGS}
+    state = {"run": run | changes, "step": 9, "model": model.state_dict()}
+    out.mkdir()
+    torch.save(state | {"optimizer": optimizer.state_dict()}, out / "checkpoint.pt")
+    return model
 
 
 def test_it_learns(quick_start):
@@ -94,7 +88,7 @@ def test_every_held_out_byte_counts_once(manager):
     model, text = ByteTransformer(), read_text(None)[:4490]
     windows = split(text)[1]
     assert bytes(windows[:, 1:].flatten().tolist()) == text[-448:]
-    expected = summed_loss(model, windows).item() / (7 * CONTEXT)
+    expected = mean_loss(model, windows).item()
     assert evaluate(manager, model, windows) == pytest.approx(expected)
 
 
@@ -128,7 +122,7 @@ def test_sigterm_from_outside_saves(quick_start, tmp_path, target):
     command = [*torchrun(2), *DEMO] if target == "torchrun" else [*DEMO, "--nproc", 2]
     with process(*command, "--steps", 100_000, "--out", tmp_path) as run:
         deadline = time.monotonic() + 120
-        while not (tmp_path / checkpoint.NAME).exists():
+        while not list(tmp_path.glob("checkpoint_*")):
             assert run.poll() is None and time.monotonic() < deadline
             time.sleep(0.05)
         family = run.children(recursive=True)
@@ -139,17 +133,15 @@ def test_sigterm_from_outside_saves(quick_start, tmp_path, target):
     assert not any(member.is_running() for member in family)
 
 
-def test_a_kill_during_the_save_keeps_the_previous_checkpoint(ranks, tmp_path):
-    def dies_before_the_rename():
-        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-        checkpoint.save(tmp_path, checkpoint.serialize({"step": 2}))
-
-    checkpoint.save(tmp_path, checkpoint.serialize({"step": 1}))
-    (outcome,) = ranks.run(dies_before_the_rename, nproc=1)
-    assert outcome.exit_code == -signal.SIGKILL
-    assert saved(tmp_path) == {"step": 1}
-    checkpoint.save(tmp_path, checkpoint.serialize({"step": 2}))
-    assert [path.name for path in tmp_path.iterdir()] == [checkpoint.NAME]
+def test_it_resumes_from_the_first_format(demo, tmp_path):
+    model = write_single_file(out := tmp_path / "out")
+    before = (out / "checkpoint.pt").read_bytes()
+    expected = mean_loss(model, split(read_text(None))[1]).item()
+    assert val_loss(demo(2, "--steps", 9, "--out", out).out) == pytest.approx(expected)
+    assert "resuming from step 9" in demo(2, "--steps", 11, "--out", out).err
+    assert saved(out)["optimizer"]["state"]["position"]["step"] == 3
+    assert "resuming from step 11" in demo(1, "--steps", 12, "--out", out).err
+    assert (out / "checkpoint.pt").read_bytes() == before
 
 
 def test_nothing_is_saved_if_a_peer_dies_before_the_state_is_copied(ranks, tmp_path):
@@ -161,11 +153,6 @@ def test_nothing_is_saved_if_a_peer_dies_before_the_state_is_copied(ranks, tmp_p
 
     survivor, _ = ranks.run(rank, nproc=2, quick_exit=True)
     assert survivor.value == 1 and list(tmp_path.iterdir()) == []
-
-
-def test_a_failed_save_is_one_line(tmp_path):
-    with pytest.raises(DemoError, match="cannot save"):
-        checkpoint.save(tmp_path / "gone", b"")
 
 
 @pytest.mark.parametrize(
@@ -180,18 +167,18 @@ def test_a_failed_save_is_one_line(tmp_path):
         ("--out other_settings --nproc 2", "different settings"),
         ("--out ahead --steps 5", "past --steps 5"),
         ("--out damaged", "damaged"),
+        ("--out cut", "manifest.json is missing"),
     ],
 )
-def test_bad_files_get_one_line(tmp_path, monkeypatch, capsys, options, message):
+def test_bad_files_get_one_line(runtime, tmp_path, monkeypatch, capsys, options, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").touch()
     (tmp_path / "short").write_text("To be")
-    run = checkpoint.identify(read_text(None))
-    changes = {"other_text": {"text": ""}, "other_settings": {"settings": {}}, "ahead": {}}
-    for name, change in {**changes, "damaged": {}}.items():
-        (tmp_path / name).mkdir()
-        checkpoint.save(tmp_path / name, checkpoint.serialize({"run": run | change, "step": 9}))
-    os.truncate(tmp_path / "damaged" / checkpoint.NAME, 100)
+    changes = {"other_text": {"text": ""}, "other_settings": {"settings": {}}}
+    for name in (*changes, "ahead", "damaged"):
+        write_single_file(tmp_path / name, **changes.get(name, {}))
+    os.truncate(tmp_path / "damaged" / "checkpoint.pt", 100)
+    (tmp_path / "cut" / "checkpoint_00000001").mkdir(parents=True)
 
     assert main(["demo", *options.split()]) == 1
     (line,) = capsys.readouterr().err.splitlines()
