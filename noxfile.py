@@ -15,6 +15,8 @@ TORCH = "torch==2.13.0"
 WORKERS = ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]
 SUITE = ["pytest", "-m", "not gpu and not workloads and not packaging", *WORKERS]
 
+BENCHMARKS = ["collectives", "accelerator", "memory", "training", "overheads", "failures", "hosts"]
+
 KERNEL = "runtime_manager/comm/backends/shm"
 CFLAGS = ["-std=c11", "-O3", "-g", "-fopenmp-simd", "-Wall", "-Wextra", "-Werror", f"-I{KERNEL}"]
 ASAN = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -132,7 +134,7 @@ def bench(session: nox.Session) -> None:
     if session.posargs:
         session.run("python", "-m", f"benchmarks.{session.posargs[0]}", *session.posargs[1:])
     else:
-        for name in ("collectives", "accelerator", "memory", "overheads", "failures", "hosts"):
+        for name in BENCHMARKS:
             session.run("python", "-m", f"benchmarks.{name}")
 
 
@@ -141,6 +143,13 @@ def chaos(session: nox.Session) -> None:
     """2,000 jobs, each with a random fault, or only the look of one, at a random moment."""
     install(session, extra="test")
     session.run("python", "-m", "tests.chaos", *session.posargs)
+
+
+@nox.session
+def kills(session: nox.Session) -> None:
+    """200 kills of a random rank at a random moment of a save."""
+    install(session)
+    session.run("python", "-m", "tests.checkpoint_kills", *session.posargs)
 
 
 @nox.session

@@ -6,9 +6,10 @@ report a rank's failure as a `BaseException` that names no file.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,7 @@ def write(
         return writer.prepare_global_plan(plans), dataclasses.replace(metadata, planner_data=merged)
 
     def write_own(plan: dcp.SavePlan) -> Any:
-        with explained(f"cannot write into {partial.parent}"):
+        with explained(f"cannot write into {partial.parent}"), _without_crc32():
             return writer.write_data(planner.finish_plan(plan), planner).wait()
 
     def write_index(results: Any) -> None:
@@ -73,6 +74,17 @@ def write(
     planned: Any = call.on_main(plan_globally, gathered)
     results = call.on_all(write_own, group.scatter(planned and planned[0], key=call.title))
     call.on_main(write_index, group.gather_object(results, key=call.title))
+
+
+@contextlib.contextmanager
+def _without_crc32() -> Iterator[None]:
+    """`torch.load` never checks the sum that `torch.save` spends a fifth of its time on."""
+    before = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(False)
+    try:
+        yield
+    finally:
+        torch.serialization.set_crc32_options(before)
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):

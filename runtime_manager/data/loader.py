@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 from runtime_manager import seeding
 from runtime_manager.comm import Communicator, Signature
 from runtime_manager.data.order import Batching
-from runtime_manager.data.sampler import BatchSampler, Position
+from runtime_manager.data.sampler import BatchSampler, Position, as_array
 from runtime_manager.errors import DistributedRuntimeError, require_count
 from runtime_manager.modules.agreement import ModuleCall, collective
 
@@ -151,15 +151,17 @@ class DistributedLoader:
         if self._pass is not this_pass:
             raise self._superseded()
         position, whole = self._position, self._batching.micro_size is None
-        for stop, own in self._batching.steps(position.samples, position.length):
-            if whole:
-                step = next(batches)
-            else:
-                step = MicroBatches([next(batches) for _ in own], self._comm.ranks)
-            self._handed_out = stop
-            yield step
-            if self._pass is not this_pass:
-                raise self._superseded()
+        for starts, _, own in self._batching.steps(position.samples, position.length):
+            size = starts.step
+            for start in starts:
+                if whole:
+                    step = next(batches)
+                else:
+                    step = MicroBatches([next(batches) for _ in own], self._comm.ranks)
+                self._handed_out = start + size
+                yield step
+                if self._pass is not this_pass:
+                    raise self._superseded()
         next(batches, None)  # DataLoader stops its workers when it finds its end.
         self._move_to(position._replace(epoch=position.epoch + 1, samples=0))
 
@@ -246,8 +248,7 @@ def _check_options(options: dict[str, Any], batching: Batching) -> dict[str, Any
 def _digest_of_subsets(dataset: object) -> str:
     digest = hashlib.blake2b(digest_size=8)
     for indices in _subset_indices(dataset):
-        if isinstance(indices, range):  # NumPy would read it one number at a time.
-            indices = np.arange(indices.start, indices.stop, indices.step)
+        indices = as_array(indices) if isinstance(indices, range) else indices
         digest.update(np.asarray(indices.cpu() if torch.is_tensor(indices) else indices).tobytes())
     return digest.hexdigest()
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,14 @@ class Permutation:
         return indices
 
 
+class Steps(NamedTuple):
+    """Consecutive steps of one size."""
+
+    starts: range  # The position at which each begins.
+    share: range  # This rank's offsets from there.
+    batches: list[slice]  # Of the share.
+
+
 @dataclass(frozen=True)
 class Batching:
     """The rules that cut an epoch's positions into steps, and each step into a rank's batches."""
@@ -56,21 +64,19 @@ class Batching:
         fewest = self.world_size if self.micro_size is None else 1
         return full + (rest >= fewest and not self.drop_last)
 
-    def steps(self, start: int, length: int) -> Iterator[tuple[int, list[range]]]:
-        """For each step from `start` on, the position after it and this rank's batches."""
+    def steps(self, start: int, length: int) -> list[Steps]:
+        """The steps from position `start` on: the full ones, then a last one of any size."""
         size, count = self.global_size, self.count(length - start)
-        usual = bounds(size, self.rank, self.world_size)
-        for index in range(1, count + 1):
-            if index < count or self.drop_last:
-                stop, (first, last) = start + size, usual
-            else:
-                stop, (first, last) = length, bounds(length - start, self.rank, self.world_size)
-            share = range(start + first, start + last)
-            if (micro := self.micro_size) is None:
-                yield stop, [share]
-            else:
-                yield stop, [share[at : at + micro] for at in range(0, len(share), micro)]
-            start = stop
+        if self.drop_last or not count:
+            return [self._cut(start, size, count)]
+        last = start + size * (count - 1)
+        return [self._cut(start, size, count - 1), self._cut(last, length - last, 1)]
+
+    def _cut(self, start: int, size: int, count: int) -> Steps:
+        share = range(*bounds(size, self.rank, self.world_size))
+        micro = self.micro_size or size
+        batches = [slice(at, at + micro) for at in range(0, len(share), micro)]
+        return Steps(range(start, start + size * count, size), share, batches)
 
     def require_no_empty_share(self, samples: int, what: str) -> None:
         if self.micro_size is None and samples < self.world_size:

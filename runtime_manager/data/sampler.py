@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from runtime_manager import seeding
@@ -40,18 +40,25 @@ class BatchSampler:
         epoch, samples, length, seed, shuffle = self._position
         permutation = Permutation(length, seed, epoch) if shuffle else None
         epoch_seed = seeding.derive_seed("workers", seed, epoch, length)
-        batching = self._batching
-        batches = (batch for _, step in batching.steps(samples, length) for batch in step)
-        size = batching.micro_size or -(-batching.global_size // batching.world_size)
-        while several := list(itertools.islice(batches, _AT_ONCE // size + 1)):
-            indices: Iterator[int] = itertools.chain.from_iterable(several)
-            if permutation is not None:
-                indices = iter(permutation(np.fromiter(indices, np.int64)).tolist())
-            for batch in several:
-                own = list(itertools.islice(indices, len(batch)))
-                if self._for_workers:
-                    own = _SeedingIndices(own, seeding.seed_for_rank(epoch_seed, batch.start))
-                yield own
+        for starts, share, batches in self._batching.steps(samples, length):
+            at_once = _AT_ONCE // (len(share) or 1) + 1
+            for several in (starts[at : at + at_once] for at in range(0, len(starts), at_once)):
+                positions = np.add.outer(as_array(several), as_array(share))
+                indices = positions if permutation is None else permutation(positions)
+                for start, own in zip(several, indices.tolist(), strict=True):
+                    for batch in batches:
+                        if self._for_workers:
+                            stream = start + share.start + batch.start
+                            yield _SeedingIndices(
+                                own[batch], seeding.seed_for_rank(epoch_seed, stream)
+                            )
+                        else:
+                            yield own[batch]
+
+
+def as_array(numbers: range) -> NDArray[np.int64]:
+    """NumPy would read a range one number at a time."""
+    return np.arange(numbers.start, numbers.stop, numbers.step, dtype=np.int64)
 
 
 class _SeedingIndices(list[int]):

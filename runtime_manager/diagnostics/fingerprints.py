@@ -18,8 +18,8 @@ from torch import Tensor
 
 from runtime_manager.comm.tensors import byte_view
 
-_BLOCK = 1 << 16  # Words. Its products stay in a CPU's cache.
-_BLOCKS_ON_DEVICE = 64  # At once, which takes 32 MiB.
+_BLOCK = 1 << 14  # Words. Their keys stay in a CPU's cache.
+_BLOCKS_ON_DEVICE = 256  # At once. Their products take 32 MiB.
 
 
 def fingerprints(tensors: Sequence[Tensor]) -> list[bytes]:
@@ -46,13 +46,17 @@ def _sums(tensor: Tensor) -> Iterator[Tensor]:
     data = byte_view(tensor.detach().resolve_conj().resolve_neg().contiguous())
     if data.storage_offset() % 4:
         data = data.clone()
-    keys, whole = _keys(data.device), len(data) // 4 * 4
+    whole = len(data) // 4 * 4
     words = data[:whole].view(torch.int32)
     full = len(words) // _BLOCK * _BLOCK
-    blocks = words[:full].view(-1, _BLOCK).split(1 if data.is_cpu else _BLOCKS_ON_DEVICE)
-    for rows in (*blocks, words[None, full:], data[None, whole:]):
-        if rows.numel():
-            yield rows.to(torch.int64).mul_(keys[: rows.shape[1]]).sum(1)
+    for rows in (words[:full].view(-1, _BLOCK), words[None, full:], data[None, whole:]):
+        if not rows.numel():
+            continue
+        keys = _keys(rows.device)[: rows.shape[1]]
+        if rows.is_cpu:  # torch has no product of mixed integers that does not store each term.
+            yield torch.from_numpy(np.einsum("ij,j->i", np.from_dlpack(rows), keys.numpy()))
+        else:
+            yield from (each.to(keys).mul_(keys).sum(1) for each in rows.split(_BLOCKS_ON_DEVICE))
 
 
 @functools.cache
