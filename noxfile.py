@@ -15,7 +15,16 @@ TORCH = "torch==2.13.0"
 WORKERS = ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]
 SUITE = ["pytest", "-m", "not gpu and not workloads and not packaging", *WORKERS]
 
-BENCHMARKS = ["collectives", "accelerator", "memory", "training", "overheads", "failures", "hosts"]
+BENCHMARKS = [
+    "collectives",
+    "accelerator",
+    "memory",
+    "training",
+    "diagnostics",
+    "overheads",
+    "failures",
+    "hosts",
+]
 
 KERNEL = "runtime_manager/comm/backends/shm"
 CFLAGS = ["-std=c11", "-O3", "-g", "-fopenmp-simd", "-Wall", "-Wextra", "-Werror", f"-I{KERNEL}"]

@@ -10,6 +10,7 @@ from runtime_manager.errors import (
     ConfigError,
     DistributedRuntimeError,
     MismatchError,
+    NonFiniteError,
     NotStartedError,
     PeerError,
     PlacementError,
@@ -26,12 +27,14 @@ __all__ = [
     "DistributedRuntimeError",
     "Group",
     "MismatchError",
+    "NonFiniteError",
     "NotStartedError",
     "PeerError",
     "PlacementError",
     "ReducedPrecisionWarning",
     "RuntimeConfig",
     "StartupError",
+    "StragglerReport",
     "launch",
 ]
 
@@ -39,6 +42,7 @@ if TYPE_CHECKING:
     from runtime_manager.comm import Group
     from runtime_manager.config import RuntimeConfig
     from runtime_manager.data import DistributedLoader
+    from runtime_manager.diagnostics import StragglerReport
     from runtime_manager.runtime import DistributedRuntime
     from runtime_manager.spawn import launch
 else:
@@ -48,6 +52,7 @@ else:
         "DistributedRuntime": "runtime",
         "Group": "comm",
         "RuntimeConfig": "config",
+        "StragglerReport": "diagnostics",
         "launch": "spawn",
     }
 

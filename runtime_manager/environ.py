@@ -6,6 +6,9 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+# The terminal of the process that called `launch`, whose ranks have no standard input.
+CALLERS_TERMINAL = "_RUNTIME_MANAGER_TERMINAL"
+
 
 def clean(text: str) -> str:
     """Drop spaces, and the quotes that `docker --env-file` leaves in a value."""

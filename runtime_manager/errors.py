@@ -45,6 +45,10 @@ class CheckpointError(DistributedRuntimeError):
     """A checkpoint cannot be saved or loaded. All ranks raise it, and the runtime stays usable."""
 
 
+class NonFiniteError(DistributedRuntimeError, FloatingPointError):
+    """`check_finite` found a NaN or an infinity. All ranks raise it, and can go on."""
+
+
 class PeerError(DistributedRuntimeError):
     """Another rank raised, left, died or froze."""
 

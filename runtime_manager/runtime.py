@@ -5,13 +5,15 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import inspect
 import logging
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
+from types import FrameType
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,9 +21,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import Self
 
-from runtime_manager import data, gradients, logs, precision, seeding
+from runtime_manager import data, diagnostics, gradients, logs, precision, seeding
 from runtime_manager.cluster import collective_device, require_device
-from runtime_manager.comm import Collectives, Communicator, Group, Signature
+from runtime_manager.comm import Collectives, Communicator, Group, Signature, communicator_of
 from runtime_manager.comm.ops.flags import any_equals
 from runtime_manager.compat.torch_api import eager_only
 from runtime_manager.config import RuntimeConfig, merge
@@ -722,6 +724,99 @@ class DistributedRuntime(Collectives):
         from runtime_manager import checkpoint
 
         return checkpoint.full_state_dict(self._state.groups.world, model)
+
+    # Mistakes that raise nothing
+
+    @eager_only
+    def check_replicas(
+        self, *targets: object, buffers: bool = False, group: _GroupLike = None
+    ) -> None:
+        """Check that ranks hold the same modules, optimizers and values, bit for bit. Collective.
+
+        Only fingerprints travel. A sharded tensor is compared among the ranks that hold the same
+        shard. A module's training modes count, and so do an optimizer's settings, such as `lr`.
+
+        Args:
+            *targets: Modules, optimizers, other objects with a `state_dict`, and values.
+            buffers: Whether to compare modules' buffers. BatchNorm's differ in a healthy run.
+            group: The ranks to compare, by default all.
+
+        Raises:
+            MismatchError: Something differs. It names the first differences, and its `ranks` are
+                those that differ from the most or, in a tie, from the lowest rank.
+
+        Example:
+            >>> model = manager.wrap_ddp(manager.place_module(torch.nn.Linear(2, 1)))
+            >>> manager.check_replicas(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        """
+        diagnostics.check_replicas(self._member_of(group), targets, buffers)
+
+    @eager_only
+    def check_finite(self, *targets: object, group: _GroupLike = None) -> None:
+        """Check that no rank has a NaN or an infinity. Collective.
+
+        Check the loss before backward, to find the rank on which a NaN begins. After that,
+        averaging has spread it to all.
+
+        Args:
+            *targets: Values, modules (their parameters and gradients) and optimizers (their state).
+            group: The ranks that take part, by default all.
+
+        Raises:
+            NonFiniteError: A rank has one. It names the leaf, and its `ranks` are those ranks.
+
+        Example:
+            >>> try:
+            ...     manager.check_finite({"loss": torch.tensor(0.0) / manager.rank})
+            ... except FloatingPointError as error:
+            ...     error.ranks
+            (0,)
+        """
+        diagnostics.check_finite(self._member_of(group), targets)
+
+    @eager_only
+    def straggler_report(self, *, group: _GroupLike = None) -> diagnostics.StragglerReport:
+        """Tell how long each rank has waited for others, and for whom. Collective.
+
+        It covers the time since its last call for this group, or since start, and needs no change
+        to the loop. Waits in DDP's, FSDP's and torch's own collectives count too.
+
+        Args:
+            group: The ranks to compare, by default all.
+
+        Returns:
+            The same report on all ranks. Print it for a table.
+
+        Example:
+            >>> if slow_ranks := manager.straggler_report().slow_ranks:
+            ...     manager.print("waiting for", slow_ranks, file=sys.stderr)
+        """
+        sampler = self._state.groups.communicators.waits.sampler
+        return diagnostics.straggler_report(self._member_of(group), sampler)
+
+    @eager_only
+    def breakpoint(self, rank: int = 0, *, group: _GroupLike = None) -> None:
+        """Open Python's debugger on one rank, in the caller's frame. Collective.
+
+        The others wait, with no timeout, until you continue or step.
+
+        Args:
+            rank: The rank, within the group, to debug.
+            group: The ranks that call this, by default all.
+
+        Raises:
+            ConfigError: That rank has no terminal. All ranks raise it, and can go on.
+            PeerError: The debugger was quit. Its own rank raises `BdbQuit`.
+
+        Example:
+            >>> if manager.sync_any(torch.tensor(1.0).isnan()):
+            ...     manager.breakpoint(rank=0)
+        """
+        from runtime_manager.diagnostics.debugger import break_at  # Importing pdb takes 20 ms.
+
+        caller = cast(FrameType, cast(FrameType, inspect.currentframe()).f_back)
+        without = self._state.groups.communicators.without
+        break_at(communicator_of(self._member_of(group)), rank, caller, without)
 
     # The main rank
 

@@ -9,8 +9,8 @@ import psutil
 
 
 @contextlib.contextmanager
-def process(*arguments):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+def process(*arguments, **streams):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **streams}
     with psutil.Popen([sys.executable, *map(str, arguments)], start_new_session=True, **pipes) as p:
         try:
             yield p

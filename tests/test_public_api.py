@@ -36,7 +36,7 @@ def public_api():
             yield name
     yield f"launch{parameters(runtime_manager.launch)}"
     yield f"DistributedRuntime{parameters(DistributedRuntime.__init__)}"
-    for owner in (DistributedRuntime, Group, DistributedLoader):
+    for owner in (DistributedRuntime, Group, DistributedLoader, runtime_manager.StragglerReport):
         for name, member in inspect.getmembers(owner):
             if not name.startswith("_"):
                 yield f"{owner.__name__}.{name}{parameters(member) if callable(member) else ''}"

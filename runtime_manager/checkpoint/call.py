@@ -7,6 +7,8 @@ import errno
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import torch
+
 from runtime_manager.comm import Signature
 from runtime_manager.comm.signature import tabulate
 from runtime_manager.errors import CheckpointError, DistributedRuntimeError, group_ranks
@@ -19,6 +21,11 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class CheckpointCall(ModuleCall):
+    def run(self, function: Callable[[], _T]) -> _T:
+        # Tensors made in inference mode could never be trained, and DTensors fail in it.
+        with torch.inference_mode(False), torch.no_grad():
+            return super().run(function)
+
     def on_all(self, function: Callable[..., _T], *args: Any) -> _T:
         """Return `function(*args)`. If that fails on any rank, all raise `CheckpointError`."""
         try:

@@ -50,6 +50,8 @@ def newest(path: Path) -> Path | None:
     """The checkpoint that `path` is, or else the newest in it."""
     refresh(path)
     if not os.path.lexists(path):
+        if _CHECKPOINT.fullmatch(path.name) and path.parent.is_dir() and checkpoints(path.parent):
+            raise CheckpointError(f"{path} is missing. For the newest one, pass {path.parent}.")
         return None
     return path if is_checkpoint(path) else next(reversed(checkpoints(path).values()), None)
 

@@ -6,10 +6,12 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from runtime_manager.comm.tree import replace_items
+from runtime_manager.comm.tree import NUMBER_TYPES, replace_items
+from runtime_manager.compat.torch_modules import changes_state_dict
 from runtime_manager.diagnostics.leaves import has_state
+from runtime_manager.modules.inventory import registered
 
 # The way to a leaf, as torch's tools read it: a string for a dict's key, an int for a position.
 Route = tuple[str | int, ...]
@@ -69,13 +71,20 @@ def _entries(argument: str, state: object, prefix: Route) -> Iterator[Entry]:
     def inside(holder: Any, route: Route) -> Iterator[Entry]:
         for step, slot in _slots(holder):
             # Stored as one value, a list of modules would come back as copies that nobody trains.
-            if _is_open(holder[slot], has_state):
+            if _is_open(holder[slot], is_trained):
                 yield from inside(holder[slot], (*route, step))
             else:
                 name = key_of((*route, step))
                 yield Entry(name, (*prefix, *route, step), holder, slot, bool(prefix))
 
     yield from inside(state, ())
+
+
+def is_trained(value: object) -> bool:
+    """Whether a copy could not stand in for this, as one could for `nn.GELU()` in a config."""
+    if isinstance(value, nn.Module):
+        return bool(registered(value)) or any(map(changes_state_dict, value.modules()))
+    return has_state(value)
 
 
 def _slots(container: Any) -> Iterator[tuple[str | int, Any]]:
@@ -89,11 +98,9 @@ def _is_open(value: Any, is_sought: Callable[[object], bool]) -> bool:
     if type(value) not in _CONTAINERS:
         return False
     items = value.values() if isinstance(value, dict) else value
-    one_of_each = dict(zip(map(type, items), items, strict=True))  # Quick on a million numbers.
-    if any(map(is_sought, one_of_each.values())):
-        return True
-    nested = not one_of_each.keys().isdisjoint(_CONTAINERS)
-    return nested and any(_is_open(item, is_sought) for item in items)
+    if NUMBER_TYPES.issuperset(map(type, items)):  # Quick on a million of them.
+        return False
+    return any(is_sought(item) or _is_open(item, is_sought) for item in items)
 
 
 def map_leaves(

@@ -44,8 +44,7 @@ def full_state_dict(world: Group, model: nn.Module) -> dict[str, Any] | None:
         call.await_devices()
         return whole
 
-    with torch.no_grad():
-        return call.run(export)
+    return call.run(export)
 
 
 def _gather(tensor: DTensor, keep: bool) -> Tensor | None:

@@ -10,7 +10,6 @@ from collections.abc import Callable, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -33,6 +32,7 @@ from runtime_manager.comm import Group
 from runtime_manager.data import DistributedLoader
 from runtime_manager.diagnostics.leaves import has_state
 from runtime_manager.errors import CheckpointError
+from runtime_manager.modules import wrappers
 from runtime_manager.modules.agreement import list_names
 
 _PARTLY = "The state may be partly loaded."
@@ -71,8 +71,7 @@ def load_checkpoint(
         call.on_all(_apply, plan)
         return checkpoint
 
-    with torch.no_grad():
-        return call.run(load)
+    return call.run(load)
 
 
 def _agree_on_checkpoint(
@@ -88,15 +87,15 @@ def _agree_on_checkpoint(
             return checkpoint, manifest
 
     found = call.on_all(find)
+    where = call.all_gather(str(given.absolute()))[0]
     seen = f"checkpoint {found[1].number}, with the id {found[1].id}" if found else "no checkpoint"
     call.require_same(
-        f"what is in {call.all_gather(str(given))[0]}",
+        f"what is in {where}",
         call.all_gather(seen),
         f"The ranks do not share it. {directory.SHARE_IT}",
         CheckpointError,
     )
     if found is None and not missing_ok:
-        where = call.all_gather(str(given.absolute()))[0]
         error = CheckpointError(
             f"there is no checkpoint in {where}. Pass missing_ok=True if the run may begin here."
         )
@@ -156,12 +155,17 @@ def _plan_entry(entry: Entry, named: optimizers.Modules, saved: Saved) -> Callab
     if isinstance(present, Optimizer):
         return optimizers.plan_load(entry.name, present, named, saved)
     if has_state(present):
+        if "class" in saved.details:
+            raise TypeError(
+                f"it was saved from an optimizer, and is a {type(present).__name__} here"
+            )
         state = saved.copy_for(saved.value, present.state_dict())
         if isinstance(present, DistributedLoader):  # A trial, since it can refuse a state.
             copy.copy(present).load_state_dict(state)
         return functools.partial(present.load_state_dict, state)
 
     models = leaves_by_route(present)
+    wrappers.refuse_whole_copies(models.values())
 
     def target(route: Any, stored: StoredTensor) -> Tensor:
         # An optimizer holds a tensor that trains, and would not notice a new one in its place.

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from runtime_manager.checkpoint.records import (
     Saved,
     StoredTensor,
     is_stored_as_tensor,
+    memory_of,
     require_shape,
 )
 from runtime_manager.compat import torch_modules
@@ -36,6 +38,14 @@ def outline_of(state: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def ties_of(state: dict[str, Any]) -> dict[str, str]:
+    """For each key whose tensor an earlier key has too, that earlier key."""
+    first: dict[Hashable, str] = {}
+    tensors = ((key, value) for key, value in state.items() if is_stored_as_tensor(value))
+    pairs = ((key, first.setdefault(memory_of(value), key)) for key, value in tensors)
+    return {key: earlier for key, earlier in pairs if key != earlier}
+
+
 def _state_dict(module: nn.Module) -> dict[str, Any]:
     wrappers.refuse_unsupported(module)
     state = module.state_dict()
@@ -55,19 +65,35 @@ def plan_load(name: str, module: nn.Module, saved: Saved) -> Callable[[], object
     state, plain_name = _state_dict(module), wrappers.prefix_remover(module)
     keys = {plain_name(key): key for key in state}
     _require_keys(name, keys, saved.value)
-    resizable = _resizable_buffers(module)
+    resizable, saved_ties = _resizable_buffers(module), saved.details.get("ties", {})
+    # What is tied only here is read apart, and must turn out to be equal.
+    apart = {
+        key: earlier
+        for key, earlier in ties_of({plain: state[key] for plain, key in keys.items()}).items()
+        if saved_ties.get(key, key) != saved_ties.get(earlier, earlier)
+    }
     for plain, key in keys.items():
         present, stored = state[key], saved.value[plain]
         fixed = _has_fixed_shape(key, present) and key not in resizable
         if fixed and isinstance(stored, StoredTensor | Tensor):
             require_shape(f"{name}.{plain}", stored.shape, present)
-        if fixed and is_stored_as_tensor(present):
+        if fixed and is_stored_as_tensor(present) and plain not in apart:
             saved.fill(stored, lambda *_, target=present: target)
             state[key] = present if isinstance(stored, StoredTensor) else stored
         else:
             state[key] = saved.copy_for(stored, present)
-    # Most tensors are in place by then, but hooks and extra state still need this call.
-    return lambda: module.load_state_dict(state, strict=False)
+
+    def load() -> None:
+        for pair in apart.items():
+            other, kept = (torch_modules.local_tensor(state[keys[plain]]) for plain in pair)
+            if not torch.equal(other.to(kept), kept):
+                raise ValueError(
+                    f"{pair[0]!r} and {pair[1]!r} are tied here, and were saved unequal"
+                )
+        # Most tensors are in place by now, but hooks and extra state still need this call.
+        module.load_state_dict(state, strict=False)
+
+    return load
 
 
 def _require_keys(name: str, keys: dict[str, str], saved: object) -> None:

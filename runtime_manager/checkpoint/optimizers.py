@@ -38,6 +38,12 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for parameter in parameters:
         wrappers.refuse_hidden_shard(parameter)
+    wrappers.refuse_whole_copies(parameters)
+    if hasattr(optimizer, "consolidate_state_dict"):
+        raise TypeError(
+            f"a {type(optimizer).__name__} gives its state to one rank only. Use wrap_fsdp, which "
+            "shards a plain optimizer's state"
+        )
     return parameters
 
 
@@ -64,7 +70,7 @@ def state_of(optimizer: Optimizer, modules: Modules) -> tuple[dict[str, Any], di
 
     torch's `get_state_dict` would step a fresh optimizer, which changes the steps that follow.
     """
-    state, names = optimizer.state_dict(), _names(optimizer, modules)
+    names, state = _names(optimizer, modules), optimizer.state_dict()
     name_of = {index: names[p] for index, p in _by_index(optimizer, state).items()}
     named = {
         **state,
@@ -87,9 +93,9 @@ def plan_load(
 ) -> Callable[[], None]:
     """Check that `saved` fits. Return what loads it, once its targets have been read."""
     _require_same_kind(name, optimizer, saved.details)
-    present = optimizer.state_dict()
+    names, present = _names(optimizer, modules), optimizer.state_dict()
     parameters = _by_index(optimizer, present)
-    saved_names = _pair(name, optimizer, _names(optimizer, modules), saved.value["param_groups"])
+    saved_names = _pair(name, optimizer, names, saved.value["param_groups"])
     known = saved.details["parameters"]
     rest = {
         **saved.value,

@@ -15,10 +15,12 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from runtime_manager.checkpoint.entries import (
     Entry,
     Route,
+    is_trained,
     key_of,
     leaves_by_route,
     map_leaves,
@@ -29,6 +31,7 @@ from runtime_manager.comm import autograd
 from runtime_manager.comm.tensors import is_plain, require_storage
 from runtime_manager.compat import torch_api, torch_modules
 from runtime_manager.compat.torch_modules import local_tensor
+from runtime_manager.diagnostics.leaves import has_state
 from runtime_manager.errors import CheckpointError
 from runtime_manager.modules import wrappers
 
@@ -36,7 +39,7 @@ from runtime_manager.modules import wrappers
 class Record(TypedDict):
     skeleton: Any  # The value's containers, with the key of an item in place of each leaf.
     tensors: dict[str, tuple[list[int], torch.dtype, bool]]  # The fields of `StoredTensor`.
-    details: dict[str, Any]  # What an optimizer is checked against.
+    details: dict[str, Any]  # What a module or an optimizer is checked against.
 
 
 class StoredTensor(NamedTuple):
@@ -54,7 +57,8 @@ def is_stored_as_tensor(leaf: object) -> bool:
 def memory_of(tensor: Tensor) -> Hashable:
     """A value that tensors share if they are the same elements, as tied or detached ones are."""
     local = local_tensor(tensor)
-    return local.untyped_storage(), local.storage_offset(), local.shape, local.stride(), local.dtype
+    reading = local.dtype, local.is_conj(), local.is_neg()
+    return local.untyped_storage(), local.storage_offset(), local.shape, local.stride(), *reading
 
 
 class Items:
@@ -68,11 +72,11 @@ class Items:
         self.values: dict[str, Tensor | io.BytesIO] = {}
         self.routes: dict[str, Route] = {}
 
-    def add(self, route: Route, leaf: object) -> str:
+    def add(self, route: Route, leaf: object, is_plain_value: bool = False) -> str:
         key = key_of(route)
         while key in self.values:  # As for the keys 1 and "1".
             key += "'"
-        self.values[key] = leaf if is_stored_as_tensor(leaf) else _pickle(leaf)  # type: ignore[assignment]
+        self.values[key] = leaf if is_stored_as_tensor(leaf) else _pickle(leaf, is_plain_value)  # type: ignore[assignment]
         self.routes[key] = route
         return key
 
@@ -84,7 +88,7 @@ class Items:
             if isinstance(leaf, Tensor):
                 wrappers.refuse_hidden_shard(leaf := autograd.wait(leaf))
             if not is_stored_as_tensor(leaf):
-                return self.add(route, leaf) if whole else ""
+                return self.add(route, leaf, not has_state(entry.value)) if whole else ""
             require_storage(local_tensor(leaf))
             key = self.add(route, (local_tensor(leaf) if entry.per_rank else leaf).detach())
             tensors[key] = list(leaf.shape), leaf.dtype, not leaf.is_cpu
@@ -108,8 +112,21 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _pickle(leaf: object) -> io.BytesIO:
-    module = types.SimpleNamespace(Pickler=_Pickler, __name__="pickle")
+class _ValuePickler(_Pickler):
+    """For a plain value, which a load replaces with a copy."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, nn.Module | Optimizer) and is_trained(obj):
+            raise pickle.PicklingError(
+                f"it has a {type(obj).__name__} inside an object, and loading would make a copy of "
+                "it that nothing trains. Put it into the state itself, or into a dict or list there"
+            )
+        return super().reducer_override(obj)
+
+
+def _pickle(leaf: object, is_plain_value: bool) -> io.BytesIO:
+    pickler = _ValuePickler if is_plain_value else _Pickler
+    module = types.SimpleNamespace(Pickler=pickler, __name__="pickle")
     torch.save(leaf, buffer := io.BytesIO(), pickle_module=module)
     return buffer
 
@@ -154,7 +171,16 @@ class Saved:
     def copy_for(self, value: Any, present: Any) -> Any:
         """`fill` with new tensors, which are sharded and placed as those of `present` are."""
         models = leaves_by_route(present)
-        return self.fill(value, lambda route, stored: self.new_tensor(stored, models.get(route)))
+        by_shape = {tuple(x.shape): x for x in models.values() if isinstance(x, DTensor)}
+
+        def choose(route: Route, stored: StoredTensor) -> Tensor:
+            # A fresh optimizer inside the user's own object has no moments to go by, only weights.
+            similar = (
+                by_shape.get(tuple(stored.shape)) if self._reader.is_sharded(stored.key) else None
+            )
+            return self.new_tensor(stored, models.get(route, similar))
+
+        return self.fill(value, choose)
 
     def new_tensor(self, stored: StoredTensor, like: object = None) -> Tensor:
         if isinstance(like, DTensor):

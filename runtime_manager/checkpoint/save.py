@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from runtime_manager.checkpoint import directory, modules, optimizers, random_state, storage
 from runtime_manager.checkpoint.call import CheckpointCall, explained
-from runtime_manager.checkpoint.entries import Entry, entries_of, random_route
+from runtime_manager.checkpoint.entries import Entry, entries_of, leaves_by_route, random_route
 from runtime_manager.checkpoint.manifest import FORMAT_VERSION, Manifest
 from runtime_manager.checkpoint.records import Items, is_stored_as_tensor, memory_of
 from runtime_manager.comm import Group
@@ -23,6 +23,7 @@ from runtime_manager.compat import torch_modules
 from runtime_manager.diagnostics import replicas
 from runtime_manager.diagnostics.leaves import Unreadable, has_state, leaves_of
 from runtime_manager.errors import CheckpointError, require_count
+from runtime_manager.modules import wrappers
 
 logger = logging.getLogger("runtime_manager")
 
@@ -60,8 +61,7 @@ def save_checkpoint(
             _prune(run, kept)
         return final
 
-    with torch.no_grad():
-        return call.run(save)
+    return call.run(save)
 
 
 def _collect(entries: Sequence[Entry], world: Group, device: torch.device) -> _Collected:
@@ -75,10 +75,13 @@ def _collect(entries: Sequence[Entry], world: Group, device: torch.device) -> _C
             outline: dict[str, str] = {}
             if isinstance(value, nn.Module):
                 outline = modules.outline_of(value := modules.state_of(value))
+                details = {"ties": modules.ties_of(value)}
             elif isinstance(value, Optimizer):
                 value, details = optimizers.state_of(value, named)
             elif has_state(value):
                 value = replica = value.state_dict()
+            else:
+                wrappers.refuse_whole_copies(leaves_by_route(value).values())
             if entry.per_rank:
                 collected.own.add_entry(entry, value, details, whole=True)
                 continue

@@ -119,6 +119,10 @@ class Reader:
         stored: Any = self._metadata.state_dict_metadata[key]
         return list(stored.size)
 
+    def is_sharded(self, key: str) -> bool:
+        stored: Any = self._metadata.state_dict_metadata[key]
+        return len(stored.chunks) > 1
+
     def read_objects(self, keys: Iterable[str]) -> dict[str, Any]:
         return self.read_into(dict.fromkeys(keys))
 

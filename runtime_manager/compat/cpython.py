@@ -102,3 +102,9 @@ def waits_for_a_thread(frame: FrameType) -> bool:
 def owner_of(lock: threading.RLock) -> int:
     """The identifier of the thread that holds a reentrant lock, or 0. Only its repr tells."""
     return int(repr(lock).partition("owner=")[2].split()[0])
+
+
+def store_variables(frame: FrameType) -> None:
+    """Make a function see what a debugger has assigned. From Python 3.13 it does so by itself."""
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

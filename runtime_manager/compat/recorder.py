@@ -14,6 +14,7 @@ from runtime_manager.environ import variables
 
 TRANSFER = "send or recv"  # In place of a backend, for NCCL's point-to-point calls.
 
+_SIZE_VARIABLES = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 _QUIET = 0.05  # Ample for a thread to record its collective, even if it loses its core meanwhile.
 _quiet_until = 0.0
 
@@ -57,7 +58,7 @@ def await_first_collectives() -> bool:
 
 def start_recorder() -> None:
     """In torch 2.9 it is off by default. It reads its size once, when first used."""
-    if os.environ.keys().isdisjoint(("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
+    if os.environ.keys().isdisjoint(_SIZE_VARIABLES):
         with variables({"TORCH_FR_BUFFER_SIZE": "2000"}):
             recorder_status()
 
@@ -70,6 +71,32 @@ def recorder_status() -> list[bytes]:
 def recorded_nothing(status: list[bytes]) -> bool:
     """Either there has been no collective, or the recorder is off."""
     return not any(b"last_enqueued_collective" in dump for dump in status)
+
+
+def is_switched_off() -> bool:
+    """Whether the variable that torch reads first, of the two that it knows, says so."""
+    return next(filter(None, map(os.getenv, _SIZE_VARIABLES)), "").strip() == "0"
+
+
+def sees_kernels_start() -> bool:
+    return os.getenv("TORCH_NCCL_ENABLE_TIMING", "").lower() in ("1", "y", "yes", "t", "true")
+
+
+def device_is_in_collective(status: list[bytes]) -> bool:
+    """Whether NCCL's counters show one that has not completed.
+
+    Only with timing do they tell when a kernel starts. Without it, one counts from when the host
+    queues it, so the wait for this rank's own earlier kernels counts too.
+    """
+    for dump in status[1:]:
+        for counters in json.loads(dump).get("pg_status", {}).values():
+            enqueued, started, completed = (
+                int(counters[f"last_{event}_collective"])
+                for event in ("enqueued", "started", "completed")
+            )
+            if (started if started >= 0 and sees_kernels_start() else enqueued) > completed:
+                return True
+    return False
 
 
 def busy_counters(status: list[bytes]) -> list[tuple[Source, str, str]]:

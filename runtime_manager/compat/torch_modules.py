@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -206,9 +206,25 @@ def is_fsdp1(module: nn.Module) -> bool:
     return package is not None and isinstance(module, package.FullyShardedDataParallel)
 
 
+def fsdp_shards() -> dict[Tensor, Tensor]:
+    """For each whole copy of a parameter that FSDP has made in this process, the real parameter."""
+    package = sys.modules.get("torch.distributed._composable_state")
+    known = list(package._module_state_mapping) if package else []
+    return {
+        parameter._unsharded_param: parameter.sharded_param
+        for group in _groups_of(unit for unit in known if hasattr(type(unit), "_get_fsdp_state"))
+        for parameter in group.fsdp_params
+        if hasattr(parameter, "_unsharded_param")
+    }
+
+
 def _fsdp_parameter_groups(module: nn.Module) -> list[Any]:
+    return _groups_of(fsdp_units(module))
+
+
+def _groups_of(units: Iterable[Any]) -> list[Any]:
     groups: list[Any] = []
-    for state in (unit._get_fsdp_state() for unit in fsdp_units(module)):
+    for state in (unit._get_fsdp_state() for unit in units):
         several = getattr(state, "_fsdp_param_groups", None)  # An older torch has one or None.
         groups += [state._fsdp_param_group] if several is None else several
     return list(dict.fromkeys(filter(None, groups)))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, StackDataset, Subset
 
 from runtime_manager import seeding
 from runtime_manager.comm import Communicator, Signature
@@ -94,7 +94,7 @@ class DistributedLoader:
         self._move_to(position)
         self._pass = object()
         self._sampler.seek(position)
-        seed = seeding.derive_seed("workers", position.seed, position.epoch)
+        seed = seeding.derive_seed("workers", position.seed, position.epoch, position.samples)
         self._generator.manual_seed(seeding.seed_for_rank(seed, self._batching.rank))
         return self._steps(iter(self._loader), self._pass)
 
@@ -207,6 +207,12 @@ def data_loader(
     )
     batching.require_no_empty_share(position.length, "the dataset")
     batching.require_no_empty_share(batching.global_size, "a batch of global_batch_size")
+    if position.length and not batching.count(position.length):
+        warnings.warn(
+            f"with drop_last, {position.length} samples make no batch of {batching.global_size}, "
+            "so every epoch is empty.",
+            stacklevel=8,
+        )
     return DistributedLoader(call.comm, dataset, batching, position, options)
 
 
@@ -247,19 +253,21 @@ def _check_options(options: dict[str, Any], batching: Batching) -> dict[str, Any
 
 def _digest_of_subsets(dataset: object) -> str:
     digest = hashlib.blake2b(digest_size=8)
-    for indices in _subset_indices(dataset):
+    for indices in _subset_indices(dataset, set()):
         indices = as_array(indices) if isinstance(indices, range) else indices
         digest.update(np.asarray(indices.cpu() if torch.is_tensor(indices) else indices).tobytes())
     return digest.hexdigest()
 
 
-def _subset_indices(dataset: object) -> Iterator[Any]:
+def _subset_indices(dataset: object, seen: set[int]) -> Iterator[Any]:
+    """Those of every `Subset` in the dataset, under any wrappers."""
     if isinstance(dataset, Subset):
         yield dataset.indices
-        yield from _subset_indices(dataset.dataset)
-    elif isinstance(dataset, ConcatDataset):
-        yield from itertools.chain.from_iterable(map(_subset_indices, dataset.datasets))
-    else:  # The usual wrapper that applies a transform to one side of a split.
-        for held in getattr(dataset, "__dict__", {}).values():
-            if isinstance(held, Subset | ConcatDataset):
-                yield from _subset_indices(held)
+    held = list(getattr(dataset, "__dict__", {}).values())
+    if isinstance(dataset, ConcatDataset | StackDataset):
+        parts = dataset.datasets
+        held += parts.values() if isinstance(parts, dict) else parts
+    for part in held:
+        if hasattr(type(part), "__getitem__") and id(part) not in seen:
+            seen.add(id(part))
+            yield from _subset_indices(part, seen)

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import numbers
 import pathlib
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -23,7 +23,9 @@ from runtime_manager.compat.torch_api import is_dtensor
 from runtime_manager.modules import wrappers
 from runtime_manager.modules.inventory import qualified, registered
 
-Kind = Literal["setting", "mode", "step", "parameter", "buffer", "state", "gradient", "value"]
+Kind = Literal[
+    "setting", "mode", "step", "parameter", "buffer", "state", "gradient", "object", "value"
+]
 
 _ATOMS = (
     *(type(None), numbers.Number, np.generic, str, bytes, range),
@@ -46,17 +48,24 @@ class Unreadable(NamedTuple):
     type_name: str
 
 
-def name_targets(targets: Sequence[object]) -> dict[str, object]:
-    """Give each argument a name that is the same on all ranks: its type's, or its position."""
+def leaves_of_arguments(method: str, targets: Sequence[object]) -> list[Leaf]:
+    """Each argument goes by its type's name or its position, which all ranks share."""
+    if not targets:
+        raise TypeError(f"{method} needs something to check, such as a module.")
     named: dict[str, object] = {}
     for index, target in enumerate(targets):
-        if isinstance(target, nn.Module):
-            name = type(wrappers.unwrap(target)).__name__
-        else:
-            name = type(target).__name__ if has_state(target) else f"argument {index}"
+        own = wrappers.unwrap(target) if isinstance(target, nn.Module) else target
+        name = type(own).__name__ if has_state(own) else f"argument {index}"
         name = f"{name} (argument {index})" if name in named else name
-        named[name] = list(target) if isinstance(target, Iterator) else target
-    return named
+        named[name] = list(target) if isinstance(target, Iterator | ValuesView) else target
+    leaves = leaves_of(named)
+    for name, value, kind, _ in leaves:
+        if kind == "value" and isinstance(value, Unreadable):  # Else it would pass, unseen.
+            raise TypeError(
+                f"{method} cannot look into {name}, a {value.type_name}. Pass modules, optimizers, "
+                "objects with a state_dict, or tensors, arrays and numbers in any nesting."
+            )
+    return leaves
 
 
 def has_state(value: Any) -> bool:
@@ -100,7 +109,7 @@ def _walk(name: str, value: Any, kind: Kind, names: Mapping[Tensor, str]) -> Ite
     if isinstance(value, np.ndarray):
         children = [("", from_numpy(value) if value.dtype.kind in "biufc" else value.tolist())]
     elif has_state(value):
-        children = [("", value.state_dict())]
+        children, kind = [("", value.state_dict())], "object"
     elif isinstance(value, Mapping):
         children = [(f"[{label_of(key)}]", item) for key, item in value.items()]
     elif isinstance(value, Set) and _all_atoms(value):
@@ -121,6 +130,7 @@ def _all_atoms(values: Any) -> bool:
 
 
 def _of_module(name: str, module: nn.Module) -> Iterator[Leaf]:
+    wrappers.refuse_fsdp1(module)
     wrappers.reshard(module)
     plain_name = wrappers.prefix_remover(module)
     modes = {plain_name(path): submodule.training for path, submodule in module.named_modules()}

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from runtime_manager.comm.tensors import dtype_name
 from runtime_manager.compat import torch_modules
-from runtime_manager.compat.torch_api import is_dtensor
+from runtime_manager.compat.torch_api import ignored_by_ddp, is_dtensor
 from runtime_manager.diagnostics.fingerprints import fingerprints
-from runtime_manager.diagnostics.leaves import Kind, Leaf, plain_parts
-from runtime_manager.errors import group_ranks, name_ranks, outliers
-from runtime_manager.modules.agreement import ModuleCall
+from runtime_manager.diagnostics.leaves import Kind, Leaf, leaves_of_arguments, plain_parts
+from runtime_manager.errors import MismatchError, group_ranks, name_ranks, outliers
+from runtime_manager.modules.agreement import ModuleCall, collective
+from runtime_manager.modules.inventory import registered
 
 _SHOWN = 3
 _CAUSES: dict[str, str] = {
@@ -39,6 +40,10 @@ _CAUSES: dict[str, str] = {
         "broadcast_parameters makes them equal."
     ),
     "state": "The ranks' optimizers have had different gradients, or one was loaded alone.",
+    "object": (
+        "It has had different inputs on different ranks. A scheduler that reads a metric, such as "
+        "ReduceLROnPlateau, needs the same number on all: all_reduce it first."
+    ),
     "value": "Compute it from what all ranks share, or broadcast it.",
 }
 
@@ -70,6 +75,32 @@ class Comparison(NamedTuple):
             lines.append(f"  {each.name}")
             lines += [f"    {name_ranks(ranks)}: {text}" for text, ranks in each.sides.items()]
         return "\n".join([*lines, _CAUSES[self.differences[0].kind]])
+
+
+@collective
+def check_replicas(call: ModuleCall, targets: Sequence[object], buffers: bool) -> None:
+    own = _ignored_by_ddp(targets)
+    leaves = [
+        leaf
+        for leaf in leaves_of_arguments("check_replicas", targets)
+        if (buffers or leaf.kind != "buffer")
+        and own.isdisjoint((id(leaf.value), id(leaf.parameter)))
+    ]
+    if (comparison := compare(call, leaves)).differences:
+        error = MismatchError(f"check_replicas found that {comparison}", comparison.ranks)
+        raise call.comm.raised_by_all(error)
+
+
+def _ignored_by_ddp(targets: Sequence[object]) -> set[int]:
+    """The ids of the tensors that DDP has been told are each rank's own."""
+    modules = (m for target in targets if isinstance(target, nn.Module) for m in target.modules())
+    return {
+        id(entry.tensor)
+        for module in modules
+        if (ignored := ignored_by_ddp(module))
+        for entry in registered(module)
+        if not ignored.isdisjoint(entry.names)
+    }
 
 
 def compare(call: ModuleCall, leaves: Sequence[Leaf]) -> Comparison:

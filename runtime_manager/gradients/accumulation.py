@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -15,7 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 from runtime_manager.comm import Communicator, Group, Signature, communicator_of
 from runtime_manager.data import MicroBatches
 from runtime_manager.errors import name_ranks
-from runtime_manager.gradients.synchronization import Groups, averaging_group, ddp_modules
+from runtime_manager.gradients.synchronization import (
+    Groups,
+    averaging_group,
+    ddp_modules,
+    raised_on_all,
+)
 
 _T = TypeVar("_T")
 
@@ -35,10 +41,8 @@ def accumulate(
     batches: Iterable[_T],
     weight: Callable[[_T], object],
 ) -> Iterator[tuple[_T, float]]:
-    try:
+    with raised_on_all(groups, "accumulate"):
         group = group or averaging_group(groups, model)
-    except (TypeError, ValueError) as error:
-        communicator_of(groups.world).run("accumulate", _raise, error)
     comm = communicator_of(group)
     wrappers, weighed, shares = comm.run("accumulate", _agree, model, batches, weight)
     total = math.fsum(shares.weight)
@@ -56,11 +60,6 @@ def accumulate(
     return _Accumulation(pairs + padding, [ddp for ddp in wrappers if not ddp.static_graph])
 
 
-def _raise(comm: Communicator, error: Exception) -> NoReturn:
-    """An operation that only fails, so that the other ranks hear of it."""
-    raise error
-
-
 def _agree(
     comm: Communicator, model: nn.Module, batches: Iterable[_T], weight: Callable[[_T], object]
 ) -> tuple[list[DistributedDataParallel], list[tuple[_T, float]], Any]:
@@ -71,7 +70,7 @@ def _agree(
             "data_loader a micro_batch_size, or put a single batch in a list."
         )
     if not callable(weight):
-        raise TypeError(f"weight must be a function of a batch, such as len, not {weight!r}.")
+        raise TypeError(f"weight must be a function of a batch, not {weight!r}.")
     cut_over = batches.ranks if isinstance(batches, MicroBatches) else None
     if cut_over is not None and set(cut_over) != set(comm.ranks):
         raise ValueError(
@@ -80,8 +79,22 @@ def _agree(
             'group="dp".'
         )
     weighed = [(batch, amount) for batch in batches if (amount := _as_weight(weight(batch)))]
+    if weight is len and weighed and _has_fields(weighed[0][0]):
+        warnings.warn(
+            "weight=len counts this batch's fields, and not its samples, so uneven batches would "
+            "weigh the same. Pass the length of one field, as in lambda batch: len(batch[0]).",
+            stacklevel=5,
+        )
     mine = _Share(len(weighed), math.fsum(amount for _, amount in weighed))
     return wrappers, weighed, comm.exchange(_SIGNATURE, None, mine)
+
+
+def _has_fields(batch: object) -> bool:
+    """Whether this is a mapping, or tensors of one length that are too unlike to be samples."""
+    if isinstance(batch, list | tuple) and all(isinstance(item, Tensor) for item in batch):
+        kinds = {(item.shape, item.dtype) for item in batch}
+        return len(kinds) > 1 and len({shape[:1] for shape, _ in kinds}) == 1
+    return isinstance(batch, Mapping)
 
 
 def _as_weight(given: Any) -> float:

@@ -16,7 +16,7 @@ from runtime_manager.comm import Communicator, Group, Signature, communicator_of
 from runtime_manager.compat import torch_modules
 from runtime_manager.compat.torch_api import is_dtensor
 from runtime_manager.compat.torch_modules import local_tensor
-from runtime_manager.gradients.synchronization import Groups
+from runtime_manager.gradients.synchronization import Groups, raised_on_all
 from runtime_manager.modules import wrappers
 
 _NAME = "clip_grad_norm_"
@@ -31,8 +31,11 @@ class _Holder(NamedTuple):
 def clip_grad_norm_(
     groups: Groups, target: nn.Module | Tensor | Iterable[Tensor], max_norm: float, norm_type: float
 ) -> Tensor:
+    with raised_on_all(groups, _NAME):
+        parameters = _parameters(target)
+    shards = torch_modules.fsdp_shards()  # After a forward, a module may show whole copies.
     by_groups: dict[tuple[Group, ...], list[Tensor]] = {}
-    for parameter in _parameters(target):
+    for parameter in dict.fromkeys(shards.get(each, each) for each in parameters):
         by_groups.setdefault(_sharded_over(groups, parameter), []).append(parameter)
     involved = list(dict.fromkeys(group for several in by_groups for group in several))
 
@@ -49,7 +52,6 @@ def clip_grad_norm_(
 def _parameters(target: Any) -> list[Tensor]:
     if isinstance(target, nn.Module):
         wrappers.refuse_unsupported(target)
-        wrappers.reshard(target)
         return list(target.parameters())
     given = (
         [target] if isinstance(target, Tensor) or not isinstance(target, Iterable) else [*target]
@@ -60,7 +62,7 @@ def _parameters(target: Any) -> list[Tensor]:
         wrappers.refuse_hidden_shard(item)
     if not given and isinstance(target, Iterator):
         warnings.warn(f"{_NAME} got an iterator that is used up, and clips nothing.", stacklevel=4)
-    return list(dict.fromkeys(given))
+    return given
 
 
 def _sharded_over(groups: Groups, parameter: Any) -> tuple[Group, ...]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runtime_manager.comm import Group
+from runtime_manager.comm import Communicator, Group, communicator_of
 from runtime_manager.compat import torch_modules
 from runtime_manager.errors import name_ranks
 
@@ -25,6 +25,19 @@ class Groups(Protocol):
     def find(self, which: object) -> Group | None: ...
 
     def of_mesh(self, mesh: DeviceMesh) -> Group: ...
+
+
+@contextlib.contextmanager
+def raised_on_all(groups: Groups, name: str) -> Iterator[None]:
+    """For the block that finds a call's group. If it fails, all ranks are the best guess."""
+
+    def fail(comm: Communicator, error: Exception) -> None:
+        raise error
+
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        communicator_of(groups.world).run(name, fail, error)
 
 
 def ddp_modules(model: object) -> list[DistributedDataParallel]:

@@ -124,7 +124,8 @@ class Communicators:
             return self.refusal
         rank = self.topology.rank
         return lambda: MismatchError(
-            f"rank {rank} called a collective inside main_first or run_on_main. It needs "
-            f"{name_ranks(needed)}, which cannot be in that block now. Move it out of the block.",
+            f"rank {rank} called a collective inside main_first or run_on_main, or at a "
+            f"breakpoint. It needs {name_ranks(needed)}, which cannot be there now. Move it out of "
+            "the block.",
             [rank],
         )

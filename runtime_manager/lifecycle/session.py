@@ -109,6 +109,7 @@ class Session:
             process.enter_context(self._stop.listening(config.stop_signals))
             if config.seed is not None:
                 seeding.seed_everything(config.seed, topology.rank * config.seed_per_rank)
+            self._waits.sampler.restart()
             self._process, self._members = process.pop_all(), members.pop_all()
 
     def explain(self, error: BaseException) -> DistributedRuntimeError | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -66,15 +66,29 @@ def reshard(model: nn.Module) -> None:
 
 def refuse_unsupported(model: nn.Module) -> None:
     """Refuse wrappers that leave shards in plain tensors, which would pass for whole ones."""
+    refuse_fsdp1(model)
     for module in model.modules():
-        if torch_modules.is_fsdp1(module):
-            raise TypeError(
-                "this model is in torch's FullyShardedDataParallel, whose flat parameters do not "
-                "tell where they belong. Use wrap_fsdp, which applies its successor, fully_shard."
-            )
         if isinstance(module, DistributedDataParallel):
             for parameter in torch_modules.ddp_parameters(module):
                 refuse_hidden_shard(parameter)
+
+
+def refuse_fsdp1(model: nn.Module) -> None:
+    if any(map(torch_modules.is_fsdp1, model.modules())):
+        raise TypeError(
+            "this model is in torch's FullyShardedDataParallel, whose flat parameters do not tell "
+            "where they belong. Use wrap_fsdp, which applies its successor, fully_shard."
+        )
+
+
+def refuse_whole_copies(values: Iterable[object]) -> None:
+    """FSDP throws such a copy away, with whatever is written to it, and may have rounded it."""
+    plain = [value for value in values if type(value) is nn.Parameter]
+    if plain and not torch_modules.fsdp_shards().keys().isdisjoint(plain):
+        raise ValueError(
+            "it has the whole copy of a parameter that FSDP keeps after a forward with no "
+            "backward. Call model.reshard() before you read the model's parameters"
+        )
 
 
 def refuse_hidden_shard(parameter: Tensor) -> None:

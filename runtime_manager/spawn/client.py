@@ -15,6 +15,7 @@ from pathlib import Path
 
 from typing_extensions import Self
 
+from runtime_manager.environ import CALLERS_TERMINAL
 from runtime_manager.errors import StartupError
 from runtime_manager.spawn import serialization, wire
 from runtime_manager.spawn.job import Job
@@ -197,6 +198,8 @@ def _environments(nproc: int, port: int, changes: Variables | None) -> list[dict
         "MASTER_PORT": str(port),
         "_RUNTIME_MANAGER_LAUNCH": secrets.token_hex(8),
     }
+    if os.isatty(0):
+        shared[CALLERS_TERMINAL] = os.ttyname(0)
     environments = []
     for rank in range(nproc):
         own = changes(rank) if callable(changes) else changes or {}

@@ -174,7 +174,9 @@ class Watchdog:
             selector.register(link.socket, selectors.EVENT_READ, rank)
         ready = list(self._links)  # The rendezvous may have read ahead.
         sampled, interrupts = -_TICK, 0
+        sampler, period = self.waits.sampler, min(_TICK, detector.beat)
         while not self._closing:
+            sampler.sample()
             with self._lock:
                 self._advance()
                 for rank in ready:
@@ -185,11 +187,12 @@ class Watchdog:
                         detector.lose(rank)
                         selector.unregister(link.socket)
                 self._act()
-            if detector.now - sampled >= _TICK / 2:
+            # The sampler wakes this thread more often than a tick is worth, unless there is news.
+            if detector.now - sampled >= max(_TICK / 2, 0 if ready else 0.8 * period):
                 sampled = detector.now
                 self._tick()
             ready = []
-            for key, _ in selector.select(min(_TICK, detector.beat)):
+            for key, _ in selector.select(min(detector.beat, sampler.due - time.monotonic())):
                 if key.data is not None:
                     ready.append(key.data)
                 elif count := signals.recv(4096).count(signal.SIGINT):

@@ -39,12 +39,14 @@ class TorchWaits:
 
     Attributes:
         knows_all: Whether all the unfinished collectives are of groups that torch lists.
+        device_waits: Whether the accelerator was in a collective, when `unfinished` last looked.
     """
 
     def __init__(self, limit_of: Callable[[dist.ProcessGroup], float]) -> None:
         self.calls = RawCalls(self._keep_progress)
         self.names = partial(torch_api.common_names, {})
         self.knows_all = True
+        self.device_waits = False
         self._limit_of = limit_of
         self._since_ns = time.time_ns()
         self._destroyed: Progress = {}  # In groups that are gone, which a peer may still be in.
@@ -70,6 +72,7 @@ class TorchWaits:
         issued = list(map(torch_api.collectives_issued, counted))
         if (state := (status, issued, blind and places)) != self._state:
             self._state, self._changed = state, now
+            self.device_waits = recorder.device_is_in_collective(status)
             self._busy = {
                 each: self._busy.get(each, now) for each in recorder.busy_counters(status)
             }

@@ -22,6 +22,7 @@ from runtime_manager.rendezvous import network
 from runtime_manager.rendezvous.store import address_of
 from runtime_manager.watchdog import frames, raw_calls, torch_waits
 from runtime_manager.watchdog.messages import Progress, Sample, Wait
+from runtime_manager.watchdog.sampler import WaitSampler
 
 _STALL = 1.0  # Reading torch's recorder in full is slow, so it must stand still this long first.
 _URGENT_STALL = 0.2
@@ -46,6 +47,7 @@ class Waits:
 
     Attributes:
         is_idle: Whether the rank's threads have lately used next to no CPU.
+        sampler: Estimates how long the rank waits.
     """
 
     def __init__(self, timeout: float, store: dist.Store | None = None) -> None:
@@ -55,6 +57,8 @@ class Waits:
         self.watching = self._torch.calls.watching
         self.common_names = self._torch.names
         self._waiters: dict[str, Communicator] = {}
+        waiters, torch_side = self._waiters, self._torch
+        self.sampler = WaitSampler(lambda: list(waiters.values()), lambda: torch_side.device_waits)
         self._timed_groups: set[str] = set()  # Torch groups that `timeout` applies to.
         self._made_groups: set[str] = set()
         self._owns_all_groups = False

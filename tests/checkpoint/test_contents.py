@@ -233,3 +233,62 @@ def test_ddp_over_tensor_parallelism_is_refused(manager, tmp_path):
     for call in (manager.full_state_dict, lambda model: manager.clip_grad_norm_(model, 1)):
         with pytest.raises(TypeError, match="wrap_fsdp"):
             call(model)
+
+
+class Trainer:
+    def __init__(self, seed):
+        self.model, _ = wrap("fsdp", build(seed))
+        self.optimizer = adam(self.model)
+
+    def state_dict(self):
+        return {name: part.state_dict() for name, part in vars(self).items()}
+
+    def load_state_dict(self, state):
+        for name, part in vars(self).items():
+            part.load_state_dict(state[name])
+
+    def step(self):
+        train_step(self.model, self.optimizer, [texts(4)])
+        return weights(self.model)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_an_object_of_the_users_around_shards_and_in_inference_mode(manager, tmp_path):
+    (saved := Trainer(0)).step()
+    trainers = Trainer(1), Trainer(2)
+    with torch.inference_mode():
+        manager.save_checkpoint(tmp_path, {"trainer": saved, **vars(saved)})
+        manager.load_checkpoint(tmp_path, {"trainer": trainers[0], **vars(trainers[1])})
+        assert bool(manager.full_state_dict(saved.model)) == manager.is_main
+    torch.testing.assert_close([each.step() for each in trainers], [saved.step()] * 2)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_what_a_load_could_not_reach_is_refused(manager, tmp_path):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model, _ = wrap("fsdp", build())
+    config = {"activation": nn.GELU()}
+    manager.save_checkpoint(tmp_path, {"some": dict(model.named_parameters()), "config": config})
+    manager.load_checkpoint(tmp_path, state := {"config": None})
+    assert type(state["config"]["activation"]) is nn.GELU
+    model(texts(4))
+    for call in (manager.save_checkpoint, manager.load_checkpoint):
+        with pytest.raises(CheckpointError, match=r"reshard\(\)"):
+            call(tmp_path, {"some": dict(model.named_parameters())})
+    zero = ZeroRedundancyOptimizer(build().parameters(), torch.optim.SGD)
+    for value, words in [(Best(0, build()), "nothing trains"), (zero, "one rank only")]:
+        with pytest.raises(CheckpointError, match=words):
+            manager.save_checkpoint(tmp_path, {"value": value})
+
+
+def test_weights_that_are_tied_only_now_must_be_equal(runtime, tmp_path):
+    untied = build()
+    untied.head.weight = nn.Parameter(untied.head.weight.detach().clone())
+    runtime.save_checkpoint(tmp_path, {"model": untied})
+    runtime.load_checkpoint(tmp_path, {"model": (tied := build(1))})
+    torch.testing.assert_close(tied.state_dict(), untied.state_dict())
+    nn.init.zeros_(untied.head.weight)
+    runtime.save_checkpoint(tmp_path, {"model": untied})
+    with pytest.raises(CheckpointError, match=r"'head.weight' and 'embedding.weight' are tied"):
+        runtime.load_checkpoint(tmp_path, {"model": tied})

@@ -98,6 +98,7 @@ def test_what_does_not_fit_is_named_before_anything_changes(manager, tmp_path):
         ({"head": nn.Linear(2, 3, bias=False)}, "checkpoint has 'head.bias'"),
         ({"head": nn.Sequential(head)}, "module has 'head.0.weight'"),
         ({"head": nn.Linear(2, 3, device="meta")}, "on meta"),
+        ({"other": loader}, "saved from an optimizer"),
         ({"head": adam(head)}, "'head' is an optimizer here"),
         ({"loader": manager.data_loader(range(9), 4)}, "'loader'.*length 8"),
         ({"other": torch.optim.SGD(head.parameters())}, "SGD here.*AdamW"),
@@ -148,6 +149,8 @@ def test_paths(runtime, tmp_path, monkeypatch):
     assert saved == tmp_path / "a b" / "é[1]" / "checkpoint_00000001"
     with pytest.raises(CheckpointError, match="is a checkpoint itself"):
         runtime.save_checkpoint(saved, {})
+    with pytest.raises(CheckpointError, match="00000009 is missing"):
+        runtime.load_checkpoint(saved.with_name("checkpoint_00000009"), {}, missing_ok=True)
     best = saved.rename(tmp_path / "best")
     assert runtime.load_checkpoint(best, {"step": 0}) == best
     for call in (runtime.save_checkpoint, runtime.load_checkpoint):

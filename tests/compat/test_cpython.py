@@ -150,3 +150,14 @@ def test_the_owner_of_a_lock_is_known():
     assert cpython.owner_of(lock) == 0
     with lock:
         assert cpython.owner_of(lock) == threading.get_ident()
+
+
+def test_a_debuggers_assignment_reaches_the_function():
+    def assign():
+        frame = sys._getframe(1)
+        frame.f_locals["value"] = 2
+        cpython.store_variables(frame)
+
+    value = 1
+    assign()
+    assert value == 2

@@ -2,11 +2,19 @@
 
 import itertools
 import random
+import warnings
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info, random_split
+from torch.utils.data import (
+    ConcatDataset,
+    IterableDataset,
+    StackDataset,
+    Subset,
+    get_worker_info,
+    random_split,
+)
 
 from runtime_manager import DistributedLoader, DistributedRuntimeError, MismatchError
 
@@ -54,6 +62,7 @@ def check_steps(group, steps, expected, micro):
 
 @pytest.mark.distributed(world_size=4)
 def test_any_stop_resumes_on_any_ranks_with_any_sizes(manager):
+    warnings.filterwarnings("ignore", "with drop_last")
     groups, draw = subgroups(manager), random.Random(0)
 
     def settings():
@@ -133,6 +142,12 @@ def test_a_pass_cannot_go_on_once_the_position_has_moved(runtime, interruption):
             interruption(loader)
 
 
+def test_an_epoch_that_drop_last_leaves_empty_is_warned_of(runtime):
+    with pytest.warns(UserWarning, match="every epoch is empty") as caught:
+        assert list(runtime.data_loader(range(3), 4, drop_last=True)) == []
+    assert caught[0].filename == __file__
+
+
 def test_a_dataset_may_grow_between_epochs(runtime):
     loader = runtime.data_loader(data := [0, 1, 2], 8)
     list(loader)
@@ -201,7 +216,12 @@ def test_ranks_that_differ_are_told(manager):
     split, _ = random_split(range(20), [15, 5], torch.Generator().manual_seed(rank))
     wrapper = Recording(15)
     wrapper.inner = split
-    for dataset in (split, Subset(split, range(9)), ConcatDataset([range(3), split]), wrapper):
+    for dataset in (
+        split,
+        Subset(split, range(9)),
+        ConcatDataset([range(3), split]),
+        StackDataset(x=wrapper),
+    ):
         with pytest.raises(MismatchError, match="random_split"):
             manager.data_loader(dataset, 4)
     assert len(manager.data_loader(Subset(range(9), torch.tensor([3, 1])), 2)) == 1

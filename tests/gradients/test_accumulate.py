@@ -166,3 +166,10 @@ def test_no_sync_does_nothing_to_a_plain_module(runtime):
     with runtime.no_sync(model := build()):
         model(texts(4)).backward()
     torch.testing.assert_close(gradients(model), expected([texts(4)]))
+
+
+@pytest.mark.parametrize("batch", [{"x": torch.ones(3)}, [torch.ones(3, 2), torch.ones(3)]])
+def test_a_length_that_counts_fields_is_warned_of(runtime, batch):
+    with pytest.warns(UserWarning, match="counts this batch's fields") as caught:
+        runtime.accumulate(build(), [batch], weight=len)
+    assert caught[0].filename == __file__

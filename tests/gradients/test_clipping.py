@@ -74,3 +74,14 @@ def test_nothing_to_clip(runtime):
         runtime.clip_grad_norm_(torch.optim.SGD([with_gradient(1)]), 1)
     with pytest.raises(ValueError, match="norm_type"):
         runtime.clip_grad_norm_(build(), 1, 0)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_the_whole_copies_that_a_forward_leaves_stand_for_their_shards(manager):
+    model, _ = wrap("fsdp", build())
+    model(texts(6)).backward()
+    expected = manager.clip_grad_norm_(model, math.inf)
+    model(texts(6))
+    assert manager.clip_grad_norm_(model.parameters(), math.inf) == expected
+    with pytest.raises(MismatchError, match="not a tuple"):
+        manager.clip_grad_norm_(model.named_parameters() if manager.rank else model, 1)

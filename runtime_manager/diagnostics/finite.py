@@ -1,0 +1,111 @@
+"""`check_finite`: the ranks and the leaves that hold a NaN or an infinity."""
+
+from __future__ import annotations
+
+import cmath
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runtime_manager.diagnostics.leaves import Leaf, leaves_of_arguments, plain_parts
+from runtime_manager.errors import NonFiniteError, group_ranks, name_ranks
+from runtime_manager.modules.agreement import ModuleCall, collective
+
+_NAN, _INFINITY = "NaN", "an infinity"
+_SENT, _SHOWN = 8, 4  # After a bad step every tensor has one, and the first few tell the most.
+_ORDER = ("value", "object", "parameter", "gradient", "state")  # In which a NaN spreads.
+
+
+@collective
+def check_finite(call: ModuleCall, targets: Sequence[object]) -> None:
+    leaves = list(_with_gradients(leaves_of_arguments("check_finite", targets)))
+    leaves.sort(key=lambda leaf: _ORDER.index(leaf.kind))
+    found = _find(leaves)
+    reports = dict(zip(call.comm.ranks, call.all_gather((len(found), found[:_SENT])), strict=True))
+    if ranks := [rank for rank, (count, _) in reports.items() if count]:
+        sides = group_ranks(
+            (rank, each) for rank, (_, theirs) in reports.items() for each in theirs
+        )
+        most = max(count for count, _ in reports.values())
+        raise call.comm.raised_by_all(
+            NonFiniteError(_describe(sides, ranks, most, call.comm.size), ranks)
+        )
+
+
+def _with_gradients(leaves: Sequence[Leaf]) -> Iterator[Leaf]:
+    """Less buffers and settings, where an infinity may be meant, as in a mask or a best loss."""
+    for leaf in leaves:
+        if leaf.kind == "value" or (leaf.kind in _ORDER and isinstance(leaf.value, Tensor)):
+            yield leaf
+        if leaf.kind == "parameter" and leaf.value.grad is not None:
+            yield Leaf(f"{leaf.name}.grad", leaf.value.grad, "gradient")
+
+
+def _find(leaves: Sequence[Leaf]) -> list[tuple[str, str, str]]:
+    """The name, the fault and the kind of each leaf that has one. It waits once for each device."""
+    faults: dict[int, str] = {}
+    extremes: dict[torch.device, dict[torch.dtype, list[tuple[int, Tensor]]]] = {}
+    for index, (_, value, *_) in enumerate(leaves):
+        if not isinstance(value, Tensor):
+            items = value if isinstance(value, list | tuple) else [value]
+            if bad := [
+                x
+                for x in items
+                if isinstance(x, float | complex | np.inexact) and not cmath.isfinite(x)
+            ]:
+                faults[index] = _NAN if any(map(cmath.isnan, bad)) else _INFINITY
+            continue
+        for extreme in _extremes(value):
+            extremes.setdefault(extreme.device, {}).setdefault(extreme.dtype, []).append(
+                (index, extreme)
+            )
+    for by_dtype in extremes.values():
+        stacks = [torch.stack([extreme for _, extreme in pairs]) for pairs in by_dtype.values()]
+        flags = torch.cat(
+            [torch.stack([each.isnan(), each.isinf()], 1) for each in stacks]
+        ).tolist()
+        indices = (index for pairs in by_dtype.values() for index, _ in pairs)
+        for index, (nan, infinite) in zip(indices, flags, strict=True):
+            if nan or (infinite and index not in faults):
+                faults[index] = _NAN if nan else _INFINITY
+    return [(leaves[index].name, faults[index], leaves[index].kind) for index in sorted(faults)]
+
+
+def _extremes(tensor: Tensor) -> Iterator[Tensor]:
+    """The least and the greatest element. They keep a NaN, and need no mask of the whole tensor."""
+    for part in plain_parts(tensor):
+        if part.is_complex():
+            part = torch.view_as_real(part.resolve_conj())
+        if part.is_floating_point() and part.numel():
+            yield from torch.aminmax(part.float() if part.itemsize == 1 else part)
+
+
+def _describe(
+    sides: dict[tuple[str, str, str], list[int]], ranks: list[int], most: int, size: int
+) -> str:
+    # What the fewest ranks have is the nearest to the source.
+    ordered = sorted(sides, key=lambda each: (_ORDER.index(each[2]), len(sides[each])))
+    lines = [f"check_finite found numbers that are not finite on {name_ranks(ranks)}"]
+    lines += [f"  {name_ranks(sides[each])}: {each[0]} has {each[1]}" for each in ordered[:_SHOWN]]
+    if (more := max(most, len(ordered)) - _SHOWN) > 0:
+        lines.append(f"  and at least {more} more")
+    kind, where = ordered[0][2], sides[ordered[0]]
+    if kind in ("value", "object"):
+        origin = f"It seems to begin on {name_ranks(where)}. " if len(where) < size else ""
+        advice = (
+            f"{origin}Look for a bad or empty batch, a division by zero, the log of zero, or an "
+            "overflow in half precision."
+        )
+    elif kind == "gradient":
+        advice = (
+            "Averaging spreads one rank's gradients to all. To find where it begins, check the "
+            "loss and the batch too. With a GradScaler, an overflow now and then is normal."
+        )
+    else:
+        advice = (
+            "An earlier step has stored it. To find where it begins, check the loss and the "
+            "gradients before each optimizer step."
+        )
+    return "\n".join([*lines, advice])

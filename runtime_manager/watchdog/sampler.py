@@ -1,0 +1,134 @@
+"""How long this rank waits for others, estimated from samples that the watchdog's thread takes.
+
+So a collective pays for no clock, and the waits inside torch's native code count too.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+from runtime_manager.comm import Communicator
+from runtime_manager.compat import blocking
+from runtime_manager.compat.cpython import waits_for_a_thread
+from runtime_manager.watchdog import frames, raw_calls
+
+# Seconds between samples. They are random, since a fixed rate would keep time with the step.
+_OFTEN, _SELDOM = (0.005, 0.035), (0.08, 0.12)
+_SETTLED = 1.0  # After this long without a change, fewer samples will do.
+_LATE = 0.05  # A longer delay means that another thread held the GIL, and so was not waiting.
+_THREADS = Path("/proc/self/task")
+
+
+class Totals(NamedTuple):
+    """Sums since the sampler was made. Each only grows, so two of them give a window's."""
+
+    time: float
+    waited: float
+    squares: float  # Of the intervals, from which the estimate's variance follows.
+
+    def since(self, earlier: Totals) -> Totals:
+        return Totals(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+
+class WaitSampler:
+    """It follows the thread that makes it or, while that waits for other threads, all of them.
+
+    Args:
+        communicators: Returns those that this rank may wait in.
+        device_waits: Returns whether the accelerator was in a collective, when last looked at.
+
+    Attributes:
+        due: When `sample` next has work to do, on the monotonic clock.
+    """
+
+    def __init__(
+        self,
+        communicators: Callable[[], Collection[Communicator]],
+        device_waits: Callable[[], bool],
+    ) -> None:
+        self._communicators = communicators
+        self._device_waits = device_waits
+        self._followed = threading.get_ident()
+        self._random = random.Random()  # The global one is the user's.
+        self._waiting = False
+        self.due = self._changed = time.monotonic()
+        self._totals = Totals(self.due, 0.0, 0.0)
+        self._start = self._totals
+        self._marks: dict[object, Totals] = {}
+
+    def restart(self) -> None:
+        """Leave what has happened so far out of every window."""
+        self._start, self._marks = self._now(), {}
+
+    def window(self, reader: object) -> Totals:
+        """What has been added since this reader's latest call."""
+        before, self._marks[reader] = self._marks.get(reader, self._start), self._now()
+        return self._marks[reader].since(before)
+
+    def sample(self) -> None:
+        if (now := time.monotonic()) < self.due:
+            return
+        on_host = self._host_waits()
+        waiting = on_host or self._device_waits()
+        then, waited, squares = self._totals
+        interval = min(now, self.due + _LATE) - then
+        waited += interval * (waiting + self._waiting) / 2
+        # The device is looked at less often than the host, so its samples are worth less.
+        squares += interval * (max(interval, _SELDOM[1]) if waiting and not on_host else interval)
+        self._totals = Totals(now, waited, squares)
+        if waiting != self._waiting:
+            self._waiting, self._changed = waiting, now
+        self.due = now + self._random.uniform(
+            *(_SELDOM if now - self._changed > _SETTLED else _OFTEN)
+        )
+
+    def _now(self) -> Totals:
+        return self._totals._replace(time=time.monotonic())
+
+    def _host_waits(self) -> bool:
+        tops = frames.other_threads()
+        followed = tops.get(self._followed)
+        if followed is not None and not waits_for_a_thread(followed):
+            tops = {self._followed: followed}
+        in_backward = any(map(blocking.in_ddp, tops.values()))  # A device's has its own thread.
+        on_cpu = True
+        for comm in self._communicators():
+            if comm.call is not None and (in_backward or comm.thread in tops):
+                return True
+            on_cpu = comm.device.type == "cpu"
+        return any(_waits_in_torch(thread, top, on_cpu) for thread, top in tops.items())
+
+
+def _waits_in_torch(thread: int, top: FrameType, on_cpu: bool) -> bool:
+    if raw_calls.is_wrapper(top) or blocking.waits_for_collective(top):
+        return True
+    # One native call both computes and waits, and only the thread's state tells which. gloo's
+    # counters cannot: they stay unequal after it has finished two collectives out of order.
+    return (blocking.in_c10d(top) or (on_cpu and blocking.in_ddp(top))) and _is_asleep(thread)
+
+
+def sees_thread_states() -> bool:
+    return _THREADS.is_dir()
+
+
+def _is_asleep(thread: int) -> bool:
+    native = next((each.native_id for each in threading.enumerate() if each.ident == thread), None)
+    if thread == threading.main_thread().ident:  # After a fork, its `native_id` is the parent's.
+        native = os.getpid()
+    try:
+        descriptor = os.open(f"{_THREADS}/{native}/stat", os.O_RDONLY)
+    except OSError:
+        return False
+    try:
+        return os.read(descriptor, 128).rpartition(b") ")[2].startswith(b"S")
+    except OSError:  # The thread has ended.
+        return False
+    finally:
+        os.close(descriptor)
