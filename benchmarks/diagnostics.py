@@ -10,6 +10,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from torch import nn
 from benchmarks.timing import summary, table
 from benchmarks.training import ratio, take_turns
 from runtime_manager import DistributedRuntime, StragglerReport, launch
+from runtime_manager.watchdog.sampler import WaitSampler
 
 SECONDS = 10
 SLOWDOWN = 0.2  # Of a step, for which the slow rank computes before each.
@@ -65,32 +67,38 @@ def train(manager: DistributedRuntime, slow: int | None) -> tuple[StragglerRepor
     return report, (time.clock_gettime(clock) - before) / report.elapsed
 
 
+def trials(manager: DistributedRuntime, runs: int) -> list[list[str]]:
+    def row(title: str, slow: list[int | None]) -> list[str]:
+        reports, loads = zip(*(train(manager, rank) for rank in slow), strict=True)
+        named = [report.slow_ranks for report in reports]
+        right = sum(
+            ranks == (() if rank is None else (rank,))
+            for ranks, rank in zip(named, slow, strict=True)
+        )
+        gaps = [abs(each.waited[0] - each.waited[1]) / each.elapsed for each in reports]
+        spread = f"{min(gaps):.1%} to {max(gaps):.1%}"
+        return [title, f"{right} of {len(slow)}", spread, f"{statistics.median(loads):.2%}"]
+
+    def skip(sampler: WaitSampler) -> None:
+        sampler.due = time.monotonic() + 0.1  # The watchdog's own tick.
+
+    rows = [
+        row("One rank 20% slower", [run % 2 for run in range(runs)]),
+        row("Balanced", [None] * runs),
+    ]
+    with mock.patch.object(WaitSampler, "sample", skip):
+        return [*rows, ["Balanced, and not sampled", "", "", row("", [None] * 3)[-1]]]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20)
-    runs = range(parser.parse_args().runs)
+    runs = parser.parse_args().runs
     header = ["Call", "Time", "Over gloo's"]
     table("100 million parameters", header, launch(costs, nproc=2, config={"device": "cpu"})[0])
-
-    def trials(manager: DistributedRuntime) -> list[list[str]]:
-        rows = []
-        for title, slow in [
-            ("One rank 20% slower", [r % 2 for r in runs]),
-            ("Balanced", [None for _ in runs]),
-        ]:
-            reports, loads = zip(*(train(manager, rank) for rank in slow), strict=True)
-            expected = [() if rank is None else (rank,) for rank in slow]
-            right = sum(
-                each.slow_ranks == ranks for each, ranks in zip(reports, expected, strict=True)
-            )
-            gaps = [abs(each.waited[0] - each.waited[1]) / each.elapsed for each in reports]
-            spread, load = f"{min(gaps):.1%} to {max(gaps):.1%}", f"{statistics.median(loads):.2%}"
-            rows.append([title, f"{right} of {len(runs)}", spread, load])
-        return rows
-
     header = ["Job", "Right", "Difference in waits", "The watchdog's share of a core"]
     for shared in (True, False):
-        rows = launch(trials, nproc=2, config={"device": "cpu", "shared_memory": shared})[0]
+        rows = launch(trials, runs, nproc=2, config={"device": "cpu", "shared_memory": shared})[0]
         table(
             f"Slow ranks, with gradients by {'shared memory' if shared else 'gloo'}", header, rows
         )

@@ -15,7 +15,7 @@ from runtime_manager.errors import group_ranks, name_ranks
 from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.watchdog import sampler
 
-_CLEAR = 0.07  # The least share of the time that is worth naming a rank for.
+_CLEAR = 0.08  # The least share of the time that is worth naming a rank for.
 _ALWAYS = 0.9  # Where every rank waits this much, a difference has no room to show.
 _ROWS = 16
 

@@ -11,16 +11,16 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
-from types import FrameType
 from typing import NamedTuple
 
 from runtime_manager.comm import Communicator
+from runtime_manager.comm.tensors import CPU
 from runtime_manager.compat import blocking
-from runtime_manager.compat.cpython import waits_for_a_thread
-from runtime_manager.watchdog import frames, raw_calls
+from runtime_manager.compat.cpython import innermost_frames, waits_for_a_thread
+from runtime_manager.watchdog import raw_calls
 
 # Seconds between samples. They are random, since a fixed rate would keep time with the step.
-_OFTEN, _SELDOM = (0.005, 0.035), (0.08, 0.12)
+_OFTEN, _SELDOM = (0.01, 0.04), (0.08, 0.12)
 _SETTLED = 1.0  # After this long without a change, fewer samples will do.
 _LATE = 0.05  # A longer delay means that another thread held the GIL, and so was not waiting.
 _THREADS = Path("/proc/self/task")
@@ -58,6 +58,7 @@ class WaitSampler:
         self._followed = threading.get_ident()
         self._random = random.Random()  # The global one is the user's.
         self._waiting = False
+        self._stat: tuple[int, int] | None = None  # A thread, and the open file with its state.
         self.due = self._changed = time.monotonic()
         self._totals = Totals(self.due, 0.0, 0.0)
         self._start = self._totals
@@ -89,46 +90,52 @@ class WaitSampler:
             *(_SELDOM if now - self._changed > _SETTLED else _OFTEN)
         )
 
+    def close(self) -> None:
+        if self._stat is not None:
+            os.close(self._stat[1])
+            self._stat = None
+
     def _now(self) -> Totals:
         return self._totals._replace(time=time.monotonic())
 
     def _host_waits(self) -> bool:
-        tops = frames.other_threads()
+        tops = innermost_frames()
+        del tops[threading.get_ident()]  # This frame would make a cycle.
         followed = tops.get(self._followed)
         if followed is not None and not waits_for_a_thread(followed):
             tops = {self._followed: followed}
-        in_backward = any(map(blocking.in_ddp, tops.values()))  # A device's has its own thread.
         on_cpu = True
         for comm in self._communicators():
-            if comm.call is not None and (in_backward or comm.thread in tops):
+            # On a device, backward has a thread of its own.
+            if comm.call and (comm.thread in tops or any(map(blocking.in_ddp, tops.values()))):
                 return True
-            on_cpu = comm.device.type == "cpu"
-        return any(_waits_in_torch(thread, top, on_cpu) for thread, top in tops.items())
+            on_cpu = comm.device == CPU
+        for thread, top in tops.items():
+            if raw_calls.is_wrapper(top) or blocking.waits_for_collective(top):
+                return True
+            # One native call both computes and waits, and only the thread's state tells which.
+            # gloo's counters stay unequal once it has finished two collectives out of order.
+            native = blocking.in_c10d(top) or (on_cpu and blocking.in_ddp(top))
+            if native and self._is_asleep(thread):
+                return True
+        return False
 
-
-def _waits_in_torch(thread: int, top: FrameType, on_cpu: bool) -> bool:
-    if raw_calls.is_wrapper(top) or blocking.waits_for_collective(top):
-        return True
-    # One native call both computes and waits, and only the thread's state tells which. gloo's
-    # counters cannot: they stay unequal after it has finished two collectives out of order.
-    return (blocking.in_c10d(top) or (on_cpu and blocking.in_ddp(top))) and _is_asleep(thread)
+    def _is_asleep(self, thread: int) -> bool:
+        try:
+            if self._stat is None or self._stat[0] != thread:
+                self.close()
+                self._stat = thread, os.open(f"{_THREADS}/{_native_id(thread)}/stat", os.O_RDONLY)
+            return b") S " in os.pread(self._stat[1], 64, 0)
+        except OSError:  # There is no such file, or the thread has ended.
+            self.close()
+            return False
 
 
 def sees_thread_states() -> bool:
     return _THREADS.is_dir()
 
 
-def _is_asleep(thread: int) -> bool:
-    native = next((each.native_id for each in threading.enumerate() if each.ident == thread), None)
+def _native_id(thread: int) -> int | None:
     if thread == threading.main_thread().ident:  # After a fork, its `native_id` is the parent's.
-        native = os.getpid()
-    try:
-        descriptor = os.open(f"{_THREADS}/{native}/stat", os.O_RDONLY)
-    except OSError:
-        return False
-    try:
-        return os.read(descriptor, 128).rpartition(b") ")[2].startswith(b"S")
-    except OSError:  # The thread has ended.
-        return False
-    finally:
-        os.close(descriptor)
+        return os.getpid()
+    return next((each.native_id for each in threading.enumerate() if each.ident == thread), None)

@@ -159,7 +159,7 @@ class Watchdog:
 
     def _run(self) -> None:
         try:
-            with selectors.DefaultSelector() as selector:
+            with selectors.DefaultSelector() as selector, contextlib.closing(self.waits.sampler):
                 self._watch(selector)
         except Exception as error:
             logger.exception("the watchdog of rank %d failed", self.me.rank)

@@ -17,7 +17,7 @@ from runtime_manager.diagnostics.stragglers import Measurement, make_report
 
 
 def report_on(shares, seconds=10.0, unseen=""):
-    squares = seconds * 0.024  # What samples at the usual rate give.
+    squares = seconds * 0.028  # What samples at the usual rate give.
     return make_report(
         [
             Measurement(r, f"node{r}", seconds, s * seconds, squares, unseen)
@@ -45,7 +45,7 @@ def test_who_is_slow(shares, slow):
 def test_the_noise_of_sampling_accuses_no_one(ranks):
     generator = torch.Generator().manual_seed(ranks)
     for _ in range(30):
-        shares = (torch.rand(ranks, 400, generator=generator) < 0.3).double().mean(1)
+        shares = (torch.rand(ranks, 360, generator=generator) < 0.3).double().mean(1)
         assert report_on(shares.tolist()).slow_ranks == ()
 
 
