@@ -122,7 +122,9 @@ def gpu(session: nox.Session) -> None:
 def workloads(session: nox.Session) -> None:
     """Pretrained weights from Hugging Face, and runs inside and around other frameworks."""
     install(session, "transformers", "accelerate", "lightning", "lightning-fabric", extra="test")
-    session.run("pytest", "-m", "workloads", "tests/workloads", *session.posargs)
+    session.run(
+        "pytest", "-m", "workloads", "tests/workloads", "tests/test_docs.py", *session.posargs
+    )
 
 
 @nox.session

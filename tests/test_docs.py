@@ -1,21 +1,39 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
+import contextlib
+import doctest
+import inspect
+import io
+import os
 import re
 import runpy
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+import runtime_manager
+from runtime_manager import DistributedRuntime, DistributedRuntimeError, RuntimeConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MISTAKES = ROOT / "docs" / "mistakes.md"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
 EXAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{index}")
-    for page in PAGES
-    for index, code in enumerate(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+    pytest.param(
+        code, id=f"{page.stem}-{index}", marks=[pytest.mark.workloads] * ("transformers" in code)
     )
+    for page in PAGES
+    if page != MISTAKES
+    for index, code in enumerate(blocks(page, "python"))
 ]
 
 
@@ -36,8 +54,57 @@ def test_example(ranks, tmp_path, monkeypatch, code):
         ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "_RUNTIME_MANAGER_LAUNCH")
     )
     for nproc, env in [(1, alone)] if "launch(" in code else [(2, None), (1, alone)]:
+        (folder := tmp_path / str(nproc)).mkdir()
+        monkeypatch.chdir(folder)
         outcomes = ranks.run(run_script, script, nproc=nproc, env=env, quick_exit=True)
         assert [outcome.exit_code for outcome in outcomes] == [0] * nproc
+
+
+def output_of(code):
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            exec(code, {})
+    except DistributedRuntimeError as error:
+        return f"{type(error).__name__}: {error}"
+    return output.getvalue()
+
+
+@pytest.mark.parametrize("number", range(6))
+def test_a_mistake_gets_the_message_that_is_shown(ranks, number):
+    def words(text):
+        """Less what changes between runs."""
+        text = re.sub(
+            rf"fingerprint \w+|[\d.]+ s\b|\d+%|\b{socket.gethostname()}\b|node1", "", text
+        )
+        return text.split()
+
+    setup, *mistakes = blocks(MISTAKES, "python")
+    main, *_ = ranks.run(output_of, setup + mistakes[number], nproc=3, quick_exit=True)
+    assert words(main.value) == words(blocks(MISTAKES, "text")[number])
+
+
+def docstrings():
+    for name in runtime_manager.__all__:
+        owner = getattr(runtime_manager, name)
+        members = inspect.getmembers(owner) if isinstance(owner, type) else []
+        for each in (owner, *(member for name, member in members if not name.startswith("_"))):
+            if ">>>" in (each.__doc__ or "") and getattr(each, "__module__", "runtime_").startswith(
+                "runtime_"
+            ):
+                yield each.__doc__
+
+
+@pytest.mark.distributed(world_size=[1, 2], config={"device": "cpu", "timeout": "2m"})
+def test_the_examples_in_docstrings(manager, tmp_path):
+    runner = doctest.DocTestRunner()
+    for index, text in enumerate(dict.fromkeys(docstrings())):
+        (folder := tmp_path / str(index)).mkdir(exist_ok=True)
+        os.chdir(folder)
+        names = {name: getattr(runtime_manager, name) for name in runtime_manager.__all__}
+        names |= {"manager": manager, "torch": torch, "sys": sys}
+        test = doctest.DocTestParser().get_doctest(text, names, text.splitlines()[0], None, None)
+        assert runner.run(test).failed == 0
+    assert runner.tries > 30
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -47,8 +114,6 @@ def test_links(page):
 
 
 def test_the_reference_names_everything_public():
-    from runtime_manager import DistributedRuntime, RuntimeConfig
-
     words = set(re.findall(r"\w+", (ROOT / "docs" / "reference.md").read_text()))
     public = {name for name in dir(DistributedRuntime) if not name.startswith("_")}
     assert (public | set(RuntimeConfig.model_fields)) - words == set()

@@ -122,7 +122,8 @@ def _share_out(call: CheckpointCall, collected: _Collected) -> tuple[dict[str, A
     """
     leaves = call.on_all(leaves_of, collected.replicas)
     leaves = [x for x in leaves if x.kind != "buffer" and not isinstance(x.value, Unreadable)]
-    comparison = replicas.compare(call, leaves)
+    # A plain tensor is saved as the main rank's, even if it is the state of a sharded parameter.
+    comparison = replicas.compare(call, [leaf._replace(parameter=None) for leaf in leaves])
     if comparison.differences and call.group.is_main:
         logger.warning(
             "save_checkpoint saves the main rank's values, but %s What is meant to differ belongs "

@@ -78,6 +78,10 @@ def is_switched_off() -> bool:
     return next(filter(None, map(os.getenv, _SIZE_VARIABLES)), "").strip() == "0"
 
 
+def has_seen_the_device() -> bool:
+    return not recorded_nothing(recorder_status()[1:])
+
+
 def sees_kernels_start() -> bool:
     return os.getenv("TORCH_NCCL_ENABLE_TIMING", "").lower() in ("1", "y", "yes", "t", "true")
 

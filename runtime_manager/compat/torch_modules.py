@@ -163,6 +163,11 @@ def ddp_parameters(ddp: Any) -> list[Tensor]:
     return list(ddp._module_parameters)
 
 
+def is_marked_as_ignored(value: object) -> bool:
+    """Whether this is a tensor that torch's own helper has told DDP to leave to each rank."""
+    return bool(isinstance(value, Tensor) and getattr(value, "_ddp_ignored", False))
+
+
 def hidden_layout(parameter: Tensor) -> Any:
     """The mesh and placements of a DTensor that DDP has replaced with its local part; else None."""
     return getattr(parameter, "_st_info", None)
@@ -211,10 +216,11 @@ def fsdp_shards() -> dict[Tensor, Tensor]:
     package = sys.modules.get("torch.distributed._composable_state")
     known = list(package._module_state_mapping) if package else []
     return {
-        parameter._unsharded_param: parameter.sharded_param
+        stand_in: parameter.sharded_param
         for group in _groups_of(unit for unit in known if hasattr(type(unit), "_get_fsdp_state"))
         for parameter in group.fsdp_params
-        if hasattr(parameter, "_unsharded_param")
+        for name in ("_unsharded_param", "_sharded_post_forward_param")
+        if (stand_in := getattr(parameter, name, None)) is not None
     }
 
 

@@ -45,14 +45,16 @@ def break_at(
         comm.run("breakpoint", _release, type(error).__name__)
         raise
     comm.run("breakpoint", _release, "")
-    if (
-        debugger.stoplineno != -1 or debugger.breaks
-    ):  # It was left with a step, not with `continue`.
+    continues = debugger.stoplineno == -1
+    if not continues or debugger.breaks:
         if comm.size > 1:
-            debugger.message(
-                "The other ranks go on. From here, their waits have the usual timeout."
-            )
+            debugger.message("The other ranks go on, and from here wait with the usual timeout.")
+        goal = {
+            name: getattr(debugger, name) for name in ("stopframe", "returnframe", "stoplineno")
+        }
         debugger.set_trace(frame)
+        # That aims at the very next line. Calling any Python function now would stop in it.
+        vars(debugger).update(goal, stopframe=debugger.botframe if continues else goal["stopframe"])
 
 
 def _begin(comm: Communicator, rank: int) -> pdb.Pdb | None:

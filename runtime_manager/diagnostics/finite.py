@@ -15,7 +15,7 @@ from runtime_manager.modules.agreement import ModuleCall, collective
 
 _NAN, _INFINITY = "NaN", "an infinity"
 _SENT, _SHOWN = 8, 4  # After a bad step every tensor has one, and the first few tell the most.
-_ORDER = ("value", "object", "parameter", "gradient", "state")  # In which a NaN spreads.
+_ORDER = ("value", "setting", "object", "parameter", "gradient", "state")  # In which a NaN spreads.
 
 
 @collective
@@ -35,9 +35,9 @@ def check_finite(call: ModuleCall, targets: Sequence[object]) -> None:
 
 
 def _with_gradients(leaves: Sequence[Leaf]) -> Iterator[Leaf]:
-    """Less buffers and settings, where an infinity may be meant, as in a mask or a best loss."""
+    """Less buffers, where an infinity may be meant, as in a mask."""
     for leaf in leaves:
-        if leaf.kind == "value" or (leaf.kind in _ORDER and isinstance(leaf.value, Tensor)):
+        if leaf.kind in _ORDER:
             yield leaf
         if leaf.kind == "parameter" and leaf.value.grad is not None:
             yield Leaf(f"{leaf.name}.grad", leaf.value.grad, "gradient")
@@ -47,15 +47,14 @@ def _find(leaves: Sequence[Leaf]) -> list[tuple[str, str, str]]:
     """The name, the fault and the kind of each leaf that has one. It waits once for each device."""
     faults: dict[int, str] = {}
     extremes: dict[torch.device, dict[torch.dtype, list[tuple[int, Tensor]]]] = {}
-    for index, (_, value, *_) in enumerate(leaves):
+    for index, (_, value, kind, _) in enumerate(leaves):
         if not isinstance(value, Tensor):
             items = value if isinstance(value, list | tuple) else [value]
-            if bad := [
-                x
-                for x in items
-                if isinstance(x, float | complex | np.inexact) and not cmath.isfinite(x)
-            ]:
-                faults[index] = _NAN if any(map(cmath.isnan, bad)) else _INFINITY
+            numbers = [item for item in items if isinstance(item, float | complex | np.inexact)]
+            if any(map(cmath.isnan, numbers)):
+                faults[index] = _NAN
+            elif kind == "value" and any(map(cmath.isinf, numbers)):  # Not a scheduler's best loss.
+                faults[index] = _INFINITY
             continue
         for extreme in _extremes(value):
             extremes.setdefault(extreme.device, {}).setdefault(extreme.dtype, []).append(
@@ -92,7 +91,7 @@ def _describe(
     if (more := max(most, len(ordered)) - _SHOWN) > 0:
         lines.append(f"  and at least {more} more")
     kind, where = ordered[0][2], sides[ordered[0]]
-    if kind in ("value", "object"):
+    if kind in ("value", "setting", "object"):
         origin = f"It seems to begin on {name_ranks(where)}. " if len(where) < size else ""
         advice = (
             f"{origin}Look for a bad or empty batch, a division by zero, the log of zero, or an "

@@ -87,9 +87,13 @@ def leaves_of(targets: Mapping[str, object]) -> list[Leaf]:
         for module in modules
         for name, parameter in wrappers.parameter_names(module).items()
     }
-    return [
-        leaf for name, target in targets.items() for leaf in _walk(name, target, "value", names)
-    ]
+    leaves: dict[str, Leaf] = {}
+    for name, target in targets.items():
+        for leaf in _walk(name, target, "value", names):
+            while leaf.name in leaves:  # As under keys that print alike.
+                leaf = leaf._replace(name=f"{leaf.name}'")
+            leaves[leaf.name] = leaf
+    return list(leaves.values())
 
 
 def _walk(name: str, value: Any, kind: Kind, names: Mapping[Tensor, str]) -> Iterator[Leaf]:
@@ -131,14 +135,16 @@ def _all_atoms(values: Any) -> bool:
 
 def _of_module(name: str, module: nn.Module) -> Iterator[Leaf]:
     wrappers.refuse_fsdp1(module)
-    wrappers.reshard(module)
+    shards = torch_modules.fsdp_shards()  # During and after a forward, it has whole copies.
     plain_name = wrappers.prefix_remover(module)
     modes = {plain_name(path): submodule.training for path, submodule in module.named_modules()}
     for path, training in modes.items():
         yield Leaf(f"{name}.{qualified(path, 'training')}", training, "mode")
     for entry in registered(module):
         kind: Kind = "parameter" if entry.kind == "parameter" else "buffer"
-        yield Leaf(f"{name}.{plain_name(entry.names[0])}", entry.tensor, kind)
+        yield Leaf(
+            f"{name}.{plain_name(entry.names[0])}", shards.get(entry.tensor, entry.tensor), kind
+        )
 
 
 def _of_optimizer(name: str, optimizer: Optimizer, names: Mapping[Tensor, str]) -> Iterator[Leaf]:
@@ -156,8 +162,8 @@ def _of_optimizer(name: str, optimizer: Optimizer, names: Mapping[Tensor, str]) 
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:
     """The plain tensors that hold this rank's elements of any kind of tensor."""
-    if is_dtensor(tensor):
-        return plain_parts(autograd.wait(torch_modules.local_tensor(tensor)))
+    if is_dtensor(tensor := autograd.wait(tensor)):
+        return plain_parts(torch_modules.local_tensor(tensor))
     if is_plain(tensor):
         require_storage(tensor)
         return [tensor.detach().as_subclass(Tensor)]
@@ -170,5 +176,8 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
     if tensor.layout is not torch.strided:
         sparse = tensor.detach().to_sparse_coo().coalesce()
         return [sparse.indices(), sparse.values()]
-    inner = (held for held in vars(tensor).values() if isinstance(held, Tensor))
-    return [part for held in inner for part in plain_parts(held)]
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    held = [getattr(tensor, name) for name in flatten()[0]] if flatten else vars(tensor).values()
+    if not (inner := [each for each in held if isinstance(each, Tensor)]):
+        raise TypeError(f"a {type(tensor).__name__} does not show the tensors that hold its values")
+    return [part for each in inner for part in plain_parts(each)]

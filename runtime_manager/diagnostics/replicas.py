@@ -6,11 +6,11 @@ import collections
 import hashlib
 import reprlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 from torch import Tensor, nn
 
-from runtime_manager.comm.tensors import dtype_name
+from runtime_manager.comm.tensors import dtype_name, is_plain
 from runtime_manager.compat import torch_modules
 from runtime_manager.compat.torch_api import ignored_by_ddp, is_dtensor
 from runtime_manager.diagnostics.fingerprints import fingerprints
@@ -50,10 +50,25 @@ _CAUSES: dict[str, str] = {
 _Shard = tuple[str, tuple[int, ...]]  # A layout, and this rank's place in it.
 
 
+class _Held(NamedTuple):
+    """What one rank has under a name."""
+
+    kind: Kind
+    outline: str
+    place: tuple[int, ...]
+    text: str
+    number: str  # Only to show, since a device would have to be waited for.
+
+
 class Difference(NamedTuple):
     name: str
     kind: Kind
     sides: dict[str, list[int]]  # The ranks that hold each value, among those that should agree.
+
+    @property
+    def is_tie(self) -> bool:
+        *_, second, largest = sorted(map(len, self.sides.values()))
+        return second == largest
 
 
 class Comparison(NamedTuple):
@@ -63,14 +78,18 @@ class Comparison(NamedTuple):
     @property
     def ranks(self) -> list[int]:
         """Those that differ from the most, or in a tie from the lowest rank."""
-        return sorted({rank for each in self.differences for rank in outliers(each.sides.values())})
+        blamed: set[int] = set()
+        # A tie, as between the two holders of a shard, goes against a rank that is blamed already.
+        for each in sorted(self.differences, key=lambda each: each.is_tie):
+            blamed.update(
+                outliers(sorted(each.sides.values(), key=lambda side: bool(blamed & {*side})))
+            )
+        return sorted(blamed)
 
     def __str__(self) -> str:
         names = list(dict.fromkeys(each.name for each in self.differences))
-        lines = [
-            f"{len(names)} of {self.total} tensors and settings differ between ranks, on "
-            f"{name_ranks(self.ranks)}"
-        ]
+        who = f"{name_ranks(self.ranks)} {'differs' if len(self.ranks) == 1 else 'differ'}"
+        lines = [f"{who} in {len(names)} of {self.total} tensors and settings"]
         for each in self.differences[:_SHOWN]:
             lines.append(f"  {each.name}")
             lines += [f"    {name_ranks(ranks)}: {text}" for text, ranks in each.sides.items()]
@@ -85,6 +104,7 @@ def check_replicas(call: ModuleCall, targets: Sequence[object], buffers: bool) -
         for leaf in leaves_of_arguments("check_replicas", targets)
         if (buffers or leaf.kind != "buffer")
         and own.isdisjoint((id(leaf.value), id(leaf.parameter)))
+        and not any(map(torch_modules.is_marked_as_ignored, (leaf.value, leaf.parameter)))
     ]
     if (comparison := compare(call, leaves)).differences:
         error = MismatchError(f"check_replicas found that {comparison}", comparison.ranks)
@@ -118,10 +138,6 @@ def compare(call: ModuleCall, leaves: Sequence[Leaf]) -> Comparison:
         pair for pair in zip(leaves, shards, strict=True) if holders[pair[1]] > 1 or not alike
     ]
     texts = _describe([leaf.value for leaf, _ in shared])
-    mine = {
-        leaf.name: (leaf.kind, place, text)
-        for (leaf, (_, place)), text in zip(shared, texts, strict=True)
-    }
     by_shard: dict[_Shard, list[tuple[str, str]]] = {}
     for (leaf, shard), text in zip(shared, texts, strict=True):
         by_shard.setdefault(shard, []).append((leaf.name, text))
@@ -130,6 +146,10 @@ def compare(call: ModuleCall, leaves: Sequence[Leaf]) -> Comparison:
     if alike and len(distinct) == len(dict(distinct)):
         return Comparison([], len(leaves))
 
+    mine = {
+        leaf.name: _Held(leaf.kind, _outline(leaf.value), place, text, _number(leaf.value))[:]
+        for (leaf, (_, place)), text in zip(shared, texts, strict=True)
+    }
     everyone = dict(zip(call.comm.ranks, call.all_gather(mine), strict=True))
     names = dict.fromkeys(name for theirs in everyone.values() for name in theirs)
     found = [each for name in names for each in _differences(name, everyone, alike)]
@@ -138,14 +158,18 @@ def compare(call: ModuleCall, leaves: Sequence[Leaf]) -> Comparison:
 
 
 def _differences(name: str, everyone: dict[int, dict[str, Any]], alike: bool) -> list[Difference]:
-    held = {rank: theirs[name] for rank, theirs in sorted(everyone.items()) if name in theirs}
-    kind = next(iter(held.values()))[0]
-    if not alike and len(held) < len(everyone):
-        sides = group_ranks((rank, "present" if rank in held else "absent") for rank in everyone)
-        return [Difference(name, kind, sides)]
-    peers = group_ranks((rank, place) for rank, (_, place, _) in held.items())
-    compared = (group_ranks((rank, held[rank][2]) for rank in ranks) for ranks in peers.values())
-    return [Difference(name, kind, sides) for sides in compared if len(sides) > 1]
+    held = {r: _Held(*theirs[name]) for r, theirs in sorted(everyone.items()) if name in theirs}
+    kind = next(iter(held.values())).kind
+    if not alike:
+        outlines = {rank: each.outline or "a plain value" for rank, each in held.items()}
+        if len(sides := group_ranks((r, outlines.get(r, "absent")) for r in sorted(everyone))) > 1:
+            return [Difference(name, kind, sides)]
+    found = []
+    for peers in group_ranks((rank, each.place) for rank, each in held.items()).values():
+        if len(sides := group_ranks((rank, held[rank].text) for rank in peers)) > 1:
+            shown = {held[ranks[0]].number + text: ranks for text, ranks in sides.items()}
+            found.append(Difference(name, kind, shown))
+    return found
 
 
 def _shards(leaves: Sequence[Leaf]) -> list[_Shard]:
@@ -166,7 +190,7 @@ def _layout(leaf: Leaf) -> Any:
         return None
     if not is_dtensor(tensor):
         owner = tensor if leaf.parameter is None or tensor.ndim == 0 else leaf.parameter
-        tensor = torch_modules.hidden_layout(owner)
+        tensor = owner if is_dtensor(owner) else torch_modules.hidden_layout(owner)
     return None if tensor is None else (tensor.device_mesh, tuple(tensor.placements))
 
 
@@ -183,7 +207,18 @@ def _outline(value: object) -> str:
         return ""
     if nn.parameter.is_lazy(value) or value.is_nested or torch_modules.hidden_layout(value):
         return dtype_name(value.dtype)
-    return f"{dtype_name(value.dtype)}{list(value.shape)}"
+    text = f"{dtype_name(value.dtype)}{list(value.shape)}"
+    spread: Any = value
+    return (
+        f"{text} as {spread.placements} on {spread.device_mesh.shape}"
+        if is_dtensor(value)
+        else text
+    )
+
+
+def _number(value: object) -> str:
+    single = isinstance(value, Tensor) and is_plain(value) and value.is_cpu and value.numel() == 1
+    return f"{cast(Tensor, value).item()}, " if single else ""
 
 
 def _describe(values: Sequence[Any]) -> list[str]:
@@ -194,9 +229,7 @@ def _describe(values: Sequence[Any]) -> list[str]:
     for value, own in zip(values, parts, strict=True):
         if isinstance(value, Tensor):
             bits = "".join(next(digests).hex()[:12] for _ in own)
-            single = len(own) == 1 and own[0].is_cpu and own[0].numel() == 1
-            number = f" = {own[0].item()}" if single else ""
-            texts.append(f"{_outline(value)}{number}, fingerprint {bits}")
+            texts.append(f"{_outline(value)}, fingerprint {bits}")
         elif len(text := repr(value)) > 80:
             texts.append(f"{reprlib.repr(value)}, fingerprint {_digest(text)[:12]}")
         else:

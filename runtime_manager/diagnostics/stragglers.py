@@ -56,6 +56,7 @@ class Measurement(NamedTuple):
     elapsed: float
     waited: float
     squares: float
+    on_host: float
     unseen: str  # What its samples may have missed.
 
     @property
@@ -75,34 +76,39 @@ def straggler_report(call: ModuleCall, waits: sampler.WaitSampler) -> StragglerR
     comm = call.comm
     call.all_gather(None)  # The wait for the last rank to get here belongs to this window.
     window = waits.window(comm)
-    mine = comm.ranks[comm.rank], socket.gethostname(), *window, _unseen(comm)
+    mine = comm.ranks[comm.rank], socket.gethostname(), *window, _unseen(comm, waits.follow())
     return make_report([Measurement(*theirs) for theirs in call.all_gather(mine)])
 
 
-def _unseen(comm: Communicator) -> str:
+def _unseen(comm: Communicator, was_followed: bool) -> str:
     if comm.size == 1:
         return ""
-    if comm.device.type == "cpu" and not sampler.sees_thread_states():
+    if not was_followed:
+        return "This thread did not start the runtime, so its waits are sure to count only from now"
+    on_device = comm.device.type != "cpu"
+    if not on_device and not sampler.sees_thread_states():
         return "This system has no /proc, so DDP's waits in gloo were not seen"
-    if comm.device.type != "cpu" and not any(
-        map(torch_api.can_abort, torch_api.registered_groups())
-    ):
+    if on_device and not any(map(torch_api.can_abort, torch_api.registered_groups())):
         return "With tensors on an accelerator, DDP's waits in gloo were not seen"
-    if recorder.is_switched_off():
+    if recorder.is_switched_off() or (on_device and not recorder.has_seen_the_device()):
         return (
-            "torch's flight recorder is off, so waits on an accelerator could not be seen. Unset "
-            "TORCH_FR_BUFFER_SIZE"
+            "torch's flight recorder is off, so waits on an accelerator could not be seen. Set "
+            "TORCH_FR_BUFFER_SIZE=2000"
         )
-    if comm.device.type != "cpu" and not recorder.sees_kernels_start():
-        return (
-            "A rank whose host is late is seen, but a slow GPU only with TORCH_NCCL_ENABLE_TIMING=1"
-        )
-    return ""
+    if not on_device:
+        return ""
+    lag = "NCCL's counters lag by up to 0.1 s, which can hide a slow rank in short steps"
+    if recorder.sees_kernels_start():
+        return lag
+    return f"{lag}. A slow GPU, unlike a late host, is seen only with TORCH_NCCL_ENABLE_TIMING=1"
 
 
 def make_report(ranks: Sequence[Measurement]) -> StragglerReport:
     elapsed = max(each.elapsed for each in ranks)
-    slow = _slow_ranks(ranks)
+    # In short steps, the device seems to be in a collective all the time on every rank.
+    by_host = [each._replace(waited=each.on_host) for each in ranks]
+    if not (slow := _slow_ranks(ranks)) and (slow := _slow_ranks(by_host)):
+        ranks = by_host
     waited = tuple(each.share * each.elapsed for each in ranks)
     return StragglerReport(elapsed, waited, slow, _describe(ranks, elapsed, slow))
 

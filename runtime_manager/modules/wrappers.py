@@ -53,15 +53,8 @@ def _segments(name: str) -> list[str]:
 
 def parameter_names(model: nn.Module) -> dict[str, Tensor]:
     """The parameters that an optimizer would have, under names without the wrappers' prefixes."""
-    reshard(model)
-    plain_name = prefix_remover(model)
-    return {plain_name(name): parameter for name, parameter in model.named_parameters()}
-
-
-def reshard(model: nn.Module) -> None:
-    """Put FSDP's shards back where a forward has left whole copies. It does not communicate."""
-    for unit in torch_modules.fsdp_units(model):
-        unit.reshard()
+    plain_name, shards = prefix_remover(model), torch_modules.fsdp_shards()
+    return {plain_name(name): shards.get(each, each) for name, each in model.named_parameters()}
 
 
 def refuse_unsupported(model: nn.Module) -> None:

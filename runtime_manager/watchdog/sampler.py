@@ -32,13 +32,17 @@ class Totals(NamedTuple):
     time: float
     waited: float
     squares: float  # Of the intervals, from which the estimate's variance follows.
+    on_host: float  # The part of `waited` in which a thread waited, and not only the device.
 
     def since(self, earlier: Totals) -> Totals:
         return Totals(*(now - then for now, then in zip(self, earlier, strict=True)))
 
 
 class WaitSampler:
-    """It follows the thread that makes it or, while that waits for other threads, all of them.
+    """It follows the thread that makes it, and any that `follow` adds.
+
+    While those only wait for other threads, it follows all. Else a thread that listens for a
+    message all the time would make its rank seem idle.
 
     Args:
         communicators: Returns those that this rank may wait in.
@@ -55,18 +59,23 @@ class WaitSampler:
     ) -> None:
         self._communicators = communicators
         self._device_waits = device_waits
-        self._followed = threading.get_ident()
+        self._followed = frozenset([threading.get_ident()])
         self._random = random.Random()  # The global one is the user's.
-        self._waiting = False
+        self._waiting = self._on_host = False
         self._stat: tuple[int, int] | None = None  # A thread, and the open file with its state.
         self.due = self._changed = time.monotonic()
-        self._totals = Totals(self.due, 0.0, 0.0)
+        self._totals = Totals(self.due, 0.0, 0.0, 0.0)
         self._start = self._totals
         self._marks: dict[object, Totals] = {}
 
     def restart(self) -> None:
         """Leave what has happened so far out of every window."""
         self._start, self._marks = self._now(), {}
+
+    def follow(self) -> bool:
+        """Follow the calling thread from now on. Return whether it was followed already."""
+        before, self._followed = self._followed, self._followed | {threading.get_ident()}
+        return before == self._followed
 
     def window(self, reader: object) -> Totals:
         """What has been added since this reader's latest call."""
@@ -78,12 +87,13 @@ class WaitSampler:
             return
         on_host = self._host_waits()
         waiting = on_host or self._device_waits()
-        then, waited, squares = self._totals
+        then, waited, squares, by_host = self._totals
         interval = min(now, self.due + _LATE) - then
         waited += interval * (waiting + self._waiting) / 2
         # The device is looked at less often than the host, so its samples are worth less.
         squares += interval * (max(interval, _SELDOM[1]) if waiting and not on_host else interval)
-        self._totals = Totals(now, waited, squares)
+        by_host += interval * (on_host + self._on_host) / 2
+        self._totals, self._on_host = Totals(now, waited, squares, by_host), on_host
         if waiting != self._waiting:
             self._waiting, self._changed = waiting, now
         self.due = now + self._random.uniform(
@@ -101,9 +111,9 @@ class WaitSampler:
     def _host_waits(self) -> bool:
         tops = innermost_frames()
         del tops[threading.get_ident()]  # This frame would make a cycle.
-        followed = tops.get(self._followed)
-        if followed is not None and not waits_for_a_thread(followed):
-            tops = {self._followed: followed}
+        followed = {thread: top for thread, top in tops.items() if thread in self._followed}
+        if not all(map(waits_for_a_thread, followed.values())):
+            tops = followed
         on_cpu = True
         for comm in self._communicators():
             # On a device, backward has a thread of its own.

@@ -19,7 +19,7 @@ from runtime_manager import DistributedRuntime, PeerError, launch
 def train(manager):
     secret = 40 + manager.rank
     manager.breakpoint(1)
-    manager.print("continued with", manager.all_gather(secret))
+    assert manager.all_gather(secret) == [40, 7]
     manager.breakpoint()
     secret = "stepped"
     manager.print("then", manager.all_reduce(1))
@@ -28,7 +28,7 @@ def train(manager):
     except (bdb.BdbQuit, PeerError) as error:
         manager.print("ended by", manager.all_gather_object(repr(error)))
 
-config = {"device": "cpu", "timeout": 3, "heartbeat_timeout": 4}
+config = {"device": "cpu", "timeout": 5, "heartbeat_timeout": 4}
 if sys.argv[1] == "launch":
     launch(train, nproc=2, config=config | {"shared_memory": False})
 else:
@@ -70,9 +70,13 @@ def test_a_session_that_outlasts_the_timeout(quick_start, tmp_path, launcher):
         assert "train.py(7)train()" in terminal.type("p secret + 100")
         assert "141" in terminal.type("manager.barrier()")
         assert "breakpoint" in terminal.type("secret = 7")
-        time.sleep(6)
+        time.sleep(7)
+        terminal.type("tbreak 9")
         terminal.type("c")
-        assert "continued with [40, 7]" in terminal.type("n")
+        terminal.read_until("train.py(9)train()")  # Rank 1, and not at line 8.
+        terminal.type("c")
+        terminal.read_until("train.py(9)train()")  # Rank 0.
+        terminal.type("n")
         assert "The other ranks go on" in terminal.type("c")
         terminal.read_until("then 2")
         terminal.type("q")

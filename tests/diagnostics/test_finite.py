@@ -43,6 +43,9 @@ def test_an_infinity_that_is_meant_passes(runtime):
     optimizer = torch.optim.SGD(model.parameters())
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
     runtime.check_finite(model, optimizer, scheduler)
+    scheduler.best = math.nan
+    with pytest.raises(NonFiniteError, match=r"\['best'\] has NaN"):
+        runtime.check_finite(scheduler)
     optimizer.state[model.head.weight]["moment"] = model.scale
     with pytest.raises(NonFiniteError, match=r"SGD.state\['embedding.weight'\]\['moment'\]"):
         runtime.check_finite(model, optimizer)
@@ -52,7 +55,7 @@ def test_an_infinity_that_is_meant_passes(runtime):
 def test_shards_groups_and_bad_arguments(manager):
     model, _ = wrap("fsdp", build())
     loss = model(texts(6))
-    manager.check_finite(loss, model)  # It puts the shards back, between forward and backward.
+    manager.check_finite(loss, model)
     loss.backward()
     (alone := build())(texts(6)).backward()
     torch.testing.assert_close(gradients(model), gradients(alone))

@@ -59,7 +59,7 @@ def test_a_step_that_one_rank_skips(manager):
             optimizer.step()
         ranks, text = accused(manager, model, optimizer)
         assert ranks == (2,) and "sync_any" in text
-        assert "['embedding.weight']['step']" in text and "rank 2: float32[] = 2.0" in text
+        assert "['embedding.weight']['step']" in text and "rank 2: 2.0, float32[]" in text
     ranks, text = accused(manager, model)
     assert ranks == (2,) and "Model.embedding.weight" in text and "skip" in text
 

@@ -159,12 +159,41 @@ def test_what_ddp_leaves_to_each_rank_is_not_accused(manager):
         manager.check_replicas(model, optimizer := adam(model))
         model(torch.ones(2)).square().sum().backward()
         optimizer.step()
+        manager.check_replicas({"model": model}, optimizer)
+
+
+@pytest.mark.distributed(world_size=4)
+def test_a_tie_between_two_holders_goes_against_the_rank_at_fault(manager):
+    model, _ = wrap("hsdp", build())
+    train_step(
+        model, optimizer := torch.optim.SGD(model.parameters(), 1 + manager.is_main), [texts(4)]
+    )
+    with pytest.raises(MismatchError) as caught:
         manager.check_replicas(model, optimizer)
+    assert caught.value.ranks == (0,)
+
+    bias = model.head.bias.detach()
+    whole = bias.full_tensor()
+    with pytest.raises(MismatchError, match=r"rank 3: float64\[11\]\n") as caught:
+        manager.check_replicas(whole if manager.rank == 3 else bias)
+    assert caught.value.ranks == (3,)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_check_in_the_middle_of_fsdps_forward(manager):
+    def check(*_):
+        manager.check_replicas(model)
+        manager.check_finite(model)
+
+    model, _ = wrap("fsdp", build())
+    model.module[0].up.register_forward_pre_hook(check)
+    torch.testing.assert_close(model(texts(4)), build()(texts(4)))
 
 
 @on_simulator
 @pytest.mark.distributed(world_size=2)
 def test_each_check_waits_for_the_device_once(manager):
+    manager.check_replicas(torch.ones(1, device="cpu" if manager.is_main else manager.device))
     for kind in ("ddp", "tp"):
         model, _ = wrap(kind, build())
         train_step(model, optimizer := adam(model), [texts(4)])

@@ -5,6 +5,7 @@ import json
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -16,12 +17,15 @@ from runtime_manager.compat import recorder
 from runtime_manager.diagnostics.stragglers import Measurement, make_report
 
 
-def report_on(shares, seconds=10.0, unseen=""):
+def report_on(shares, seconds=10.0, unseen="", on_host=None):
     squares = seconds * 0.028  # What samples at the usual rate give.
+    pairs = enumerate(zip(shares, on_host or shares, strict=True))
     return make_report(
         [
-            Measurement(r, f"node{r}", seconds, s * seconds, squares, unseen)
-            for r, s in enumerate(shares)
+            Measurement(
+                rank, f"node{rank}", seconds, share * seconds, squares, host * seconds, unseen
+            )
+            for rank, (share, host) in pairs
         ]
     )
 
@@ -47,6 +51,10 @@ def test_the_noise_of_sampling_accuses_no_one(ranks):
     for _ in range(30):
         shares = (torch.rand(ranks, 360, generator=generator) < 0.3).double().mean(1)
         assert report_on(shares.tolist()).slow_ranks == ()
+
+
+def test_a_device_that_always_seems_to_wait_does_not_hide_a_late_host():
+    assert report_on([1.0, 1.0], on_host=[0.3, 0.0]).slow_ranks == (1,)
 
 
 def test_the_text():
@@ -107,6 +115,18 @@ def test_every_kind_of_wait_is_seen(ranks, recorder_size):
         assert report.slow_ranks == (index % 2,), (index, str(report))
         assert 0.3 < report.waited[1 - index % 2] <= report.elapsed
         assert ("recorder is off" in str(report)) == bool(recorder_size)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_loop_in_another_thread_never_passes_for_balance(manager):
+    def loop():
+        first = manager.straggler_report()
+        time.sleep(1.0 * manager.rank)
+        return first, manager.straggler_report()
+
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.submit(loop).result(timeout=60)
+    assert "only from now" in str(first) and second.slow_ranks == (1,)
 
 
 @pytest.mark.distributed(world_size=3)
