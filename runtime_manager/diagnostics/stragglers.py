@@ -29,7 +29,8 @@ class StragglerReport:
 
     Attributes:
         elapsed: The seconds that the report covers.
-        waited: Each rank's seconds in collectives, in the group's order. It is a sampled estimate.
+        waited: Each rank's seconds in collectives, in the group's order. Outside shared memory
+            it is a sampled estimate.
         slow_ranks: The ranks that the rest clearly wait for, by their ranks in the job. It is empty
             for a balanced job.
 
@@ -57,6 +58,7 @@ class Measurement(NamedTuple):
     waited: float
     squares: float
     on_host: float
+    timed: float
     unseen: str  # What its samples may have missed.
 
     @property
@@ -67,7 +69,8 @@ class Measurement(NamedTuple):
     def variance(self) -> float:
         """Of `share`. Two hits and two misses are added, so that a few samples prove nothing."""
         samples = self.elapsed**2 / self.squares if self.squares else 0.0
-        share = (self.share * samples + 2) / (samples + 4)
+        sampled = max(self.share - self.timed / (self.elapsed or 1.0), 0.0)
+        share = (sampled * samples + 2) / (samples + 4)
         return share * (1 - share) / (samples + 4)
 
 

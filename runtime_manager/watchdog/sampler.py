@@ -1,19 +1,23 @@
-"""How long this rank waits for others, estimated from samples that the watchdog's thread takes.
+"""How long this rank waits for others.
 
-So a collective pays for no clock, and the waits inside torch's native code count too.
+The native kernel times its own long waits. All others are estimated from samples that the
+watchdog's thread takes, so a call pays for no clock, and waits in torch's native code count too.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import random
 import threading
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
+from types import FrameType
 from typing import NamedTuple
 
 from runtime_manager.comm import Communicator
+from runtime_manager.comm.backends.shm.segment import seconds_waited
 from runtime_manager.comm.tensors import CPU
 from runtime_manager.compat import blocking
 from runtime_manager.compat.cpython import innermost_frames, waits_for_a_thread
@@ -33,6 +37,7 @@ class Totals(NamedTuple):
     waited: float
     squares: float  # Of the intervals, from which the estimate's variance follows.
     on_host: float  # The part of `waited` in which a thread waited, and not only the device.
+    timed: float  # The part of both that was timed, and so has no variance.
 
     def since(self, earlier: Totals) -> Totals:
         return Totals(*(now - then for now, then in zip(self, earlier, strict=True)))
@@ -63,9 +68,10 @@ class WaitSampler:
         self._random = random.Random()  # The global one is the user's.
         self._waiting = self._on_host = False
         self._stat: tuple[int, int] | None = None  # A thread, and the open file with its state.
-        self.due = self._changed = time.monotonic()
-        self._totals = Totals(self.due, 0.0, 0.0, 0.0)
-        self._start = self._totals
+        self.due = time.monotonic()
+        self._changed = -math.inf
+        self._totals = Totals(self.due, 0.0, 0.0, 0.0, 0.0)  # Of the samples alone.
+        self._start = self._now()
         self._marks: dict[object, Totals] = {}
 
     def restart(self) -> None:
@@ -85,15 +91,16 @@ class WaitSampler:
     def sample(self) -> None:
         if (now := time.monotonic()) < self.due:
             return
-        on_host = self._host_waits()
-        waiting = on_host or self._device_waits()
-        then, waited, squares, by_host = self._totals
+        tops = self._followed_frames()
+        on_host = self._waits_in_torch(tops)
+        waiting = on_host or (self._device_waits() and not self._is_in_kernel(tops))
+        then, waited, squares, by_host, _ = self._totals
         interval = min(now, self.due + _LATE) - then
         waited += interval * (waiting + self._waiting) / 2
         # The device is looked at less often than the host, so its samples are worth less.
         squares += interval * (max(interval, _SELDOM[1]) if waiting and not on_host else interval)
         by_host += interval * (on_host + self._on_host) / 2
-        self._totals, self._on_host = Totals(now, waited, squares, by_host), on_host
+        self._totals, self._on_host = Totals(now, waited, squares, by_host, 0.0), on_host
         if waiting != self._waiting:
             self._waiting, self._changed = waiting, now
         self.due = now + self._random.uniform(
@@ -106,29 +113,35 @@ class WaitSampler:
             self._stat = None
 
     def _now(self) -> Totals:
-        return self._totals._replace(time=time.monotonic())
+        (_, waited, squares, on_host, _), timed = self._totals, seconds_waited()
+        return Totals(time.monotonic(), waited + timed, squares, on_host + timed, timed)
 
-    def _host_waits(self) -> bool:
+    def _followed_frames(self) -> dict[int, FrameType]:
         tops = innermost_frames()
         del tops[threading.get_ident()]  # This frame would make a cycle.
         followed = {thread: top for thread, top in tops.items() if thread in self._followed}
-        if not all(map(waits_for_a_thread, followed.values())):
-            tops = followed
-        on_cpu = True
-        for comm in self._communicators():
-            # On a device, backward has a thread of its own.
-            if comm.call and (comm.thread in tops or any(map(blocking.in_ddp, tops.values()))):
-                return True
-            on_cpu = comm.device == CPU
+        return tops if all(map(waits_for_a_thread, followed.values())) else followed
+
+    def _is_in_kernel(self, tops: dict[int, FrameType]) -> bool:
+        """Whether a wait that torch does not show is being timed already."""
+        in_call = any(comm.call for comm in self._communicators())
+        return in_call and not any(map(blocking.synchronizes, tops.values()))
+
+    def _waits_in_torch(self, tops: dict[int, FrameType]) -> bool:
+        """Our own calls on gloo wait there too."""
         for thread, top in tops.items():
             if raw_calls.is_wrapper(top) or blocking.waits_for_collective(top):
                 return True
             # One native call both computes and waits, and only the thread's state tells which.
             # gloo's counters stay unequal once it has finished two collectives out of order.
-            native = blocking.in_c10d(top) or (on_cpu and blocking.in_ddp(top))
+            native = blocking.in_c10d(top) or (blocking.in_ddp(top) and self._is_on_cpu())
             if native and self._is_asleep(thread):
                 return True
         return False
+
+    def _is_on_cpu(self) -> bool:
+        """On a device, the caller of backward sleeps while another thread computes."""
+        return next((comm.device == CPU for comm in self._communicators()), True)
 
     def _is_asleep(self, thread: int) -> bool:
         try:

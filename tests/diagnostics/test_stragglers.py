@@ -23,7 +23,7 @@ def report_on(shares, seconds=10.0, unseen="", on_host=None):
     return make_report(
         [
             Measurement(
-                rank, f"node{rank}", seconds, share * seconds, squares, host * seconds, unseen
+                rank, f"node{rank}", seconds, share * seconds, squares, host * seconds, 0, unseen
             )
             for rank, (share, host) in pairs
         ]

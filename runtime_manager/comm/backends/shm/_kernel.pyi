@@ -8,6 +8,9 @@ from torch import Tensor
 REDUCERS: tuple[str, ...]
 """Names such as "sum float32". A `reducer` argument is an index into them."""
 
+def seconds_waited() -> float:
+    """How long this process has waited for peers, in the waits that outlasted a spin."""
+
 @final
 class Kernel:
     """One rank's end of one group's collectives.

@@ -108,6 +108,10 @@ static Status wait_for(Group *group, Slot *slot) {
     }
 }
 
+static _Atomic int64_t total_wait_ns;
+
+int64_t waited_ns(void) { return atomic_load_explicit(&total_wait_ns, memory_order_relaxed); }
+
 /* Publish this rank's step, and wait for every peer's. */
 static Status meet(Group *group, Slot *slot) {
     atomic_store_explicit(&slot->sequence, group->sequence, memory_order_release);
@@ -118,8 +122,11 @@ static Status meet(Group *group, Slot *slot) {
         else spins--, relax();
     }
     wake_sleepers(group, slot);
+    if (peer == group->size) return OK;
+    int64_t began = now_ns();
     for (; peer < group->size; peer++)
         if (wait_for(group, slot_of(group, peer)) != OK) return INTERRUPTED;
+    atomic_fetch_add_explicit(&total_wait_ns, now_ns() - began, memory_order_relaxed);
     return OK;
 }
 

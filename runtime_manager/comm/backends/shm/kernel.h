@@ -61,4 +61,7 @@ Status transfer(Group *group, const Reducer *reducer);
 /* `send` and `recv` have one length, and are the same memory or do not overlap. */
 Status all_reduce(Group *group, Buffer send, Buffer recv, const Reducer *reducer);
 
+/* How long this process has waited for peers, in the waits that outlasted a spin and have ended. */
+int64_t waited_ns(void);
+
 #endif

@@ -377,7 +377,15 @@ static PyType_Slot type_slots[] = {
 static PyType_Spec type_spec = {
     "runtime_manager.comm.backends.shm._kernel.Kernel", sizeof(Kernel), 0, Py_TPFLAGS_DEFAULT,
     type_slots};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_size = -1};
+
+static PyObject *seconds_waited(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    return PyFloat_FromDouble((double)waited_ns() / 1e9);
+}
+
+static PyMethodDef functions[] = {
+    {"seconds_waited", seconds_waited, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL}};
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_size = -1, .m_methods = functions};
 
 static bool load_constants(void) {
     PyObject *marshal = PyImport_ImportModule("marshal");

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import secrets
+import sys
 import weakref
 
 DIRECTORY = "/dev/shm"
@@ -28,6 +29,12 @@ def missing_kernel() -> str | None:
     except ImportError:
         return "the native kernel is not built; on Linux, install a C compiler and reinstall"
     return None
+
+
+def seconds_waited() -> float:
+    """How long this process has waited for peers in shared memory."""
+    kernel = sys.modules.get(f"{__package__}._kernel")
+    return 0.0 if kernel is None else float(kernel.seconds_waited())
 
 
 class Segment:
