@@ -10,6 +10,7 @@ nox.options.reuse_venv = "yes"
 nox.options.default_venv_backend = "virtualenv"
 
 TORCH = "torch==2.13.0"
+MYPY = "mypy~=2.5.0"
 # In the order of the folders, so that the longest file, of real launchers, does not come last.
 # Three workers keep two cores busy, since many tests wait for a timeout.
 WORKERS = ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]
@@ -63,7 +64,7 @@ def lint(session: nox.Session) -> None:
 def types(session: nox.Session) -> None:
     """Strict mypy, on the source."""
     session.install("--no-compile", TORCH)  # Only read, never imported.
-    install(session, "mypy~=2.5.0", "types-tqdm", "pytest", "hypothesis")
+    install(session, MYPY, "types-tqdm", "pytest", "hypothesis")
     session.run("mypy")
 
 
@@ -105,7 +106,7 @@ def sanitizers(session: nox.Session) -> None:
 @nox.session
 def packaging(session: nox.Session) -> None:
     """Install the last commit in each way, with a compiler and without, and run the demo."""
-    install(session, "build", extra="test")
+    install(session, "build", MYPY, extra="test")
     session.run("pytest", "-m", "packaging", "tests/test_packaging.py", *session.posargs)
 
 

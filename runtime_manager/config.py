@@ -12,7 +12,7 @@ import signal
 import warnings
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 from urllib.parse import parse_qsl, urlsplit
 
 import torch
@@ -123,8 +123,69 @@ _Duration = Annotated[
 ]
 
 
+class ConfigFields(TypedDict, total=False):
+    """The fields of `RuntimeConfig` as keywords, so that an editor can complete and check them."""
+
+    rank: int | None
+    world_size: int | None
+    local_rank: int | None
+    local_world_size: int | None
+    backend: str | None
+    device: torch.device | str | int | None
+    master_addr: str | None
+    master_port: int | str | None
+    init_method: str | None
+    timeout: float | timedelta | str
+    start_timeout: float | timedelta | str
+    heartbeat_timeout: float | timedelta | str
+    precision: Literal["fp32", "tf32"] | None
+    seed: int | None
+    seed_per_rank: bool
+    deterministic: bool
+    stop_signals: Iterable[str | int] | str
+    check_collectives: bool
+    watchdog: bool
+    shared_memory: bool
+    env_defaults: bool
+
+
 class RuntimeConfig(BaseModel):
-    """What was asked for. `None` means "find out", so one saved config serves every rank."""
+    """The runtime's settings: a frozen pydantic model that round-trips through JSON.
+
+    It holds what was asked for, and never the resolved identity. `None` means "find out", so one
+    saved config serves every rank. For a field that is not set, the runtime reads
+    `RUNTIME_MANAGER_<FIELD>`. A duration is seconds, a `timedelta`, "90s", "30m" or "01:30:00".
+
+    Args:
+        rank: This process's number in the job. Like a size or a port, -1 counts as not set.
+        world_size: The number of processes in the job.
+        local_rank: This process's number on its host.
+        local_world_size: The number of processes on this host.
+        backend: Any that torch knows, or one for each type of device, as in "cpu:gloo,cuda:nccl".
+        device: Where this rank computes. "cuda" without an index means its own GPU.
+        master_addr: The host where the ranks meet.
+        master_port: The port where the ranks meet.
+        init_method: Where the ranks meet, as tcp://HOST:PORT, file:///PATH or env://.
+        timeout: The longest wait in a collective, DDP's and FSDP's included.
+        start_timeout: The longest wait for all ranks to join.
+        heartbeat_timeout: The silence after which a rank counts as frozen.
+        precision: "fp32" pins full precision for the run, and "tf32" allows TF32.
+        seed: Seeds Python, NumPy and torch at start.
+        seed_per_rank: Whether each rank gets a random stream of its own.
+        deterministic: Whether to use torch's deterministic algorithms.
+        stop_signals: The signals that `should_stop` reports, such as "SIGTERM".
+        check_collectives: Whether to check that all ranks make the same call.
+        watchdog: Whether to send heartbeats, and name the rank that failed.
+        shared_memory: Whether to move CPU data within a host through shared memory.
+        env_defaults: Whether to set useful variables at start, where they are unset.
+
+    Raises:
+        pydantic.ValidationError: A field is unknown, or has a bad value.
+
+    Example:
+        >>> RuntimeConfig(timeout="30m").timeout.total_seconds()
+        1800.0
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -166,7 +227,22 @@ class RuntimeConfig(BaseModel):
 
     @classmethod
     def model_validate_json(cls, json_data: str | bytes | bytearray, **options: Any) -> Self:
-        """As pydantic's, but reads the byte order marks and encodings that `json.loads` reads."""
+        """Read a config from JSON, with any byte order mark or encoding that `json.loads` reads.
+
+        Args:
+            json_data: The text or bytes of a file.
+            **options: For pydantic's method of this name.
+
+        Returns:
+            The config.
+
+        Raises:
+            pydantic.ValidationError: The text is not JSON, or a field is unknown or bad.
+
+        Example:
+            >>> RuntimeConfig.model_validate_json('{"seed": 7}').seed
+            7
+        """
         if isinstance(json_data, bytes | bytearray):
             json_data = json_data.decode(json.detect_encoding(json_data), "replace")
         if isinstance(json_data, str):

@@ -10,7 +10,22 @@ _Said = TypeVar("_Said", bound=Hashable)
 
 
 class DistributedRuntimeError(RuntimeError):
-    """Base of every error of this library. `ranks` holds the ranks at fault, where known."""
+    """The base of every error of this library. It can be pickled.
+
+    Args:
+        message: The rank, the cause and the fix.
+        ranks: The ranks at fault.
+
+    Attributes:
+        ranks: Those ranks as a sorted tuple, which is empty where they are not known.
+
+    Example:
+        >>> try:
+        ...     manager.check_finite(float("nan") if manager.is_main else 0.0)
+        ... except DistributedRuntimeError as error:
+        ...     error.ranks
+        (0,)
+    """
 
     def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -22,43 +37,123 @@ class DistributedRuntimeError(RuntimeError):
 
 
 class ConfigError(DistributedRuntimeError, ValueError):
-    """The environment or the arguments are bad, or contradict each other."""
+    """The environment or the arguments are bad, or contradict each other. Nothing has changed.
+
+    Example:
+        >>> try:
+        ...     manager.group("pipeline")
+        ... except ConfigError as error:
+        ...     "no group" in str(error)
+        True
+    """
 
 
 class NotStartedError(DistributedRuntimeError):
-    """The call needs a running runtime."""
+    """The call needs a running runtime.
+
+    Example:
+        >>> group = manager.local_group
+        >>> manager.shutdown()
+        >>> try:
+        ...     group.barrier()
+        ... except NotStartedError:
+        ...     print("The group ended with its run.")
+        The group ended with its run.
+    """
 
 
 class StartupError(DistributedRuntimeError):
-    """The ranks could not form a job."""
+    """The ranks could not form a job. `start` may be tried again.
+
+    Example:
+        >>> try:
+        ...     manager = DistributedRuntime().start()
+        ... except StartupError as error:
+        ...     sys.exit(f"These ranks are at fault: {error.ranks}")
+    """
 
 
 class MismatchError(DistributedRuntimeError):
-    """The ranks did not make the same call. The runtime stays usable."""
+    """The ranks made different calls, or hold different replicas. All raise it, and can go on.
+
+    Example:
+        >>> try:
+        ...     manager.barrier(key=manager.rank)
+        ... except MismatchError as error:
+        ...     assert error.ranks == (1,)
+    """
 
 
 class PlacementError(DistributedRuntimeError):
-    """A module cannot be given the same weights on every rank."""
+    """A module cannot be given the same weights on every rank. All raise it, and can go on.
+
+    Example:
+        >>> try:
+        ...     manager.place_module(torch.nn.Linear(2, 1, device="meta"))
+        ... except PlacementError:
+        ...     print("No rank has weights.")
+        No rank has weights.
+    """
 
 
 class CheckpointError(DistributedRuntimeError):
-    """A checkpoint cannot be saved or loaded. All ranks raise it, and the runtime stays usable."""
+    """A checkpoint cannot be saved or loaded. All ranks raise it, and can go on.
+
+    Example:
+        >>> try:
+        ...     manager.load_checkpoint("nowhere", {})
+        ... except CheckpointError as error:
+        ...     "no checkpoint" in str(error)
+        True
+    """
 
 
 class NonFiniteError(DistributedRuntimeError, FloatingPointError):
-    """`check_finite` found a NaN or an infinity. All ranks raise it, and can go on."""
+    """`check_finite` found a NaN or an infinity. All ranks raise it, and can go on.
+
+    Example:
+        >>> try:
+        ...     manager.check_finite(float("inf"))
+        ... except NonFiniteError:
+        ...     print("All ranks skip this step.")
+        All ranks skip this step.
+    """
 
 
 class PeerError(DistributedRuntimeError):
-    """Another rank raised, left, died or froze."""
+    """Another rank raised, left, died or froze. The run has failed, and every collective raises.
+
+    Only after an error in `main_first`, `run_on_main` or `breakpoint` can the ranks go on.
+
+    Example:
+        >>> try:
+        ...     manager.run_on_main(open, "missing.txt")
+        ... except (FileNotFoundError, PeerError) as error:
+        ...     isinstance(error, PeerError) != manager.is_main
+        True
+    """
 
 
 class CollectiveTimeoutError(DistributedRuntimeError, TimeoutError):
-    """A rank is alive, but did not reach a collective in time."""
+    """A living rank did not reach a collective in time, or ranks wait for each other for ever.
+
+    The run has failed, and every collective raises.
+
+    Example:
+        >>> try:
+        ...     manager.barrier(timeout="1m")
+        ... except CollectiveTimeoutError as error:
+        ...     sys.exit(f"These ranks are late: {error.ranks}")
+    """
 
 
 class ReducedPrecisionWarning(UserWarning):
-    """float32 products are being computed with fewer bits than float32 has."""
+    """float32 products are being computed with fewer bits than float32 has, as with TF32.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("error", ReducedPrecisionWarning)
+    """
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -19,14 +19,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from typing_extensions import Self
+from typing_extensions import Self, Unpack
 
 from runtime_manager import data, diagnostics, gradients, logs, precision, seeding
 from runtime_manager.cluster import collective_device, require_device
 from runtime_manager.comm import Collectives, Communicator, Group, Signature, communicator_of
 from runtime_manager.comm.ops.flags import any_equals
 from runtime_manager.compat.torch_api import eager_only
-from runtime_manager.config import RuntimeConfig, merge
+from runtime_manager.config import ConfigFields, RuntimeConfig, merge
 from runtime_manager.errors import ConfigError, NotStartedError
 from runtime_manager.lifecycle import children, main_rank
 from runtime_manager.lifecycle.description import describe
@@ -73,7 +73,7 @@ class DistributedRuntime(Collectives):
     _log_filter: logs.RankFilter
 
     def __new__(
-        cls, config: RuntimeConfig | Mapping[str, Any] | None = None, /, **fields: Any
+        cls, config: RuntimeConfig | Mapping[str, Any] | None = None, /, **fields: Unpack[ConfigFields]
     ) -> DistributedRuntime:
         if DistributedRuntime._instance is None:
             with DistributedRuntime._creation:
@@ -85,7 +85,7 @@ class DistributedRuntime(Collectives):
         return DistributedRuntime._instance
 
     def __init__(
-        self, config: RuntimeConfig | Mapping[str, Any] | None = None, /, **fields: Any
+        self, config: RuntimeConfig | Mapping[str, Any] | None = None, /, **fields: Unpack[ConfigFields]
     ) -> None:
         if config is not None or fields:
             self._life.configure(merge(config, fields))
@@ -114,22 +114,37 @@ class DistributedRuntime(Collectives):
     # Life cycle
 
     def start(self) -> Self:
-        """Join the other ranks and run the init hooks. Does nothing if already running.
+        """Join the other ranks and run the init hooks. Collective.
+
+        It does nothing if the runtime is running. A `with` block calls it, and `shutdown` too.
+
+        Returns:
+            The runtime itself.
 
         Raises:
             ConfigError: The arguments or the variables are bad, or contradict each other.
             StartupError: The ranks could not form a job.
+
+        Example:
+            >>> DistributedRuntime().start().is_running
+            True
         """
         self._life.start()
         return self
 
     def shutdown(self) -> None:
-        """Run the shutdown hooks and undo `start`. Does nothing if not running.
+        """Run the shutdown hooks and undo `start`. Collective, unless the run has failed.
 
-        Called from a `finally` or `except` block, it counts that exception as the run's failure.
+        It does nothing if the runtime is not running. Called from a `finally` or `except` block, it
+        counts that exception as the run's failure.
 
         Raises:
             PeerError: Another rank failed, and no call has said so yet.
+
+        Example:
+            >>> manager.shutdown()
+            >>> manager.is_running
+            False
         """
         self._life.shutdown()
 
@@ -142,95 +157,234 @@ class DistributedRuntime(Collectives):
 
     @classmethod
     def reset(cls) -> None:
-        """Shut down, and forget the config and the hooks. The object stays the same."""
+        """Shut down, and forget the config and the hooks. Collective, as `shutdown` is.
+
+        The object stays the same. This is for tests, each of which needs a runtime as new.
+
+        Raises:
+            PeerError: Another rank failed, and no call has said so yet.
+
+        Example:
+            >>> DistributedRuntime.reset()
+            >>> DistributedRuntime() is manager
+            True
+        """
         DistributedRuntime()._life.reset()
 
     @property
     def error(self) -> BaseException | None:
-        """The exception that is ending, or has ended, the latest run."""
+        """The exception that is ending, or has ended, the latest run; else None. Not collective.
+
+        Example:
+            >>> manager.error is None
+            True
+        """
         return self._life.error
 
     def on_init(self, fn: _Hook) -> _Hook:
-        """Call `fn(manager)` at each start, once collectives work; now too, if running."""
+        """Register a function to call at each start, once collectives work. Not collective.
+
+        If the runtime is running, it is called now too. Hooks run in the order of registering.
+
+        Args:
+            fn: Called as `fn(manager)`.
+
+        Returns:
+            `fn`, so that this serves as a decorator.
+
+        Example:
+            >>> @manager.on_init
+            ... def greet(manager):
+            ...     print("running:", manager.is_running)
+            running: True
+        """
         self._life.add_hook(fn, at_init=True)
         return fn
 
     def on_shutdown(self, fn: _Hook) -> _Hook:
-        """Call `fn(manager)` at each shutdown, latest first. `manager.error` tells of a failure."""
+        """Register a function to call at each shutdown, the latest first. Not collective.
+
+        After a failure, `manager.error` holds it and collectives raise `PeerError`.
+
+        Args:
+            fn: Called as `fn(manager)`.
+
+        Returns:
+            `fn`, so that this serves as a decorator.
+
+        Example:
+            >>> @manager.on_shutdown
+            ... def report(manager):
+            ...     print("failed" if manager.error else "finished")
+            >>> manager.shutdown()
+            finished
+        """
         self._life.add_hook(fn, at_init=False)
         return fn
 
     def remove_hook(self, fn: Hook) -> None:
-        """Undo every `on_init` and `on_shutdown` of `fn`."""
+        """Undo every `on_init` and `on_shutdown` of a function. Not collective.
+
+        Args:
+            fn: The hook. One that is not registered is ignored.
+
+        Example:
+            >>> manager.remove_hook(manager.on_shutdown(print))
+            >>> manager.shutdown()
+        """
         self._life.remove_hook(fn)
 
-    # Identity. No property communicates.
+    # Identity
 
     @property
     def config(self) -> RuntimeConfig:
-        """What was asked for, by argument or variable; never the resolved identity."""
+        """What was asked for, by argument or variable; never the resolved identity. Not collective.
+
+        Example:
+            >>> manager.config.timeout.total_seconds()
+            120.0
+        """
         return self._state.config
 
     @property
     def rank(self) -> int:
-        """This process's number in the job, from 0."""
+        """This process's number in the job, from 0. Not collective.
+
+        Example:
+            >>> 0 <= manager.rank < manager.world_size
+            True
+        """
         return self._state.topology.rank
 
     @property
     def world_size(self) -> int:
-        """The number of ranks in the job."""
+        """The number of ranks in the job. Not collective.
+
+        Example:
+            >>> manager.all_reduce(1) == manager.world_size
+            True
+        """
         return self._state.topology.world_size
 
     @property
     def local_rank(self) -> int:
-        """This rank's number on its host."""
+        """This rank's number on its host, from 0. Not collective.
+
+        Raises:
+            NotStartedError: The launcher does not give it, and the runtime is not running.
+
+        Example:
+            >>> 0 <= manager.local_rank < manager.local_world_size
+            True
+        """
         return self._known("local_rank", self._state.topology.local_rank)
 
     @property
     def local_world_size(self) -> int:
-        """The number of ranks on this host."""
+        """The number of ranks on this host. Not collective.
+
+        Raises:
+            NotStartedError: The launcher does not give it, and the runtime is not running.
+
+        Example:
+            >>> manager.local_group.all_reduce(1) == manager.local_world_size
+            True
+        """
         return self._known("local_world_size", self._state.topology.local_world_size)
 
     @property
     def node_rank(self) -> int:
-        """This host's number in the job."""
+        """This host's number in the job, from 0. Not collective.
+
+        Raises:
+            NotStartedError: The launcher does not give it, and the runtime is not running.
+
+        Example:
+            >>> 0 <= manager.node_rank < manager.num_nodes
+            True
+        """
         return self._known("node_rank", self._state.topology.node_rank)
 
     @property
     def num_nodes(self) -> int:
-        """The number of hosts in the job."""
+        """The number of hosts in the job. Not collective.
+
+        Raises:
+            NotStartedError: The launcher does not give it, and the runtime is not running.
+
+        Example:
+            >>> manager.all_reduce(int(manager.is_local_main)) == manager.num_nodes
+            True
+        """
         return self._known("num_nodes", self._state.topology.num_nodes)
 
     @property
     def backend(self) -> str:
-        """The name of torch's backend, such as "nccl"."""
+        """torch's backend, by default "nccl" on CUDA and "gloo" on a CPU. Not collective.
+
+        Example:
+            >>> manager.backend in ("gloo", "nccl")
+            True
+        """
         return self._state.topology.backend
 
     @property
     def device(self) -> torch.device:
-        """The device on which this rank computes."""
+        """The device on which this rank computes. Not collective.
+
+        Raises:
+            NotStartedError: The launcher does not give it, and the runtime is not running.
+
+        Example:
+            >>> torch.ones(2, device=manager.device).device == manager.device
+            True
+        """
         return self._known("device", self._state.topology.device)
 
     @property
     def collective_device(self) -> torch.device:
-        """Where a tensor must be for raw torch.distributed calls on `backend`."""
+        """Where a tensor must be for raw torch.distributed calls on `backend`. Not collective.
+
+        The runtime's own collectives take tensors on any device.
+
+        Example:
+            >>> count = torch.ones(1, device=manager.collective_device)
+            >>> torch.distributed.all_reduce(count, group=manager.process_group)
+        """
         if isinstance(self._state, Session):
             return self._state.collective_device
         return collective_device(self.backend, self.device)
 
     @property
     def launcher(self) -> str:
-        """What started this process, such as "torchrun" or "slurm"; else "none"."""
+        """What started this process, such as "torchrun" or "slurm"; else "none". Not collective.
+
+        Example:
+            >>> under_slurm = manager.launcher == "slurm"
+        """
         return self._state.topology.launcher
 
     @property
     def is_main(self) -> bool:
-        """Whether this is rank 0."""
+        """Whether this is rank 0. Not collective.
+
+        Example:
+            >>> manager.all_reduce(int(manager.is_main))
+            1
+        """
         return self._state.topology.rank == 0
 
     @property
     def is_local_main(self) -> bool:
-        """Whether this is the first rank of its host."""
+        """Whether this is the first rank of its host. Not collective.
+
+        Raises:
+            NotStartedError: The launcher does not give it, and the runtime is not running.
+
+        Example:
+            >>> manager.local_group.all_reduce(int(manager.is_local_main))
+            1
+        """
         topology = self._state.topology
         if topology.nodes is None or topology.node_rank is None:
             return self.local_rank == 0
@@ -238,26 +392,55 @@ class DistributedRuntime(Collectives):
 
     @property
     def is_distributed(self) -> bool:
-        """Whether the job has more than one rank."""
+        """Whether the job has more than one rank. Not collective.
+
+        Example:
+            >>> manager.is_distributed == (manager.world_size > 1)
+            True
+        """
         return self._state.topology.world_size > 1
 
     @property
     def is_running(self) -> bool:
-        """Whether this process has started the runtime, and not yet shut it down."""
+        """Whether this process has started the runtime, and not yet shut it down. Not collective.
+
+        Example:
+            >>> with DistributedRuntime() as manager:
+            ...     manager.is_running
+            True
+        """
         return isinstance(self._state, Session)
 
     @property
     def owns_process_group(self) -> bool:
-        """Whether the runtime made the default process group, and so will destroy it."""
+        """Whether the runtime made the default process group, and will destroy it. Not collective.
+
+        Example:
+            >>> group = manager.process_group
+            >>> manager.owns_process_group
+            True
+        """
         return self._life.default_group.is_ours
 
     @property
     def sources(self) -> dict[str, str]:
-        """Where rank, local_rank, world_size, backend and device came from."""
+        """The argument or variable that each part of the identity came from. Not collective.
+
+        Example:
+            >>> sorted(manager.sources)
+            ['backend', 'device', 'local_rank', 'rank', 'world_size']
+        """
         return dict(self._state.topology.sources)
 
     def describe(self) -> str:
-        """The identity as text, with the variable behind each value. Creates nothing."""
+        """Describe the identity, with the variable behind each value. Not collective.
+
+        Returns:
+            Several lines of text, for a log or a bug report.
+
+        Example:
+            >>> manager.print(manager.describe(), file=sys.stderr)
+        """
         return describe(self, self._state)
 
     def _known(self, name: str, value: _T | None) -> _T:
@@ -272,7 +455,17 @@ class DistributedRuntime(Collectives):
 
     @property
     def process_group(self) -> dist.ProcessGroup:
-        """torch's default process group. With one rank, it is made when first asked for."""
+        """torch's default process group, for raw torch.distributed calls. Not collective.
+
+        With one rank, it is made when first asked for.
+
+        Raises:
+            NotStartedError: There are several ranks, and they have no group yet.
+
+        Example:
+            >>> manager.process_group.size() == manager.world_size
+            True
+        """
         if not self.is_running and dist.group.WORLD is not None:
             self._life.require_rank_process()
             return dist.group.WORLD
@@ -280,11 +473,19 @@ class DistributedRuntime(Collectives):
 
     @property
     def local_group(self) -> Group:
-        """The ranks of this host."""
+        """The group of the ranks of this host. Not collective.
+
+        Raises:
+            NotStartedError: There are several ranks, and the runtime is not running.
+
+        Example:
+            >>> manager.rank in manager.local_group.all_gather(manager.rank)
+            True
+        """
         return self._state.groups.local
 
     def new_group(self, ranks: Iterable[int], *, name: str | None = None) -> Group | None:
-        """Make a group of some ranks. All ranks call it, with the same arguments.
+        """Make a group of some ranks. Collective, over the ranks outside it too.
 
         Args:
             ranks: The members, by their ranks in the job. The group orders them, and warns if
@@ -293,16 +494,55 @@ class DistributedRuntime(Collectives):
 
         Returns:
             The group, or None on a rank outside it.
+
+        Raises:
+            MismatchError: The ranks pass different arguments.
+            ValueError: A rank is repeated or not in the job, or the name is taken.
+
+        Example:
+            >>> first = manager.new_group([0], name="first")
+            >>> (first is not None) == manager.is_main
+            True
         """
         groups = self._state.groups
         return groups.comm.run("new_group", groups.new_group, ranks, name)
 
     def group(self, which: str | dist.ProcessGroup) -> Group | None:
-        """The group of that name, mesh dimension or ProcessGroup; None outside a named group."""
+        """Find a group that exists already. Not collective.
+
+        Args:
+            which: A name given to `new_group`, a dimension of `device_mesh`, or a `ProcessGroup`.
+
+        Returns:
+            The group, or None on a rank outside a named one.
+
+        Raises:
+            ConfigError: No group has that name.
+
+        Example:
+            >>> mesh = manager.device_mesh(dp=-1, tp=1)
+            >>> manager.group("tp").all_reduce(1)
+            1
+        """
         return self._state.groups.find(which)
 
     def device_mesh(self, **sizes: int) -> DeviceMesh:
-        """A mesh over all ranks, as in `device_mesh(dp=-1, tp=2)`. All ranks call it."""
+        """Arrange all ranks in a mesh, whose dimensions `group` then finds by name. Collective.
+
+        Args:
+            **sizes: The size of each dimension, the outermost first. One may be -1, for the rest.
+
+        Returns:
+            torch's `DeviceMesh`.
+
+        Raises:
+            ConfigError: The sizes do not multiply to the number of ranks.
+            MismatchError: The ranks pass different sizes.
+
+        Example:
+            >>> manager.device_mesh(dp=-1, tp=1).shape == (manager.world_size, 1)
+            True
+        """
         groups = self._state.groups
         return groups.comm.run("device_mesh", groups.device_mesh, sizes, True)
 
@@ -329,13 +569,13 @@ class DistributedRuntime(Collectives):
         name: str | None = None,
         group: _GroupLike = None,
     ) -> _Module:
-        """Move and cast `module`. If any rank has a meta tensor, fill every rank's from `src`.
+        """Move and cast a module, and fill it from `src` if any rank's is on meta. Collective.
 
-        Filling copies training modes, `requires_grad` and extra state too. Ties and parameter
-        identity are kept. All ranks of the group call it.
+        So only one rank needs to load a large model. Filling copies training modes,
+        `requires_grad` and extra state too. Ties and parameter identity are kept.
 
         Args:
-            module: The module, which is changed in place and returned.
+            module: The module, which is changed in place.
             dtype: The type to cast floating-point tensors to. Complex ones stay complex.
             cast_buffers: Whether `dtype` applies to buffers. Rotary frequencies need `False`.
             device: Where to put it, by default this rank's device.
@@ -344,8 +584,17 @@ class DistributedRuntime(Collectives):
             name: What errors call the module.
             group: The ranks that take part, by default all.
 
+        Returns:
+            The same module.
+
         Raises:
             PlacementError: The ranks cannot be given the same weights.
+
+        Example:
+            >>> with torch.device("cpu" if manager.is_main else "meta"):
+            ...     model = torch.nn.Linear(2, 1)
+            >>> manager.place_module(model).weight.device == manager.device
+            True
         """
         return placement.place_module(
             self._member_of(group),
@@ -366,7 +615,7 @@ class DistributedRuntime(Collectives):
         group: _GroupLike = None,
         key: object = None,
     ) -> None:
-        """Overwrite a module's parameters and buffers, a tensor, or several, with `src`'s.
+        """Overwrite a module's parameters and buffers, or any tensors, with `src`'s. Collective.
 
         A module also gets `src`'s training modes and extra state.
 
@@ -379,15 +628,36 @@ class DistributedRuntime(Collectives):
         Raises:
             MismatchError: The ranks' tensors differ in name, shape, dtype or ties.
             PlacementError: Some of a module's state cannot be copied.
+
+        Example:
+            >>> values = torch.full((2,), manager.rank)
+            >>> manager.broadcast_parameters(values)
+            >>> values
+            tensor([0, 0])
         """
         placement.broadcast_parameters(self._member_of(group), target, src=src, key=key)
 
     def wrap_ddp(
         self, module: nn.Module, *, group: _GroupLike = None, **kwargs: Any
     ) -> DistributedDataParallel:
-        """torch's DistributedDataParallel, with one rank too. `kwargs` go to it.
+        """Wrap a module in torch's `DistributedDataParallel`, with one rank too. Collective.
 
-        With the first rank's weights, all get its training modes and extra state.
+        All ranks get the first one's weights, training modes and extra state.
+
+        Args:
+            module: A module that is on its device already, as after `place_module`.
+            group: The ranks that average their gradients, by default all.
+            **kwargs: For `DistributedDataParallel`.
+
+        Returns:
+            The wrapper. Call it, and not the module, or the gradients are never averaged.
+
+        Raises:
+            PlacementError: The ranks' modules differ, or hold a tensor that DDP cannot send.
+
+        Example:
+            >>> model = manager.wrap_ddp(manager.place_module(torch.nn.Linear(2, 1)))
+            >>> model(torch.ones(2, device=manager.device)).sum().backward()
         """
         if group is None:
             group = kwargs.pop("process_group", None)
@@ -405,18 +675,31 @@ class DistributedRuntime(Collectives):
         init: Callable[[_Module], object] | None = None,
         **kwargs: Any,
     ) -> _Module:
-        """Apply `fully_shard` to each of the `blocks`, then to `module`, with `src`'s weights.
+        """Shard a module with torch's `fully_shard`, block by block and then whole. Collective.
 
-        All ranks get `src`'s training modes and extra state too. Make the optimizer afterwards.
+        All ranks get their shards of `src`'s weights, with its training modes and extra state, so
+        the others may build the module on meta. Make the optimizer afterwards.
 
         Args:
-            module: The module, which is changed in place and returned.
+            module: The module, which is changed in place.
             blocks: The classes of the submodules to shard one by one, or their names.
             mesh: The ranks to shard over, by default all. After tensor parallelism, the
                 data-parallel ones.
             src: The rank, within `mesh`, whose weights the others get.
             init: Called as `init(module)` to fill a `src` that is itself on meta.
             **kwargs: For `fully_shard`.
+
+        Returns:
+            The same module.
+
+        Raises:
+            PlacementError: The ranks' modules differ, or hold what FSDP cannot shard.
+            ValueError: No submodule matches `blocks`.
+
+        Example:
+            >>> layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+            >>> model = manager.wrap_fsdp(layers, blocks=[torch.nn.Linear])
+            >>> optimizer = torch.optim.AdamW(model.parameters())
         """
         groups = self._state.groups
 
@@ -431,7 +714,21 @@ class DistributedRuntime(Collectives):
         return groups.comm.run_several(lambda: shard_over(groups.comm.run(*whole_world)))
 
     def unwrap(self, module: nn.Module) -> nn.Module:
-        """The module inside any DDP and `torch.compile` wrappers."""
+        """Remove the DDP and `torch.compile` wrappers around a module. Not collective.
+
+        The wrappers of its submodules stay. For a state dict without any, use `full_state_dict`.
+
+        Args:
+            module: A module, wrapped or not.
+
+        Returns:
+            The module inside.
+
+        Example:
+            >>> model = manager.place_module(torch.nn.Linear(2, 1))
+            >>> manager.unwrap(manager.wrap_ddp(model)) is model
+            True
+        """
         return wrappers.unwrap(module)
 
     # Data
@@ -485,7 +782,7 @@ class DistributedRuntime(Collectives):
         return data.data_loader(self._member_of(group), dataset, *arguments)
 
     def to_device(self, batch: _T, *, non_blocking: bool = False) -> _T:
-        """Move the tensors in any nesting, dataclasses included, to `device`.
+        """Move the tensors in any nesting, dataclasses included, to `device`. Not collective.
 
         Args:
             batch: It is not changed, and its containers come back as the same types.
@@ -506,7 +803,7 @@ class DistributedRuntime(Collectives):
     def seed_everything(
         self, seed: int, *, per_rank: bool = False, group: _GroupLike = None
     ) -> None:
-        """Seed Python, NumPy and torch, on every device. It does not communicate.
+        """Seed Python, NumPy and torch, on every device. Not collective.
 
         Args:
             seed: A number from 0 to 2**32 - 1.
@@ -573,11 +870,11 @@ class DistributedRuntime(Collectives):
     def no_sync(
         self, model: nn.Module, enabled: bool = True
     ) -> contextlib.AbstractContextManager[None]:
-        """Hold back the communication of gradients for a block, under DDP or FSDP, compiled or not.
+        """Hold back the communication of gradients for a block. Not collective.
 
-        Put forward and backward inside. The first backward after the block communicates all that
-        has accumulated. Until then, FSDP holds whole gradients on every rank. All ranks must make
-        the same choice, though the call itself does not communicate.
+        It serves DDP and FSDP, compiled or not. Put forward and backward inside. The first backward
+        after the block communicates all that has accumulated. Until then, FSDP holds whole
+        gradients on every rank. All ranks must make the same choice.
 
         Args:
             model: The wrapped model. For a plain module the block does nothing.
@@ -602,7 +899,7 @@ class DistributedRuntime(Collectives):
     ) -> Tensor:
         """Scale gradients in place, so that their norm over the whole model is at most `max_norm`.
 
-        It is collective over the ranks that parameters are sharded over.
+        Collective over the ranks that parameters are sharded over.
 
         Args:
             target: A module or parameters, which may be plain, sharded or on several meshes.
@@ -821,12 +1118,35 @@ class DistributedRuntime(Collectives):
     # The main rank
 
     def print(self, *args: object, **kwargs: Any) -> None:
-        """`print`, on the main rank only. Flushes, since a launcher's pipe would hold it back."""
+        """Print on the main rank only. Not collective.
+
+        It flushes, since a launcher's pipe would hold the text back.
+
+        Args:
+            *args: For `print`. All ranks evaluate them, so they may hold a collective.
+            **kwargs: For `print`.
+
+        Example:
+            >>> manager.print("loss", manager.all_reduce(0.5, "mean"), file=sys.stderr)
+        """
         if self.is_main:
             builtins.print(*args, **{"flush": True, **kwargs})
 
     def main_only(self, fn: Callable[_P, _T]) -> Callable[_P, _T | None]:
-        """Decorate `fn` to run on the main rank, and to return None elsewhere."""
+        """Decorate a function to run on the main rank only. Not collective.
+
+        The others do not wait for it. For that, use `run_on_main`.
+
+        Args:
+            fn: A function that makes no collective call.
+
+        Returns:
+            A function that calls `fn` on the main rank, and returns None elsewhere.
+
+        Example:
+            >>> manager.main_only(len)("abc") == (3 if manager.is_main else None)
+            True
+        """
 
         @functools.wraps(fn)
         def on_main(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
@@ -836,45 +1156,139 @@ class DistributedRuntime(Collectives):
 
     @contextlib.contextmanager
     def main_first(self, local: bool = False) -> Iterator[None]:
-        """Run the block on the main rank (of each host, if `local`), and then on the others."""
+        """Run a block on the main rank, and then on the others. Collective.
+
+        The others wait for as long as the main rank lives, so this suits a long download.
+
+        Args:
+            local: Whether the first rank of each host goes first, as for a disk on each.
+
+        Returns:
+            A context manager.
+
+        Raises:
+            MismatchError: The block makes a collective call that needs a rank which is not in it.
+            PeerError: The main rank raised in the block.
+
+        Example:
+            >>> with manager.main_first():
+            ...     if not (cache := Path("data.txt")).exists():
+            ...         _ = cache.write_text("downloaded once")
+            >>> cache.read_text()
+            'downloaded once'
+        """
         with main_rank.main_first(self._state.groups, local):
             yield
 
     def run_on_main(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        """Run `fn` on the main rank, however long it takes, and give every rank its result."""
+        """Run a function on the main rank, and give every rank its result. Collective.
+
+        The others wait for as long as the main rank lives.
+
+        Args:
+            fn: A function that makes no collective call, and whose result can be pickled.
+            *args: For `fn`.
+            **kwargs: For `fn`.
+
+        Returns:
+            The result on the main rank, and a copy of it elsewhere.
+
+        Raises:
+            PeerError: `fn` raised. The main rank gets that exception itself.
+
+        Example:
+            >>> manager.run_on_main(lambda: manager.rank)
+            0
+        """
         return main_rank.run_on_main(self._state.groups, lambda: fn(*args, **kwargs))
 
     @contextlib.contextmanager
     def quiet_workers(self) -> Iterator[None]:
-        """Raise logging to WARNING on every rank but the main one."""
+        """Drop log records below WARNING for a block, on all ranks but the main. Not collective.
+
+        Returns:
+            A context manager.
+
+        Example:
+            >>> with manager.quiet_workers():
+            ...     logging.getLogger("data").info("Only the main rank logs this.")
+        """
         with contextlib.nullcontext() if self.is_main else logs.warnings_only():
             yield
 
     @property
     def log_filter(self) -> logging.Filter:
-        """Add it to a handler, and use `%(rank)s` in the format."""
+        """A filter for a logging handler, whose format can then use `%(rank)s`. Not collective.
+
+        Example:
+            >>> handler = logging.StreamHandler()
+            >>> handler.addFilter(manager.log_filter)
+            >>> handler.setFormatter(logging.Formatter("[%(rank)s] %(message)s"))
+        """
         return self._log_filter
 
     # Precision
 
     def pin_fp32(self) -> None:
-        """Force full float32 precision for good. Call it before CUDA starts."""
+        """Force full float32 precision in products and convolutions, for good. Not collective.
+
+        Call it before CUDA starts, since it also sets `NVIDIA_TF32_OVERRIDE=0` where that is unset.
+        It does not affect autocast.
+
+        Example:
+            >>> manager.pin_fp32()
+            >>> manager.is_reduced_precision()
+            False
+        """
         precision.pin_fp32()
 
     def pinned_fp32(self) -> precision.Pin:
-        """Force full float32 precision for a block or, as a decorator, a function."""
+        """Force full float32 precision for a block or a decorated function. Not collective.
+
+        Returns:
+            A context manager that is a decorator too. It restores the settings afterwards.
+
+        Example:
+            >>> with manager.pinned_fp32():
+            ...     manager.is_reduced_precision()
+            False
+        """
         return precision.Pin()
 
     def is_reduced_precision(self, device: _DeviceLike = None) -> bool:
-        """Measure whether float32 products on `device` lose precision, as with TF32.
+        """Measure whether float32 products lose precision, as they do with TF32. Not collective.
+
+        Args:
+            device: Where to measure, by default on this rank's device.
+
+        Returns:
+            Whether a 512×512 product is further than 1e-5 from the one in float64.
 
         Raises:
             ConfigError: This process has no such device.
+
+        Example:
+            >>> manager.is_reduced_precision("cpu")
+            False
         """
         return precision.is_reduced_precision(self._device_or_own(device))
 
     def warn_if_reduced_precision(self, device: _DeviceLike = None) -> bool:
-        """Probe once a device, and warn at most once a process. A failed probe raises nothing."""
+        """Give a `ReducedPrecisionWarning` if float32 products lose precision. Not collective.
+
+        It measures once for each device, warns at most once in a process, and raises nothing if it
+        cannot measure. So a library may call it freely.
+
+        Args:
+            device: Where to measure, by default on this rank's device.
+
+        Returns:
+            Whether precision was found to be reduced.
+
+        Example:
+            >>> manager.warn_if_reduced_precision("cpu")
+            False
+        """
         try:
             probed = self._device_or_own(device)
         except RuntimeError:  # There is no such device, or none yet.
@@ -887,21 +1301,50 @@ class DistributedRuntime(Collectives):
     # Preemption
 
     def request_stop(self) -> None:
-        """Make the next `should_stop` true on all ranks. Safe in any thread or signal handler."""
+        """Make `should_stop` true on all ranks, from its next call on. Not collective.
+
+        It is safe in any thread or signal handler.
+
+        Example:
+            >>> if manager.is_main:
+            ...     manager.request_stop()
+            >>> manager.should_stop()
+            True
+        """
         self._life.stop.request()
 
     @eager_only
     def should_stop(self, *, key: object = None) -> bool:
-        """Collective: whether any rank has had one of `stop_signals`, or called `request_stop`."""
+        """Tell whether any rank has had one of `stop_signals`, or a `request_stop`. Collective.
+
+        Call it once a step, so that all ranks save and stop at the same one.
+
+        Args:
+            key: A label that must agree across ranks, and appears in errors.
+
+        Returns:
+            The same answer on all ranks. Once true, it stays true until shutdown.
+
+        Example:
+            >>> manager.should_stop()
+            False
+        """
         comm = self._comm or self._idle_comm()
         return comm.run(
             "should_stop", any_equals, key, _SHOULD_STOP, self._life.stop.requested, True
         )
 
     def worker_init_fn(self, worker_id: int) -> None:
-        """For a DataLoader: shield its workers from `stop_signals`.
+        """Shield a DataLoader's worker from `stop_signals`. Not collective.
 
         Workers that start during a run are shielded already, so only earlier ones need this.
+
+        Args:
+            worker_id: What `DataLoader` passes.
+
+        Example:
+            >>> from torch.utils.data import DataLoader
+            >>> loader = DataLoader(range(8), num_workers=1, worker_init_fn=manager.worker_init_fn)
         """
         if inherited := children.inherited():
             inherited.shield()

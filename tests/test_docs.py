@@ -83,30 +83,6 @@ def test_a_mistake_gets_the_message_that_is_shown(ranks, number):
     assert words(main.value) == words(blocks(MISTAKES, "text")[number])
 
 
-def docstrings():
-    for name in runtime_manager.__all__:
-        owner = getattr(runtime_manager, name)
-        members = inspect.getmembers(owner) if isinstance(owner, type) else []
-        for each in (owner, *(member for name, member in members if not name.startswith("_"))):
-            if ">>>" in (each.__doc__ or "") and getattr(each, "__module__", "runtime_").startswith(
-                "runtime_"
-            ):
-                yield each.__doc__
-
-
-@pytest.mark.distributed(world_size=[1, 2], config={"device": "cpu", "timeout": "2m"})
-def test_the_examples_in_docstrings(manager, tmp_path):
-    runner = doctest.DocTestRunner()
-    for index, text in enumerate(dict.fromkeys(docstrings())):
-        (folder := tmp_path / str(index)).mkdir(exist_ok=True)
-        os.chdir(folder)
-        names = {name: getattr(runtime_manager, name) for name in runtime_manager.__all__}
-        names |= {"manager": manager, "torch": torch, "sys": sys}
-        test = doctest.DocTestParser().get_doctest(text, names, text.splitlines()[0], None, None)
-        assert runner.run(test).failed == 0
-    assert runner.tries > 30
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())

@@ -100,3 +100,8 @@ def test_an_editable_install_never_keeps_an_old_kernel(source, install):
     (source / FOLDER / "kernel.c").write_text("#error")
     install("--editable", source)
     assert not (source / KERNEL).exists()
+
+
+def test_a_type_checker_understands_the_installed_package(source, python, install):
+    install(source)
+    python("-m", "mypy", "--strict", source / "tests" / "user_scripts")

@@ -71,12 +71,25 @@ class DistributedLoader:
 
     @property
     def dataset(self) -> Any:
-        """The dataset that was given to `data_loader`."""
+        """The dataset that was given to `data_loader`. Not collective.
+
+        Example:
+            >>> len(manager.data_loader(range(10), 4).dataset)
+            10
+        """
         return self._dataset
 
     @property
     def epoch(self) -> int:
-        """The epoch in progress, from 0. It goes up when a pass ends, and stays after a `break`."""
+        """The epoch in progress, from 0. Not collective.
+
+        It goes up when a pass ends. After a `break` it stays, until the next `for`.
+
+        Example:
+            >>> loader = manager.data_loader(range(10), 4)
+            >>> [loader.epoch for _ in loader], loader.epoch
+            ([0, 0, 0], 1)
+        """
         return self._position.epoch
 
     def __len__(self) -> int:
@@ -99,17 +112,22 @@ class DistributedLoader:
         return self._steps(iter(self._loader), self._pass)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position, which is the same on all ranks. It does not communicate.
+        """Return the position, which is the same on all ranks. Not collective.
 
         Returns:
             The epoch, the number of samples that it has handed out, the dataset's length, the seed
             and `shuffle`. Samples that workers have only prefetched do not count.
+
+        Example:
+            >>> loader = manager.data_loader(range(10), 4)
+            >>> [loader.state_dict()["samples"] for _ in loader]
+            [4, 8, 10]
         """
         length = self._position.length if self._handed_out else len(self._dataset)
         return self._position._replace(samples=self._handed_out, length=length)._asdict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next `for` give the rest of the saved epoch. It does not communicate.
+        """Make the next `for` give the rest of the saved epoch. Not collective.
 
         Args:
             state: What `state_dict` returned, on any number of ranks and with any batch sizes. Its
@@ -117,6 +135,13 @@ class DistributedLoader:
 
         Raises:
             ValueError: `state` is not a loader's, or is that of a dataset of another length.
+
+        Example:
+            >>> first, second = (manager.data_loader(range(10), size) for size in (4, 3))
+            >>> _ = next(iter(first))
+            >>> second.load_state_dict(first.state_dict())
+            >>> [manager.all_gather(batch).tolist() for batch in second]
+            [[4, 5, 6], [7, 8, 9]]
         """
         fields = Position._fields
         if not isinstance(state, Mapping) or not all(isinstance(state.get(f), int) for f in fields):

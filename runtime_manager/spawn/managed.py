@@ -34,15 +34,29 @@ def launch(
     config: RuntimeConfig | Mapping[str, Any] | None = None,
     timeout: float | timedelta | str | None = None,
 ) -> list[T]:
-    """Run `fn(manager, *args)` in `nproc` local processes, and return the results in rank order.
+    """Run a function on local ranks, each inside a running runtime. Call it from one process.
 
     The function, its arguments and its results are pickled, so closures and functions from a
-    notebook work, and a script needs no `__main__` guard. The config's `stop_signals` are passed on
-    to the ranks. No process outlives the call, or a caller that is killed.
+    notebook work, and a script needs no `__main__` guard. No process outlives the call, or a caller
+    that is killed.
+
+    Args:
+        fn: Called as `fn(manager, *args)` on each rank.
+        *args: For `fn`.
+        nproc: The number of ranks.
+        config: The ranks' config, or a mapping of its fields. Its `stop_signals` are passed on.
+        timeout: The longest time for the whole job, by default none.
+
+    Returns:
+        The ranks' results, in rank order.
 
     Raises:
         PeerError: A rank failed. It carries the first cause, with its traceback.
         CollectiveTimeoutError: The ranks ran for longer than `timeout`.
+
+    Example:
+        >>> if manager.is_main:
+        ...     assert launch(lambda manager: manager.all_reduce(1), nproc=2) == [2, 2]
     """
     if not callable(fn):
         raise TypeError(f"launch needs a function to call as fn(manager, *args), not {fn!r}")
