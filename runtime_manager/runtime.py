@@ -73,7 +73,10 @@ class DistributedRuntime(Collectives):
     _log_filter: logs.RankFilter
 
     def __new__(
-        cls, config: RuntimeConfig | Mapping[str, Any] | None = None, /, **fields: Unpack[ConfigFields]
+        cls,
+        config: RuntimeConfig | Mapping[str, Any] | None = None,
+        /,
+        **fields: Unpack[ConfigFields],
     ) -> DistributedRuntime:
         if DistributedRuntime._instance is None:
             with DistributedRuntime._creation:
@@ -85,7 +88,10 @@ class DistributedRuntime(Collectives):
         return DistributedRuntime._instance
 
     def __init__(
-        self, config: RuntimeConfig | Mapping[str, Any] | None = None, /, **fields: Unpack[ConfigFields]
+        self,
+        config: RuntimeConfig | Mapping[str, Any] | None = None,
+        /,
+        **fields: Unpack[ConfigFields],
     ) -> None:
         if config is not None or fields:
             self._life.configure(merge(config, fields))

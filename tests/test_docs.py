@@ -1,10 +1,7 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
 import contextlib
-import doctest
-import inspect
 import io
-import os
 import re
 import runpy
 import socket
@@ -13,9 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
-import runtime_manager
 from runtime_manager import DistributedRuntime, DistributedRuntimeError, RuntimeConfig
 
 ROOT = Path(__file__).parents[1]

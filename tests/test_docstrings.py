@@ -24,7 +24,9 @@ MEMBERS = {
     for name, member in inspect.getmembers(kind)
     if not name.startswith("_")
 }
-PUBLIC = EXPORTS | MEMBERS | {"RuntimeConfig.model_validate_json": RuntimeConfig.model_validate_json}
+PUBLIC = (
+    EXPORTS | MEMBERS | {"RuntimeConfig.model_validate_json": RuntimeConfig.model_validate_json}
+)
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -34,7 +36,9 @@ def test_it_is_whole(name):
     assert name not in MEMBERS or re.search("Collective|Not collective", text)
     if inspect.isroutine(thing):
         signature = inspect.signature(thing)
-        described = re.findall(r"^    \*{0,2}(\w+): ", text.partition("Args:")[2].partition("\n\n")[0], re.M)
+        described = re.findall(
+            r"^    \*{0,2}(\w+): ", text.partition("Args:")[2].partition("\n\n")[0], re.M
+        )
         assert described == [each for each in signature.parameters if each != "self"]
         assert ("Returns:" in text) == (signature.return_annotation != "None")
 

@@ -28,7 +28,8 @@ _T = TypeVar("_T")
 _Number = TypeVar("_Number", bound=complex)
 # What keeps its type in a gather, where a number becomes a list.
 _Concatenated = TypeVar(
-    "_Concatenated", bound="NDArray[Any] | Sequence[Tensor | str] | Mapping[Any, Tensor | list[str]]"
+    "_Concatenated",
+    bound="NDArray[Any] | Sequence[Tensor | str] | Mapping[Any, Tensor | list[str]]",
 )
 _Sliced = TypeVar("_Sliced", bound="Tensor | NDArray[Any] | list[Any] | range | str")
 
@@ -72,13 +73,45 @@ class Collectives:
         (self._comm or self._idle_comm()).run("barrier", barrier, key, timeout)
 
     @overload
-    def all_reduce(self, value: Tensor, op: Op = ..., *, weight: float | None = ..., inplace: bool = ..., key: object = ...) -> Tensor: ...
+    def all_reduce(
+        self,
+        value: Tensor,
+        op: Op = ...,
+        *,
+        weight: float | None = ...,
+        inplace: bool = ...,
+        key: object = ...,
+    ) -> Tensor: ...
     @overload
-    def all_reduce(self, value: int, op: Literal["sum", "max", "min", "product"] = ..., *, weight: float | None = ..., inplace: bool = ..., key: object = ...) -> int: ...
+    def all_reduce(
+        self,
+        value: int,
+        op: Literal["sum", "max", "min", "product"] = ...,
+        *,
+        weight: float | None = ...,
+        inplace: bool = ...,
+        key: object = ...,
+    ) -> int: ...
     @overload
-    def all_reduce(self, value: float, op: Op = ..., *, weight: float | None = ..., inplace: bool = ..., key: object = ...) -> float: ...
+    def all_reduce(
+        self,
+        value: float,
+        op: Op = ...,
+        *,
+        weight: float | None = ...,
+        inplace: bool = ...,
+        key: object = ...,
+    ) -> float: ...
     @overload
-    def all_reduce(self, value: _T, op: Op = ..., *, weight: float | None = ..., inplace: bool = ..., key: object = ...) -> _T: ...
+    def all_reduce(
+        self,
+        value: _T,
+        op: Op = ...,
+        *,
+        weight: float | None = ...,
+        inplace: bool = ...,
+        key: object = ...,
+    ) -> _T: ...
     @eager_only
     def all_reduce(
         self,
@@ -123,13 +156,45 @@ class Collectives:
         )
 
     @overload
-    def reduce(self, value: Tensor, op: Op = ..., *, dst: int = ..., weight: float | None = ..., key: object = ...) -> Tensor | None: ...
+    def reduce(
+        self,
+        value: Tensor,
+        op: Op = ...,
+        *,
+        dst: int = ...,
+        weight: float | None = ...,
+        key: object = ...,
+    ) -> Tensor | None: ...
     @overload
-    def reduce(self, value: int, op: Literal["sum", "max", "min", "product"] = ..., *, dst: int = ..., weight: float | None = ..., key: object = ...) -> int | None: ...
+    def reduce(
+        self,
+        value: int,
+        op: Literal["sum", "max", "min", "product"] = ...,
+        *,
+        dst: int = ...,
+        weight: float | None = ...,
+        key: object = ...,
+    ) -> int | None: ...
     @overload
-    def reduce(self, value: float, op: Op = ..., *, dst: int = ..., weight: float | None = ..., key: object = ...) -> float | None: ...
+    def reduce(
+        self,
+        value: float,
+        op: Op = ...,
+        *,
+        dst: int = ...,
+        weight: float | None = ...,
+        key: object = ...,
+    ) -> float | None: ...
     @overload
-    def reduce(self, value: _T, op: Op = ..., *, dst: int = ..., weight: float | None = ..., key: object = ...) -> _T | None: ...
+    def reduce(
+        self,
+        value: _T,
+        op: Op = ...,
+        *,
+        dst: int = ...,
+        weight: float | None = ...,
+        key: object = ...,
+    ) -> _T | None: ...
     @eager_only
     def reduce(
         self,
@@ -193,13 +258,26 @@ class Collectives:
         )
 
     @overload
-    def all_gather(self, value: Tensor, *, dim: int = ..., pad_value: float | None = ..., key: object = ...) -> Tensor: ...
+    def all_gather(
+        self, value: Tensor, *, dim: int = ..., pad_value: float | None = ..., key: object = ...
+    ) -> Tensor: ...
     @overload
-    def all_gather(self, value: _Number, *, dim: int = ..., pad_value: float | None = ..., key: object = ...) -> list[_Number]: ...
+    def all_gather(
+        self, value: _Number, *, dim: int = ..., pad_value: float | None = ..., key: object = ...
+    ) -> list[_Number]: ...
     @overload
-    def all_gather(self, value: _Concatenated, *, dim: int = ..., pad_value: float | None = ..., key: object = ...) -> _Concatenated: ...
+    def all_gather(
+        self,
+        value: _Concatenated,
+        *,
+        dim: int = ...,
+        pad_value: float | None = ...,
+        key: object = ...,
+    ) -> _Concatenated: ...
     @overload
-    def all_gather(self, value: object, *, dim: int = ..., pad_value: float | None = ..., key: object = ...) -> Any: ...
+    def all_gather(
+        self, value: object, *, dim: int = ..., pad_value: float | None = ..., key: object = ...
+    ) -> Any: ...
     @eager_only
     def all_gather(
         self, value: Any, *, dim: int = 0, pad_value: float | None = None, key: object = None
@@ -235,13 +313,45 @@ class Collectives:
         )
 
     @overload
-    def gather(self, value: Tensor, *, dst: int = ..., dim: int = ..., pad_value: float | None = ..., key: object = ...) -> Tensor | None: ...
+    def gather(
+        self,
+        value: Tensor,
+        *,
+        dst: int = ...,
+        dim: int = ...,
+        pad_value: float | None = ...,
+        key: object = ...,
+    ) -> Tensor | None: ...
     @overload
-    def gather(self, value: _Number, *, dst: int = ..., dim: int = ..., pad_value: float | None = ..., key: object = ...) -> list[_Number] | None: ...
+    def gather(
+        self,
+        value: _Number,
+        *,
+        dst: int = ...,
+        dim: int = ...,
+        pad_value: float | None = ...,
+        key: object = ...,
+    ) -> list[_Number] | None: ...
     @overload
-    def gather(self, value: _Concatenated, *, dst: int = ..., dim: int = ..., pad_value: float | None = ..., key: object = ...) -> _Concatenated | None: ...
+    def gather(
+        self,
+        value: _Concatenated,
+        *,
+        dst: int = ...,
+        dim: int = ...,
+        pad_value: float | None = ...,
+        key: object = ...,
+    ) -> _Concatenated | None: ...
     @overload
-    def gather(self, value: object, *, dst: int = ..., dim: int = ..., pad_value: float | None = ..., key: object = ...) -> Any: ...
+    def gather(
+        self,
+        value: object,
+        *,
+        dst: int = ...,
+        dim: int = ...,
+        pad_value: float | None = ...,
+        key: object = ...,
+    ) -> Any: ...
     @eager_only
     def gather(
         self,

@@ -14,8 +14,8 @@ def train(manager: DistributedRuntime) -> float:
     assert_type(model, nn.Linear)
     loader = manager.data_loader(torch.ones(9, 8), 4, micro_batch_size=2, num_workers=1)
     assert_type(loader, DistributedLoader)
-    share: list[Tensor]
-    for share in loader:
+    for step in loader:
+        share = list[Tensor](step)
         for batch, scale in manager.accumulate(model, share, weight=len):
             assert_type(manager.to_device(batch), Tensor)
             assert_type(scale, float)

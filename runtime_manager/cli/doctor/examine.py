@@ -101,8 +101,8 @@ def _self_test(manager: DistributedRuntime) -> dict[str, bool]:
         return torch.tensor(values, dtype=torch.float64, device=manager.device)
 
     ramp = torch.arange(_LARGE_BYTES // 8, device=manager.device)
-    reduced = manager.reduce(tensor(rank), dst=last)
-    gathered = manager.gather(tensor(rank), dst=last)
+    reduced: Any = manager.reduce(tensor(rank), dst=last)
+    gathered: Any = manager.gather(tensor(rank), dst=last)
     exchanged = manager.all_to_all([tensor(rank * size + peer) for peer in ranks])
     leaf = tensor(rank).requires_grad_()
     manager.all_reduce(leaf).sum().backward()
