@@ -69,6 +69,13 @@ def types(session: nox.Session) -> None:
 
 
 @nox.session
+def reference(session: nox.Session) -> None:
+    """Write docs/reference.md from the docstrings."""
+    install(session)
+    session.run("python", "docs/make_reference.py")
+
+
+@nox.session
 def sanitizers(session: nox.Session) -> None:
     """The native kernel under the sanitizers, and on emulated Arm. Takes a number of rounds."""
     folder = Path(session.create_tmp()).resolve()

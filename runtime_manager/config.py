@@ -155,6 +155,7 @@ class RuntimeConfig(BaseModel):
     It holds what was asked for, and never the resolved identity. `None` means "find out", so one
     saved config serves every rank. For a field that is not set, the runtime reads
     `RUNTIME_MANAGER_<FIELD>`. A duration is seconds, a `timedelta`, "90s", "30m" or "01:30:00".
+    Names, such as a backend's or a signal's, are read in any letter case.
 
     Args:
         rank: This process's number in the job. Like a size or a port, -1 counts as not set.
@@ -162,20 +163,24 @@ class RuntimeConfig(BaseModel):
         local_rank: This process's number on its host.
         local_world_size: The number of processes on this host.
         backend: Any that torch knows, or one for each type of device, as in "cpu:gloo,cuda:nccl".
-        device: Where this rank computes. "cuda" without an index means its own GPU.
+        device: Where this rank computes. "cuda" without an index means its own GPU. By default it
+            is this rank's accelerator, or else the CPU.
         master_addr: The host where the ranks meet.
         master_port: The port where the ranks meet.
         init_method: Where the ranks meet, as tcp://HOST:PORT, file:///PATH or env://.
         timeout: The longest wait in a collective, DDP's and FSDP's included.
         start_timeout: The longest wait for all ranks to join.
-        heartbeat_timeout: The silence after which a rank counts as frozen.
+        heartbeat_timeout: The silence after which a rank counts as frozen. A long native call that
+            holds the GIL is silent too.
         precision: "fp32" pins full precision for the run, and "tf32" allows TF32.
-        seed: Seeds Python, NumPy and torch at start.
+        seed: A number from 0 to 2**32 - 1, which seeds Python, NumPy and torch at start.
         seed_per_rank: Whether each rank gets a random stream of its own.
-        deterministic: Whether to use torch's deterministic algorithms.
-        stop_signals: The signals that `should_stop` reports, such as "SIGTERM".
+        deterministic: Whether to use torch's deterministic algorithms, and no `cudnn.benchmark`.
+        stop_signals: The signals that `should_stop` reports, such as "SIGTERM". If SIGINT is one, a
+            second SIGINT raises `KeyboardInterrupt`.
         check_collectives: Whether to check that all ranks make the same call.
-        watchdog: Whether to send heartbeats, and name the rank that failed.
+        watchdog: Whether to send heartbeats, and name the rank that failed. Without it, only
+            `timeout` ends a wait, and shutdown waits for no one.
         shared_memory: Whether to move CPU data within a host through shared memory.
         env_defaults: Whether to set useful variables at start, where they are unset.
 

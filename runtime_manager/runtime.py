@@ -578,7 +578,9 @@ class DistributedRuntime(Collectives):
         """Move and cast a module, and fill it from `src` if any rank's is on meta. Collective.
 
         So only one rank needs to load a large model. Filling copies training modes,
-        `requires_grad` and extra state too. Ties and parameter identity are kept.
+        `requires_grad` and extra state too. Ties, attributes and parameter identity are kept, so an
+        earlier optimizer still works. Tensors in plain attributes are filled too, but modules in
+        plain lists are not.
 
         Args:
             module: The module, which is changed in place.
@@ -586,7 +588,8 @@ class DistributedRuntime(Collectives):
             cast_buffers: Whether `dtype` applies to buffers. Rotary frequencies need `False`.
             device: Where to put it, by default this rank's device.
             src: The rank, within the group, whose weights the others get.
-            init: Called as `init(module)` to fill a `src` that is itself on meta.
+            init: Called as `init(module)` to fill a `src` that is itself on meta. It runs on the
+                CPU while the others wait under `timeout`, and must fill every tensor.
             name: What errors call the module.
             group: The ranks that take part, by default all.
 
@@ -692,7 +695,8 @@ class DistributedRuntime(Collectives):
             mesh: The ranks to shard over, by default all. After tensor parallelism, the
                 data-parallel ones.
             src: The rank, within `mesh`, whose weights the others get.
-            init: Called as `init(module)` to fill a `src` that is itself on meta.
+            init: Called as `init(module)` to fill a `src` that is itself on meta. It runs on the
+                CPU while the others wait under `timeout`, and must fill every tensor.
             **kwargs: For `fully_shard`.
 
         Returns:
@@ -849,8 +853,8 @@ class DistributedRuntime(Collectives):
         Args:
             model: The model, as `wrap_ddp` or `wrap_fsdp` returned it, compiled or not.
             batches: This rank's micro-batches, such as a step of a loader with `micro_batch_size`.
-            weight: Returns what a batch's loss averages over, such as its samples or its tokens.
-                Batches of weight 0 are left out.
+            weight: Returns what a batch's loss averages over, such as its samples or its tokens, as
+                a number or a 0-d tensor. Batches of weight 0 are left out.
             group: The ranks that share the step, by default those over which the model averages
                 its gradients.
 
@@ -905,7 +909,8 @@ class DistributedRuntime(Collectives):
     ) -> Tensor:
         """Scale gradients in place, so that their norm over the whole model is at most `max_norm`.
 
-        Collective over the ranks that parameters are sharded over.
+        Collective over the ranks that parameters are sharded over. It does not span the stages of a
+        pipeline.
 
         Args:
             target: A module or parameters, which may be plain, sharded or on several meshes.
@@ -1101,7 +1106,8 @@ class DistributedRuntime(Collectives):
     def breakpoint(self, rank: int = 0, *, group: _GroupLike = None) -> None:
         """Open Python's debugger on one rank, in the caller's frame. Collective.
 
-        The others wait, with no timeout, until you continue or step.
+        The others wait, with no timeout, until you continue or step. The rank needs a terminal,
+        which `python`, torchrun and `launch` pass on.
 
         Args:
             rank: The rank, within the group, to debug.
@@ -1164,7 +1170,8 @@ class DistributedRuntime(Collectives):
     def main_first(self, local: bool = False) -> Iterator[None]:
         """Run a block on the main rank, and then on the others. Collective.
 
-        The others wait for as long as the main rank lives, so this suits a long download.
+        The others wait for as long as the main rank lives, so this suits a long download. Inside
+        the block, a nested use just runs.
 
         Args:
             local: Whether the first rank of each host goes first, as for a disk on each.
@@ -1252,7 +1259,9 @@ class DistributedRuntime(Collectives):
         """Force full float32 precision for a block or a decorated function. Not collective.
 
         Returns:
-            A context manager that is a decorator too. It restores the settings afterwards.
+            A context manager that is a decorator too. It restores the settings afterwards. cuDNN's
+            convolutions and RNNs then have their earlier precision, but may stop following later
+            changes of `torch.backends.fp32_precision`, a state that torch has no setter for.
 
         Example:
             >>> with manager.pinned_fp32():

@@ -11,7 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from runtime_manager import DistributedRuntime, DistributedRuntimeError, RuntimeConfig
+import runtime_manager
+from docs import make_reference
+from runtime_manager import DistributedRuntime, DistributedRuntimeError
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -80,11 +82,19 @@ def test_a_mistake_gets_the_message_that_is_shown(ranks, number):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_reference_says_what_the_docstrings_do():
+    assert make_reference.PAGE.read_text() == make_reference.page(), "run `nox -s reference`"
 
 
 def test_the_reference_names_everything_public():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "reference.md").read_text()))
-    public = {name for name in dir(DistributedRuntime) if not name.startswith("_")}
-    assert (public | set(RuntimeConfig.model_fields)) - words == set()
+    headings = re.findall(r"^#+ `(\w+)`", make_reference.page(), re.M)
+    public = [name for name in dir(DistributedRuntime) if not name.startswith("_")]
+    assert sorted(headings) == sorted(public + runtime_manager.__all__)

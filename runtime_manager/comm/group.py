@@ -130,7 +130,11 @@ class Collectives:
             value: This rank's term: a tensor, an array or a number, or any nesting of them.
             op: "sum", "mean", "max", "min" or "product".
             weight: This rank's weight in a "mean". A rank of weight 0 adds nothing, not even a NaN.
-            inplace: Whether to overwrite the tensors and arrays of `value`.
+                A total of 0 is an error.
+            inplace: Whether to overwrite the tensors and arrays of `value`. They keep their dtype,
+                so a result that it cannot hold is refused, as are Python numbers and inputs that
+                record a graph. To check integers narrower than int64, the call waits for the
+                device.
             key: A label that must agree across ranks, and appears in errors.
 
         Returns:
@@ -286,9 +290,12 @@ class Collectives:
 
         Args:
             value: This rank's part. It may also hold None, and lists or tuples of strings. A rank
-                with nothing may pass `[]` for such a list, and `torch.tensor([])` for any tensor.
+                with nothing may pass `[]` for such a list, and `torch.tensor([])` for any tensor. A
+                list of bare numbers is refused, so make it a tensor.
             dim: Along which to concatenate. Lengths along it may differ.
-            pad_value: With a number, the other dimensions may differ too, and are padded with it.
+            pad_value: With a number, the other dimensions may differ too, and are padded with it
+                at their end. It must be the same on all ranks, and fit the dtype of every tensor
+                that has two or more dimensions.
             key: A label that must agree across ranks, and appears in errors.
 
         Returns:

@@ -39,7 +39,7 @@ class DistributedLoader:
 
     Each `for` over it is the next epoch, and starting one is collective. An epoch's order depends
     on the seed, the epoch and the dataset's length, and never on the number of ranks, so a run can
-    stop on some ranks and resume on others.
+    stop on some ranks and resume on others. Its length is the number of steps in a whole epoch.
 
     Example:
         >>> loader = manager.data_loader(range(10), 4)

@@ -38,7 +38,8 @@ def launch(
 
     The function, its arguments and its results are pickled, so closures and functions from a
     notebook work, and a script needs no `__main__` guard. No process outlives the call, or a caller
-    that is killed.
+    that is killed. After a failure the other ranks get a few seconds to end, or half a minute if
+    they are in shutdown hooks.
 
     Args:
         fn: Called as `fn(manager, *args)` on each rank.
