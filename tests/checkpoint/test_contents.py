@@ -292,3 +292,14 @@ def test_weights_that_are_tied_only_now_must_be_equal(runtime, tmp_path):
     runtime.save_checkpoint(tmp_path, {"model": untied})
     with pytest.raises(CheckpointError, match=r"'head.weight' and 'embedding.weight' are tied"):
         runtime.load_checkpoint(tmp_path, {"model": tied})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+def test_the_first_fsdp_is_refused(manager, tmp_path):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = FullyShardedDataParallel(nn.Linear(4, 4), device_id=manager.device)
+    with pytest.raises(CheckpointError, match="Use wrap_fsdp"):
+        manager.save_checkpoint(tmp_path, {"model": model})
+    assert list(tmp_path.glob("checkpoint_*")) == []

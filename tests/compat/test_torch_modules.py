@@ -1,5 +1,7 @@
 """Each private part of torch that modules rely on still does what it did."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 from torch import nn
@@ -82,3 +84,51 @@ def test_the_collectives_of_ddp_and_fsdp_are_announced(manager):
     torch_modules.before_fsdp_collectives(sharded, lambda name, group: calls.append(name))
     sharded(x).sum().backward()
     assert calls == ["buffers", "all-gather", "reduce-scatter"]
+
+
+def test_layer_versions_follow_their_paths():
+    source, target = nn.Sequential(nn.BatchNorm1d(1)).state_dict(), OrderedDict()
+    torch_modules.copy_versions(source, target, lambda path: path.removeprefix("0"))
+    target.update(nn.BatchNorm1d(1).state_dict())
+    del target["num_batches_tracked"]  # Which only a state of an old version may lack.
+    with pytest.raises(RuntimeError, match="num_batches_tracked"):
+        nn.BatchNorm1d(1).load_state_dict(target)
+
+
+def test_the_name_of_a_checkpoint_wrappers_child():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    layer = nn.Linear(1, 1)
+    assert checkpoint_wrapper(layer).get_submodule(torch_modules.CHECKPOINT_WRAPPED) is layer
+
+
+@one_rank
+def test_what_ddp_averages_ignores_and_hides(manager):
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    layer = nn.Linear(2, 2)
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, ["bias"])
+    assert list(map(torch_modules.is_marked_as_ignored, layer.parameters())) == [False, True]
+    (averaged,) = torch_modules.ddp_parameters(manager.wrap_ddp(layer))
+    assert averaged is layer.weight and torch_modules.hidden_layout(averaged) is None
+
+    mesh = manager.device_mesh(dp=1, tp=1)
+    split = parallelize_module(nn.Linear(2, 2), mesh["tp"], ColwiseParallel())
+    weight, _ = torch_modules.ddp_parameters(manager.wrap_ddp(split, device_mesh=mesh["dp"]))
+    layout = torch_modules.hidden_layout(weight)
+    assert layout.device_mesh == mesh["tp"] and layout.placements[0].is_shard(0)
+
+
+@one_rank
+def test_fsdps_mesh_its_whole_copies_and_its_switch(manager):
+    mesh = manager.device_mesh(dp=1)
+    model = manager.wrap_fsdp(nn.Linear(2, 2), mesh=mesh)
+    shard = model.weight
+    assert torch_modules.fsdp_units(model) == [model] and torch_modules.fsdp_meshes(model) == [mesh]
+    with torch_modules.fsdp_no_sync(model):
+        output = model(torch.ones(2))
+        assert torch_modules.fsdp_shards()[model.weight] is shard is not model.weight
+        output.sum().backward()
+    assert shard.grad is None
+    model(torch.ones(2)).sum().backward()
+    assert shard.grad.full_tensor().tolist() == [[2, 2]] * 2

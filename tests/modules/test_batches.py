@@ -114,3 +114,18 @@ def test_other_things_pass_through(item):
 def test_an_immutable_dict():
     moved = to_device(immutable_dict(x=torch.ones(1)), torch.device("meta"))
     assert type(moved) is immutable_dict and moved["x"].is_meta
+
+
+@pytest.mark.parametrize(("device", "expected"), [(META, True), (torch.device("cpu"), False)])
+def test_non_blocking_reaches_every_tensor_but_never_a_copy_to_the_cpu(device, expected):
+    asked = []
+
+    class Spy(torch.Tensor):
+        def to(self, device, non_blocking):
+            asked.append(non_blocking)
+            return self
+
+    x = torch.ones(1).as_subclass(Spy)
+    batch = [x, {"x": x}, Pair(x, 1), Frozen(x), OrderedDict(x=x), MappingProxyType({"x": x})]
+    to_device(batch, device, non_blocking=True)
+    assert asked == [expected] * 6
