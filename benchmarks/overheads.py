@@ -20,7 +20,7 @@ from benchmarks.timing import duration, race, summary, table
 from runtime_manager import DistributedRuntime, launch
 from runtime_manager.spawn import RankServer
 
-Row = tuple[str, str, str]
+Row = tuple[str, str]
 
 IMPORT = """
 import time, torch
@@ -43,7 +43,7 @@ def one_rank() -> Iterator[Row]:
         manager.start()
     manager.reset()
     for call, times in cells.items():
-        yield f"`{call}` on one rank", ", ".join(times), "5 µs"
+        yield f"`{call}` on one rank", ", ".join(times)
 
 
 def import_time() -> Iterator[Row]:
@@ -51,7 +51,7 @@ def import_time() -> Iterator[Row]:
     for statement in ("import runtime_manager", "from runtime_manager import DistributedRuntime"):
         command = [sys.executable, "-c", IMPORT.format(statement)]
         times = [float(subprocess.check_output(command, env=env)) for _ in range(10)]
-        yield f"`{statement}`, after torch", summary(times[1:]), "150 ms"
+        yield f"`{statement}`, after torch", summary(times[1:])
 
 
 def time_start(ours: bool) -> float:
@@ -71,8 +71,8 @@ def start_time() -> Iterator[Row]:
         for _ in range(9):
             for ours, samples in times.items():
                 samples.append(server.run(time_start, ours, nproc=2, quick_exit=True)[1].value)
-    yield "`init_process_group`, on the last rank to arrive", summary(times[False]), ""
-    yield "The first `start`, likewise", summary(times[True]), "that + 100 ms"
+    yield "`init_process_group`, on the last rank to arrive", summary(times[False])
+    yield "The first `start`, likewise", summary(times[True])
 
 
 def wake_time(manager: DistributedRuntime) -> float:
@@ -85,15 +85,13 @@ def wake_time(manager: DistributedRuntime) -> float:
 
 
 def in_ranks(manager: DistributedRuntime) -> list[Row]:
-    rows = [
-        ("A sleeping rank's wake-up", summary([wake_time(manager) for _ in range(200)]), "200 µs")
-    ]
+    rows = [("A sleeping rank's wake-up", summary([wake_time(manager) for _ in range(200)]))]
     if not manager.is_main:
         time.sleep(10)
     before_cpu = time.process_time()
     manager.barrier()
     share = (time.process_time() - before_cpu) / 10
-    rows.append(("CPU of a rank that waits 10 s, all threads", f"{share:.1%} of a core", "2%"))
+    rows.append(("CPU of a rank that waits 10 s, all threads", f"{share:.1%} of a core"))
 
     for label, small, make in (
         ("payload, from 100 kB", 25_000, torch.zeros),
@@ -108,14 +106,14 @@ def in_ranks(manager: DistributedRuntime) -> list[Row]:
         }
         short, long = map(statistics.median, race(manager, calls).values())
         measured = f"{long / short:.1f}× ({duration(short)} to {duration(long)})"
-        rows.append((f"`all_reduce` of ten times the {label}", measured, "12×"))
+        rows.append((f"`all_reduce` of ten times the {label}", measured))
     return rows
 
 
 def main() -> None:
     rows = [*one_rank(), *import_time(), *start_time()]
     rows += launch(in_ranks, nproc=2, config={"device": "cpu"})[0]
-    table("Overheads", ["What", "Measured", "Target, at most"], rows)
+    table("Overheads", ["What", "Measured"], rows)
 
 
 if __name__ == "__main__":
