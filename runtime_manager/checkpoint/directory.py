@@ -53,6 +53,11 @@ def newest(path: Path) -> Path | None:
         if _CHECKPOINT.fullmatch(path.name) and path.parent.is_dir() and checkpoints(path.parent):
             raise CheckpointError(f"{path} is missing. For the newest one, pass {path.parent}.")
         return None
+    if path.is_file():
+        raise CheckpointError(
+            f"{path} is a file. Pass the directory that save_checkpoint wrote to. If torch.save "
+            "wrote the file, read it with torch.load, and load it before you wrap the model."
+        )
     return path if is_checkpoint(path) else next(reversed(checkpoints(path).values()), None)
 
 

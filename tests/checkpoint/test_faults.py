@@ -158,6 +158,12 @@ def test_paths(runtime, tmp_path, monkeypatch):
             call(best / "manifest.json", {})
 
 
+def test_a_file_of_torch_save_is_sent_to_torch_load(runtime, tmp_path):
+    torch.save({"step": 1}, path := tmp_path / "weights.pt")
+    with pytest.raises(CheckpointError, match=r"weights\.pt is a file.*torch\.load"):
+        runtime.load_checkpoint(path, {"step": 0}, missing_ok=True)
+
+
 def test_keep_deletes_only_what_is_ours(runtime, tmp_path):
     first, _, third = (runtime.save_checkpoint(tmp_path, {"step": step}) for step in range(3))
     theirs = [first / "notes.txt", tmp_path / "checkpoint_00000000" / "a", tmp_path / "log.partial"]
