@@ -25,6 +25,7 @@ BENCHMARKS = [
     "overheads",
     "failures",
     "hosts",
+    "frameworks",
 ]
 
 KERNEL = "runtime_manager/comm/backends/shm"
@@ -149,7 +150,7 @@ def compat(session: nox.Session, torch: str) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """All benchmarks, or those named. They need Open MPI, and an idle machine."""
-    install(session, "mpi4py", extra="test")
+    install(session, "mpi4py", "accelerate", "lightning-fabric", extra="test")
     if session.posargs:
         session.run("python", "-m", f"benchmarks.{session.posargs[0]}", *session.posargs[1:])
     else:
