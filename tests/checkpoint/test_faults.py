@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -280,7 +281,8 @@ def test_torchrun_restarts_a_job_that_lost_a_rank(runtime, quick_start, tmp_path
     arguments = "--max-restarts", 1, script, tmp_path / "run", tmp_path / "weights.pt"
     with process(*torchrun(2), *arguments) as job:
         stdout, stderr = job.communicate(timeout=150)
-    assert (job.returncode, stdout) == (0, "from step 0\nfrom step 4\n"), stderr
+    # Some versions of gloo print too.
+    assert (job.returncode, re.findall(r"from step (\d+)", stdout)) == (0, ["0", "4"]), stderr
     loader = runtime.data_loader(texts(10), 4, shuffle=True)
     expected = train_alone([batch for _ in range(3) for batch in loader])
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), expected)

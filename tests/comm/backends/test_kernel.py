@@ -87,7 +87,8 @@ def test_the_stub_matches_the_module(connect):
     body = ast.parse(STUB.read_text()).body
     (kernel,) = [node for node in body if isinstance(node, ast.ClassDef)]
     constants = [node.target.id for node in body if isinstance(node, ast.AnnAssign)]
-    assert public(dir(_kernel)) == {kernel.name, *constants}
+    functions = [node.name for node in body if isinstance(node, ast.FunctionDef)]
+    assert public(dir(_kernel)) == {kernel.name, *constants, *functions}
     methods = {node.name: node.args for node in kernel.body if isinstance(node, ast.FunctionDef)}
     assert public(dir(_kernel.Kernel)) == public(methods)
     for name, arguments in methods.items():
