@@ -14,7 +14,8 @@ MYPY = "mypy~=2.5.0"
 # In the order of the folders, so that the longest file, of real launchers, does not come last.
 # Three workers keep two cores busy, since many tests wait for a timeout.
 WORKERS = ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]
-SUITE = ["pytest", "-m", "not gpu and not workloads and not packaging", *WORKERS]
+SUITE = "not gpu and not workloads and not packaging"
+SLOW = "(slow or simulator)"
 
 BENCHMARKS = [
     "collectives",
@@ -38,6 +39,10 @@ def install(session: nox.Session, *packages: str, torch: str = TORCH, extra: str
     session.install("--editable", f".[{extra}]" if extra else ".", *packages)
 
 
+def run_tests(session: nox.Session, markers: str) -> None:
+    session.run("pytest", "-m", markers, *WORKERS, *session.posargs)
+
+
 @nox.session
 def demo(session: nox.Session) -> None:
     """Train the demo's model on two ranks."""
@@ -47,9 +52,16 @@ def demo(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The test suite. Tests that lack their launcher or a compiler skip, unless CI is set."""
+    """The quick part of the test suite."""
     install(session, extra="test")
-    session.run(*SUITE, *session.posargs)
+    run_tests(session, f"{SUITE} and not {SLOW}")
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """The rest of it. Tests that lack their launcher or a compiler skip, unless CI is set."""
+    install(session, extra="test")
+    run_tests(session, f"{SUITE} and {SLOW}")
 
 
 @nox.session
@@ -141,10 +153,10 @@ def workloads(session: nox.Session) -> None:
     ("python", "torch"), [("3.10", "torch==2.9.0"), ("3.13", "torch")], ids=["oldest", "newest"]
 )
 def compat(session: nox.Session, torch: str) -> None:
-    """The test suite on the oldest and the newest Python and torch."""
+    """The whole test suite on the oldest and the newest Python and torch."""
     install(session, torch=torch, extra="test")
     session.run("python", "-c", "import sys, torch; print(sys.version, torch.__version__)")
-    session.run(*SUITE, *session.posargs)
+    run_tests(session, SUITE)
 
 
 @nox.session

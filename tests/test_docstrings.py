@@ -49,9 +49,16 @@ def test_the_configs_fields_are_described_and_can_be_completed():
     assert re.findall(r"^    (\w+): ", inspect.getdoc(RuntimeConfig), re.M) == fields
 
 
+class WithoutGloo(doctest.OutputChecker):
+    """Some versions of gloo print a line when they connect, which `launch` passes on."""
+
+    def check_output(self, want, got, optionflags):
+        return super().check_output(want, re.sub(r"\[Gloo\].*\n", "", got), optionflags)
+
+
 def run_examples(folder):
     """Each has a runtime as new, running as `manager`, and a directory of its own."""
-    runner = doctest.DocTestRunner()
+    runner = doctest.DocTestRunner(WithoutGloo())
     for text, name in {thing.__doc__: name for name, thing in PUBLIC.items()}.items():
         (folder / name).mkdir(exist_ok=True)
         os.chdir(folder / name)
@@ -62,6 +69,7 @@ def run_examples(folder):
     return runner.failures, runner.tries
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nproc", [1, 2])
 def test_the_examples_run(ranks, tmp_path, nproc):
     for outcome in ranks.run(run_examples, tmp_path, nproc=nproc, timeout=150, quick_exit=True):

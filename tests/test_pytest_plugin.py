@@ -11,6 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.distributed(world_size=[1, 2, 3])
 @pytest.mark.parametrize("scale", [2, 5])

@@ -3,6 +3,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import _signal, enum, mmap, os, select, signal, socket, sys
 import torch, torch._dynamo, torch.distributed.fsdp  # Their Linux builds need these names.

@@ -19,6 +19,8 @@ from tests.accelerator.jobs import die, run
 from tests.devices import CPU, on_accelerators, on_simulator
 from tests.watchdog.faults import values
 
+pytestmark = pytest.mark.slow
+
 DEMO = ["demo", "--steps", "20"]
 
 

@@ -13,6 +13,8 @@ from tests.accelerator.jobs import assert_connects, die, run
 from tests.devices import on_accelerators, on_simulator, touched_devices
 from tests.watchdog.faults import assert_blamed, values
 
+pytestmark = pytest.mark.slow
+
 
 @on_accelerators
 @pytest.mark.distributed(world_size=[1, 2])

@@ -18,6 +18,8 @@ from runtime_manager import CheckpointError, MismatchError
 from tests.devices import on_every_device
 from tests.training import adam, build, kinds, texts, train_step, weights, whole, wrap
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).parents[1] / "data" / "checkpoints" / "format_1"
 
 

@@ -51,6 +51,7 @@ def refused(state, match):
     assert DistributedRuntime().all_reduce(1) == DistributedRuntime().world_size
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(world_size=2)
 def test_each_damaged_file_is_named_and_never_skipped(manager, tmp_path):
     run, state = tmp_path / "run", new_state(0)
@@ -85,6 +86,7 @@ def test_a_manifest_that_an_editor_saved_or_a_newer_release_wrote(runtime, tmp_p
     assert manifest.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(world_size=2)
 def test_what_does_not_fit_is_named_before_anything_changes(manager, tmp_path):
     saved, state = new_state(1), new_state(0)
@@ -227,6 +229,7 @@ def test_a_full_disk(manager, small_disk):
     fill_the_disk(manager, small_disk)
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_of_a_save_loses_nothing(ranks, tmp_path):
     report = checkpoint_kills.run(ranks, tmp_path, kills=8, seed=0)
     assert sum(report.values()) == 8
@@ -275,6 +278,7 @@ with DistributedRuntime(device="cpu") as manager:
 """
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_job_that_lost_a_rank(runtime, quick_start, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path), os.pathsep)
     (script := tmp_path / "train.py").write_text(RESTARTED)

@@ -14,6 +14,8 @@ from tests import training
 from tests.devices import CPU, on_every_device
 from tests.training import adam, build, texts, train_alone, train_step, weights, wrap
 
+pytestmark = pytest.mark.slow
+
 EPOCHS = 2
 
 

@@ -15,6 +15,8 @@ from runtime_manager.cli.doctor.diagnosis import diagnose
 from runtime_manager.spawn import RankServer
 from runtime_manager.spawn.client import RUNTIME_MODULES
 
+pytestmark = pytest.mark.slow
+
 DOCTOR = ["-m", "runtime_manager", "doctor"]
 
 

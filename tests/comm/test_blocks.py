@@ -3,12 +3,15 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 from torch.testing import assert_close
 
 from runtime_manager.comm import buckets
 from runtime_manager.comm.backends import base
 from tests.comm.jobs import on_each_backend
+
+pytestmark = pytest.mark.slow
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.int64, torch.int16, torch.complex64)
 

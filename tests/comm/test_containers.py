@@ -18,6 +18,8 @@ from runtime_manager.modules.batches import to_device
 from tests.comm.jobs import on_each_backend
 from tests.comm.test_blocks import padded_cat
 
+pytestmark = pytest.mark.slow
+
 
 @dataclasses.dataclass
 class Plain:

@@ -2,6 +2,8 @@ import pytest
 
 from tests import invariant
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("jobs", "match", "sample"),

@@ -15,6 +15,8 @@ from runtime_manager import DistributedRuntime, DistributedRuntimeError, Mismatc
 from tests.comm.jobs import on_each_backend
 from tests.watchdog.faults import values
 
+pytestmark = pytest.mark.slow
+
 
 @on_each_backend(2, accelerators=False)
 def test_running_out_of_memory_is_an_error_on_all_ranks(manager, backend):

@@ -19,6 +19,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from runtime_manager import MismatchError, PlacementError
 from tests.comm.jobs import on_each_backend
 
+pytestmark = pytest.mark.slow
+
 
 @dataclass
 class Box:

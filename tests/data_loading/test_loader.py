@@ -60,6 +60,7 @@ def check_steps(group, steps, expected, micro):
         assert step == cut
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(world_size=4)
 def test_any_stop_resumes_on_any_ranks_with_any_sizes(manager):
     warnings.filterwarnings("ignore", "with drop_last")

@@ -15,6 +15,8 @@ from runtime_manager.demo.model import ByteTransformer, mean_loss
 from runtime_manager.demo.train import evaluate, split
 from tests.processes import process, torchrun
 
+pytestmark = pytest.mark.slow
+
 DEMO = ["-m", "runtime_manager", "demo"]
 FIRST_SETTINGS = {"CONTEXT": 64, "WIDTH": 64, "HEADS": 4, "LAYERS": 2, "BATCH": 24, "SEED": 0}
 FIRST_SETTINGS |= {"LEARNING_RATE": 5e-3, "WARMUP_STEPS": 20, "_SHORTEST": 650}

@@ -12,6 +12,8 @@ from runtime_manager import ConfigError, MismatchError
 from runtime_manager.environ import CALLERS_TERMINAL
 from tests.processes import process, torchrun
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import bdb, sys
 from runtime_manager import DistributedRuntime, PeerError, launch

@@ -15,6 +15,8 @@ from tests import simulator
 from tests.devices import on_accelerators, on_every_device, on_simulator
 from tests.training import adam, build, kinds, texts, train_step, wrap
 
+pytestmark = pytest.mark.slow
+
 COMMON = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64]
 DTYPES = [
     *COMMON,

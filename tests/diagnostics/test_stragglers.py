@@ -106,6 +106,7 @@ def wait_in_each_way(config):
         return reports
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorder_size", [None, "0"])
 def test_every_kind_of_wait_is_seen(ranks, recorder_size):
     config, env = {"shared_memory": not recorder_size}, {"TORCH_FR_BUFFER_SIZE": recorder_size}

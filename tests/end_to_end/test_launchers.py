@@ -10,6 +10,8 @@ import pytest
 from runtime_manager.cli import main
 from tests.end_to_end.hosts import output
 
+pytestmark = pytest.mark.slow
+
 PAGE = (Path(__file__).parents[2] / "docs" / "launchers.md").read_text()
 SCRIPTS = {
     section.partition("\n")[0]: script

@@ -17,6 +17,8 @@ from tests.end_to_end.exercises import exercise
 from tests.end_to_end.hosts import enter, srun_variables, two_hosts
 from tests.end_to_end.report import observe
 
+pytestmark = pytest.mark.slow
+
 TRANSPORT = missing_kernel() or "shared memory within each host, torch.distributed between hosts"
 
 

@@ -35,6 +35,7 @@ def counting(ddp):
     return calls
 
 
+@pytest.mark.slow
 @on_every_device
 @pytest.mark.distributed(world_size=[1, 3, 4])
 def test_uneven_and_empty_shares_give_the_gradients_of_one_process(manager):
@@ -143,6 +144,7 @@ def test_a_bad_weight_on_one_rank_raises_on_all(manager):
     assert list(manager.accumulate(model, [weight], weight=float)) == [(weight, weight / 2)]
 
 
+@pytest.mark.slow
 @on_every_device
 @pytest.mark.distributed(world_size=2)
 def test_no_sync_holds_back_communication(manager):

@@ -10,6 +10,8 @@ from runtime_manager import MismatchError
 from tests.devices import on_every_device
 from tests.training import build, gradients, kinds, texts, wrap
 
+pytestmark = pytest.mark.slow
+
 
 def with_gradient(*values, dtype=torch.float32):
     parameter = nn.Parameter(torch.zeros(len(values), dtype=dtype))

@@ -13,6 +13,8 @@ from runtime_manager import DistributedRuntime, NotStartedError, PeerError
 from tests.lifecycle.probe import Probe
 from tests.watchdog.faults import concurrently, values
 
+pytestmark = pytest.mark.slow
+
 NO_LAUNCHER = dict.fromkeys(
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "_RUNTIME_MANAGER_LAUNCH")
 )

@@ -204,6 +204,7 @@ def restarts_after_failures(shared_memory):
     return totals, manager.error
 
 
+@pytest.mark.slow
 def test_a_run_can_follow_a_failed_one(ranks):
     jobs = concurrently(lambda shared: run(ranks, restarts_after_failures, shared), (True, False))
     for job in jobs.values():
@@ -302,6 +303,7 @@ def cycles():
     return [after - before for before, after in zip(*usage, strict=True)]
 
 
+@pytest.mark.slow
 def test_two_hundred_runs_leak_nothing(ranks):
     for descriptors, threads, memory in values(run(ranks, cycles, timeout=150)):
         assert descriptors <= 2  # The other rank may be connecting to the store.
@@ -327,6 +329,7 @@ def without_garbage_collection(shared_memory):
     return threads[1] - threads[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_neither_tensors_nor_groups_wait_for_the_garbage_collector(ranks, shared_memory):
     assert values(run(ranks, without_garbage_collection, shared_memory)) == [0, 0]

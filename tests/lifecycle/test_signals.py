@@ -16,6 +16,8 @@ from runtime_manager import ConfigError, DistributedRuntime, PeerError
 from runtime_manager.watchdog import aborting
 from tests.watchdog.faults import DEADLINE, assert_blamed, await_file, concurrently, values
 
+pytestmark = pytest.mark.slow
+
 
 def interrupt_later(*delays):
     for delay in delays:

@@ -38,6 +38,7 @@ def train(module, batches):
     return [parameter.cpu() for parameter in module.parameters()]
 
 
+@pytest.mark.slow
 @on_every_device
 @pytest.mark.distributed(world_size=[1, 2, 3])
 @pytest.mark.parametrize(
@@ -108,6 +109,7 @@ def save_models(manager, paths):
             torch.save(ddp, path)
 
 
+@pytest.mark.slow
 def test_a_saved_model_loads_with_torch_alone(ranks, tmp_path, quick_start, monkeypatch):
     def run(paths):
         with DistributedRuntime(cpu) as manager:

@@ -11,6 +11,8 @@ from runtime_manager.errors import MismatchError, PlacementError
 from tests.devices import GPU, SIM, on_every_device, runs_on
 from tests.modules.models import Block, assert_same, build, copy_reference, in_double, tensors
 
+pytestmark = pytest.mark.slow
+
 two_ranks = pytest.mark.distributed(world_size=2)
 BATCHES = torch.randint(11, (4, 24, 3), generator=torch.Generator().manual_seed(0))
 CLOSE = {"rtol": 1e-9, "atol": 1e-9}

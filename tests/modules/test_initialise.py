@@ -6,6 +6,8 @@ from runtime_manager.errors import PlacementError
 from tests.devices import on_every_device
 from tests.modules.models import assert_same, build, copy_reference, tensors
 
+pytestmark = pytest.mark.slow
+
 ranks = pytest.mark.distributed(world_size=[1, 2])
 
 

@@ -9,6 +9,8 @@ from runtime_manager.errors import MismatchError, PlacementError
 from tests.devices import GPU, on_every_device, runs_on
 from tests.modules.models import Model, assert_same, build, tensors
 
+pytestmark = pytest.mark.slow
+
 any_size = pytest.mark.distributed(world_size=[1, 2, 3])
 two_ranks = pytest.mark.distributed(world_size=2)
 TOKENS = torch.arange(11)

@@ -17,6 +17,8 @@ from runtime_manager import DistributedRuntime, MismatchError
 from tests.comm.jobs import on_each_backend
 from tests.watchdog.faults import values
 
+pytestmark = pytest.mark.slow
+
 
 @on_each_backend(2)
 @pytest.mark.parametrize("unused", [False, True])

@@ -12,7 +12,8 @@ from tests.modules import stateful
 from tests.modules.models import build
 from tests.modules.stateful import EVERYWHERE, INPUT, NOT_DENSE, Adds, with_head
 
-pytestmark = pytest.mark.filterwarnings("ignore")  # torch deprecates much of what users still hold.
+# torch deprecates much of what users still hold.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 two_ranks = pytest.mark.distributed(world_size=2, config={"device": "cpu"})
 each_method = pytest.mark.parametrize(
     "method", ["place_module", "wrap_fsdp", "wrap_ddp", "broadcast_parameters"]

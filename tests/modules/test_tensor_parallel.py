@@ -8,6 +8,8 @@ from runtime_manager import PlacementError
 from tests.devices import CPU, GPU, runs_on
 from tests.modules.models import assert_same, build, tensors
 
+pytestmark = pytest.mark.slow
+
 BATCHES = torch.randn(3, 12, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 # FSDP gets five rows to cut, but torch 2.9's `full_tensor` cannot join such shards again.
 HIDDEN = 12 if torch.__version__ < "2.13" else 10

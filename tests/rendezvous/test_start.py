@@ -11,6 +11,8 @@ import torch.distributed as dist
 
 from runtime_manager import DistributedRuntime
 
+pytestmark = pytest.mark.slow
+
 PLAIN = dict.fromkeys(("_RUNTIME_MANAGER_LAUNCH", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
 NO_ADDRESS = dict.fromkeys(("MASTER_ADDR", "MASTER_PORT"))
 

@@ -18,6 +18,8 @@ import torch.distributed as dist
 from runtime_manager import DistributedRuntime, StartupError
 from runtime_manager.rendezvous import client, server
 
+pytestmark = pytest.mark.slow
+
 AT_ONCE = 20  # Seconds; far below the default start_timeout.
 PLAIN = dict.fromkeys(("_RUNTIME_MANAGER_LAUNCH", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
 

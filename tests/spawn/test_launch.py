@@ -27,6 +27,8 @@ from runtime_manager import (
 from runtime_manager.spawn import RankServer, managed
 from runtime_manager.spawn.client import RUNTIME_MODULES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server():

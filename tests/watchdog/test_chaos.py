@@ -1,4 +1,8 @@
+import pytest
+
 from tests import chaos
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_short_chaos_run_finds_nothing(ranks):

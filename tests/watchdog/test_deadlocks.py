@@ -20,6 +20,8 @@ from tests.watchdog.fake_job import FakeJob
 from tests.watchdog.faults import concurrently, selected, values
 from tests.watchdog.raw_waits import WAITS, pass_messages, run
 
+pytestmark = pytest.mark.slow
+
 LONG = 4.0  # Twice the time in which a deadlock is found.
 
 

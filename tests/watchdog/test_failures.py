@@ -45,6 +45,7 @@ def barrier_against_ddp(stray):
         model(torch.ones(2)).sum().backward()
 
 
+@pytest.mark.slow
 def test_a_collective_against_ddp_ends_and_names_the_rank_that_strayed(ranks):
     jobs = concurrently(lambda stray: run(ranks, barrier_against_ddp, stray), (0, 2))
     for stray, job in jobs.items():
@@ -56,6 +57,7 @@ def uncaught_mismatch(shared):
         manager.all_reduce(torch.ones(2), "max" if manager.rank == 1 else "sum")
 
 
+@pytest.mark.slow
 @both_transports
 def test_a_mismatch_that_ends_the_job_is_a_mismatch_on_every_rank(ranks, shared):
     outcomes = run(ranks, uncaught_mismatch, shared, nproc=4)
@@ -163,6 +165,7 @@ def short_torch_timeout(seconds, folder):
         dist.all_reduce(torch.ones(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [0.5, 2])
 def test_the_timeout_of_an_adopted_group_gets_a_name_too(ranks, tmp_path, seconds):
     with ranks.start(short_torch_timeout, seconds, tmp_path, nproc=3, quick_exit=True) as job:
@@ -179,6 +182,7 @@ def unwatched(fault, shared):
         manager.barrier()
 
 
+@pytest.mark.slow
 def test_without_the_watchdog_a_wait_still_ends_and_blames_nobody(ranks):
     def survivor(case):
         with ranks.start(unwatched, *case, nproc=2, quick_exit=True) as job:
@@ -207,6 +211,7 @@ def slow_rank():
     return [record.getMessage() for record in handler.buffer]
 
 
+@pytest.mark.slow
 def test_a_long_wait_logs_once_whom_it_waits_for(ranks):
     (notice,) = [line for lines in values(run(ranks, slow_rank)) for line in lines]
     assert "key='epoch'" in notice and "waiting for rank 2" in notice and "in slow_rank" in notice
@@ -251,6 +256,7 @@ def unwakeable(log):
         UNWAKEABLE[log.name](manager, model, x)
 
 
+@pytest.mark.slow
 def test_a_rank_that_nothing_can_wake_prints_the_cause_and_exits(ranks, tmp_path):
     def survivor(name):
         with ranks.start(unwakeable, tmp_path / name, nproc=2) as job:
@@ -293,6 +299,7 @@ def freezes_while_gloo_connects(which):
         assert not dist.is_initialized()
 
 
+@pytest.mark.slow
 def test_a_rank_lost_while_gloo_connects_is_an_error_not_an_exit(ranks):
     # Which rank of a pair dials depends on their ports: of three peers, one is likely to wait.
     def survivors(which):
@@ -327,6 +334,7 @@ def test_a_collective_in_another_thread_is_woken(ranks):
     assert run(ranks, fails_in_a_thread, nproc=2)[0].value == [(1,)]
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_failed_job_and_a_run_restarts_with_a_late_rank(quick_start, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(

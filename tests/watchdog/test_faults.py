@@ -4,6 +4,8 @@ import pytest
 
 from tests.watchdog.faults import Case, assert_all_name_the_victim, concurrently, run_case, selected
 
+pytestmark = pytest.mark.slow
+
 FAULTS = ("raise", "exit", "leave", "kill", "freeze", "absent")
 PLACES = ("collective", "subgroup", "ddp", "fsdp")
 

@@ -15,6 +15,8 @@ from runtime_manager.compat import recorder
 from runtime_manager.spawn import RankServer
 from tests.watchdog.faults import DEADLINE, concurrently, values
 
+pytestmark = pytest.mark.slow
+
 HELD = 150_000  # Microseconds, which is longer than the watchdog's tick.
 
 

@@ -11,6 +11,8 @@ import torch
 from runtime_manager import DistributedRuntime
 from tests.watchdog.faults import DEADLINE, concurrently, selected, values
 
+pytestmark = pytest.mark.slow
+
 LIMITS = {"timeout": 2.5, "heartbeat_timeout": 2.5}
 BEYOND = 4.5
 

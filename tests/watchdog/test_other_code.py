@@ -17,6 +17,8 @@ from runtime_manager.compat import torch_api
 from tests.watchdog.faults import assert_blamed, await_file, concurrently, selected, values
 from tests.watchdog.raw_waits import run
 
+pytestmark = pytest.mark.slow
+
 LONG = 4.0  # Twice the time in which a deadlock is found.
 
 

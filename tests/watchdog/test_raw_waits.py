@@ -26,6 +26,8 @@ from tests.watchdog.faults import (
 )
 from tests.watchdog.raw_waits import HOUR, WAITS, pass_messages, run
 
+pytestmark = pytest.mark.slow
+
 NO_RECORDER = {"TORCH_FR_BUFFER_SIZE": "0"}
 
 

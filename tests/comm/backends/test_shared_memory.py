@@ -10,7 +10,7 @@ import torch
 from runtime_manager import DistributedRuntime
 from runtime_manager.comm.backends.shm import segment
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.slow, pytest.mark.kernel]
 
 
 def segments():

@@ -2,6 +2,8 @@ import pytest
 
 from tests.soak import soak
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.kernel
 @pytest.mark.distributed(world_size=[2, 3, 5], config={"device": "cpu"})

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from runtime_manager import MismatchError
 from tests.comm.ops.cases import OPS, assert_same, make, seeded, seeds, shapes
 
+pytestmark = pytest.mark.slow
+
 ALONG = {
     "sum": torch.sum,
     "mean": torch.mean,

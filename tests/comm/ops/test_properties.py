@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -25,6 +26,8 @@ from tests.comm.ops.cases import (
     seeds,
     shapes,
 )
+
+pytestmark = pytest.mark.slow
 
 ops = st.sampled_from(OPS)
 reducible = st.sampled_from(FLOATS + COMPLEX + INTEGERS + UNSIGNED)

@@ -36,6 +36,7 @@ def test_no_leaf_takes_a_neighbours_type(manager):
     assert_same(result["count"], torch.tensor(16777217 * manager.world_size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1, 100_000])
 def test_integers_nans_and_halves(manager, length):
     n, me = manager.world_size, manager.rank
@@ -59,6 +60,7 @@ def test_integers_nans_and_halves(manager, length):
         assert manager.reduce_scatter(largest, "mean").isfinite().all()
 
 
+@pytest.mark.slow
 def test_inplace(manager):
     n = manager.world_size
     table = torch.ones(50_000, 2, device=manager.device)
@@ -75,6 +77,7 @@ def test_inplace(manager):
     assert small.tolist() == [100, 100]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [2, 100_000])
 def test_autograd_notices_an_inplace_reduction(manager, length):
     factor = torch.ones(length, device=manager.device)
@@ -178,6 +181,7 @@ def test_equal_keys_of_different_types_agree(manager):
         assert manager.all_reduce({key: 1}, key=key) == {key: manager.world_size}
 
 
+@pytest.mark.slow
 def test_forward_mode_and_function_transforms_are_refused(manager):
     x = torch.ones(2, device=manager.device)
     for call in (manager.all_reduce, manager.all_gather, manager.reduce_scatter):
