@@ -59,7 +59,9 @@ def waits_for_collective(frame: FrameType) -> bool:
     """Whether this waits for a functional collective, as DTensor and compiled code do."""
     if frame.f_code.co_filename != _OPERATORS:
         return False
-    return "wait_tensor" in str(getattr(variables(frame).get("self"), "__name__", ""))
+    # Not by its attribute: the object may be half made, and its `__getattr__` would then recurse.
+    attributes = getattr(variables(frame).get("self"), "__dict__", {})
+    return "wait_tensor" in str(attributes.get("__name__"))
 
 
 def in_ddp(frame: FrameType) -> bool:

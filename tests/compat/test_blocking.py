@@ -38,6 +38,20 @@ def test_each_kind_of_wait_has_its_frame(manager):
     assert (int(name) + 1, ranks) == (int(dist.new_group().group_name), [0, 1])
 
 
+def test_a_look_at_a_namespace_of_operators_that_is_being_made_runs_none_of_its_code():
+    def look(frame, event, _):
+        if event == "call":
+            looked.append((frame.f_code.co_name, blocking.may_wait(frame)))
+
+    looked = []
+    sys.setprofile(look)
+    try:
+        torch.ops.a_new_namespace.name  # noqa: B018
+    finally:
+        sys.setprofile(None)
+    assert ("__init__", False) in looked and not any(waits for _, waits in looked)
+
+
 def test_only_a_wait_for_a_whole_device_counts_as_one(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "_get_device_index", lambda *_, **__: 0)
     monkeypatch.setattr(torch._C, "_accelerator_synchronizeDevice", id, raising=False)
