@@ -60,7 +60,8 @@ def waits_for_collective(frame: FrameType) -> bool:
     if frame.f_code.co_filename != _OPERATORS:
         return False
     # Not by its attribute: the object may be half made, and its `__getattr__` would then recurse.
-    attributes = getattr(variables(frame).get("self"), "__dict__", {})
+    # On Python 3.10, the `__dict__` of a half-made module is None.
+    attributes = getattr(variables(frame).get("self"), "__dict__", None) or {}
     return "wait_tensor" in str(attributes.get("__name__"))
 
 
