@@ -52,8 +52,12 @@ def test_the_configs_fields_are_described_and_can_be_completed():
 class WithoutGloo(doctest.OutputChecker):
     """Some versions of gloo print a line when they connect, which `launch` passes on."""
 
+    # Ranks write it piece by piece, so their lines can be mixed.
+    PIECES = r"\[Gloo\]|Rank|is connected to|peer ranks(\.| is :)|Expected number of connected"
+
     def check_output(self, want, got, optionflags):
-        return super().check_output(want, re.sub(r"\[Gloo\].*\n", "", got), optionflags)
+        got = re.sub(rf"\[Gloo\]({self.PIECES}|[\d\s])*", "", got)
+        return super().check_output(want, got, optionflags)
 
 
 def run_examples(folder):
