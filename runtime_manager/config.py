@@ -1,15 +1,13 @@
-"""`RuntimeConfig`, and the `RUNTIME_MANAGER_<FIELD>` variables that fill it."""
+"""`RuntimeConfig`: the settings, and the spellings that each of them accepts."""
 
 from __future__ import annotations
 
 import difflib
 import ipaddress
 import json
-import math
 import numbers
 import re
 import signal
-import warnings
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Annotated, Any, Literal, TypedDict
@@ -23,38 +21,12 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
-    ValidationError,
     field_validator,
     model_validator,
 )
 from typing_extensions import Self
 
-from runtime_manager.environ import clean
-from runtime_manager.errors import ConfigError
-
-PREFIX = "RUNTIME_MANAGER_"
-
-# Read from the environment by `cluster` alone: there a process group outranks them, and a config
-# that held them could not be saved for the other ranks.
-_RESOLVED = {"rank", "world_size", "local_rank", "local_world_size", "backend", "device"}
-
-_SECONDS = {
-    **dict.fromkeys(["ms", "msec", "millisecond", "milliseconds"], 0.001),
-    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
-    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
-    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
-    **dict.fromkeys(["d", "day", "days"], 86400),
-}
-_AMOUNT = r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]+)\s*"
-_CLOCK = r"(?:(\d+)(?:-| days?, ))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)"
-_ISO = r"p(?:(\d+)d)?(?:t(?:(\d+)h)?(?:(\d+)m)?(?:(\d+(?:\.\d+)?)s)?)?"
-_LONGEST = timedelta(days=36500)  # torch counts a deadline in 64-bit nanoseconds
-
-_warned_of: set[str] = set()
-
-
-def _nearest(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    return next(iter(difflib.get_close_matches(name.lower(), list(choices), 1, cutoff)), None)
+from runtime_manager.durations import to_duration
 
 
 def _whole_number(value: object) -> object:
@@ -66,35 +38,6 @@ def _whole_number(value: object) -> object:
 def _minus_one_is_unset(value: object) -> object:
     """As in torch's `init_process_group`, and in the defaults of most scripts' options."""
     return None if str(value).strip() == "-1" else value
-
-
-def _seconds(value: object) -> float:
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        try:
-            return float(value)
-        except OverflowError:
-            return math.inf
-    if isinstance(value, str):
-        text = value.strip().lower()
-        if re.fullmatch(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", text):
-            return float(text)
-        if parts := re.fullmatch(_CLOCK, text) or re.fullmatch(_ISO, text):
-            days, hours, minutes, seconds = map(float, parts.groups("0"))
-            return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-        amounts = re.findall(_AMOUNT, text)
-        if re.fullmatch(f"(?:{_AMOUNT})+", text) and all(unit in _SECONDS for _, unit in amounts):
-            return sum(float(amount) * _SECONDS[unit] for amount, unit in amounts)
-    # "01:30" ends here too: it is minutes and seconds to Slurm, and hours and minutes to LSF.
-    raise ValueError('expected seconds, a timedelta, or text like "90s", "30m" or "01:30:00"')
-
-
-def to_duration(value: object) -> timedelta:
-    seconds = _seconds(value)
-    if not 1e-6 <= seconds <= _LONGEST.total_seconds():
-        raise ValueError("a duration must be positive, and at most 100 years")
-    return value if isinstance(value, timedelta) else timedelta(seconds=seconds)
 
 
 def _signal_name(value: object) -> str:
@@ -260,7 +203,7 @@ class RuntimeConfig(BaseModel):
         problems = []
         for name in data if isinstance(data, Mapping) else ():
             if name not in cls.model_fields:
-                nearest = _nearest(str(name), cls.model_fields)
+                nearest = nearest_field(str(name))
                 fields = ", ".join(cls.model_fields)
                 advice = f"did you mean {nearest!r}?" if nearest else f"the fields are {fields}."
                 problems.append(f"unknown field {name!r}; {advice}")
@@ -365,6 +308,15 @@ class RuntimeConfig(BaseModel):
         return tuple(dict.fromkeys(sorted(names) if isinstance(value, set | frozenset) else names))
 
 
+def nearest_field(name: str, cutoff: float = 0.6) -> str | None:
+    fields = list(RuntimeConfig.model_fields)
+    return next(iter(difflib.get_close_matches(name.lower(), fields, 1, cutoff)), None)
+
+
+def minus_one_unsets(field: str) -> bool:
+    return _Unset in RuntimeConfig.model_fields[field].metadata
+
+
 def _query_identity(url: str) -> dict[str, int]:
     """The rank and world size in a URL's query, as torch reads them."""
     query = dict(parse_qsl(urlsplit(url).query, keep_blank_values=True))
@@ -391,75 +343,6 @@ def _device_name(text: str) -> str:
     if device is None or device.type == "meta" or str(device) != text:
         raise ValueError(f'{text!r} is not a device to compute on; use "cpu", "cuda" or "cuda:1"')
     return "cpu" if device.type == "cpu" else text
-
-
-def find_variables(environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:
-    """Map each field that has a variable set to that variable's name and its unparsed text."""
-    found: dict[str, tuple[str, str]] = {}
-    for name in environ:
-        if not name.upper().startswith(PREFIX):
-            continue
-        field, text = name[len(PREFIX) :].strip().lower(), clean(environ[name])
-        if not text:
-            continue
-        if field not in RuntimeConfig.model_fields:
-            _warn_of_unknown(name, field)
-        elif _means_unset(field, text):
-            continue
-        elif field in found and found[field][1] != text:
-            other, other_text = found[field]
-            raise ConfigError(f"{other}={other_text!r} and {name}={text!r} disagree. Unset one.")
-        else:
-            found[field] = name, text
-    return found
-
-
-def _means_unset(field: str, text: str) -> bool:
-    info = RuntimeConfig.model_fields[field]
-    if text == "-1":
-        return _Unset in info.metadata
-    # Where the default is "nothing", a template's None means the same as unset.
-    return text.lower() in ("none", "null") and not info.default
-
-
-def _warn_of_unknown(name: str, field: str) -> None:
-    """Warn once a process. It is no error, as the variable may be another program's."""
-    if name not in _warned_of:
-        nearest = str(_nearest(field, RuntimeConfig.model_fields, cutoff=0))
-        warnings.warn(
-            f"{name} is not a setting, and is ignored. The nearest field is {nearest}: did you "
-            f"mean {PREFIX}{nearest.upper()}? Rename it or unset it.",
-            stacklevel=1,
-        )
-        _warned_of.add(name)
-
-
-def parse_variable(field: str, name: str, text: str) -> Any:
-    """Return the value of `field` that the variable `name` spells as `text`."""
-    try:
-        return getattr(RuntimeConfig.model_validate({field: text}), field)
-    except ValidationError as error:
-        reason = error.errors()[0]["msg"].removeprefix("Value error, ")
-        raise ConfigError(
-            f"{name}={text!r} is not a valid {field}: {reason[0].lower()}{reason[1:]}. "
-            f"Correct {name} or unset it."
-        ) from None
-
-
-def effective_config(config: RuntimeConfig, environ: Mapping[str, str]) -> RuntimeConfig:
-    """Return `config` with the fields that it does not set taken from their variables."""
-    settled = _RESOLVED | {f for f in config.model_fields_set if getattr(config, f) is not None}
-    # The endpoint has two spellings, and an explicit one outranks both in the environment.
-    if split_init_method(config)[0] != "env://":
-        settled |= {"master_addr", "master_port"}
-    if config.master_addr is not None or config.master_port is not None:
-        settled |= {"init_method"}
-    update = {
-        field: parse_variable(field, name, text)
-        for field, (name, text) in find_variables(environ).items()
-        if field not in settled
-    }
-    return config.model_copy(update=update) if update else config
 
 
 def merge(config: object, fields: Mapping[str, Any]) -> RuntimeConfig:

@@ -13,7 +13,8 @@ from torch.utils.data import get_worker_info
 
 from runtime_manager.cluster import Topology, resolve
 from runtime_manager.compat.cpython import RAW_ENVIRON
-from runtime_manager.config import RuntimeConfig, effective_config
+from runtime_manager.config import RuntimeConfig
+from runtime_manager.config_variables import effective_config
 from runtime_manager.errors import NotStartedError
 from runtime_manager.lifecycle import children
 from runtime_manager.lifecycle.communicators import Communicators
