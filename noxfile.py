@@ -40,7 +40,9 @@ def install(session: nox.Session, *packages: str, torch: str = TORCH, extra: str
 
 
 def run_tests(session: nox.Session, markers: str) -> None:
-    session.run("pytest", "-m", markers, *WORKERS, *session.posargs)
+    # With more ranks than cores, a thread that spins for work takes a core from one that has some.
+    env = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+    session.run("pytest", "-m", markers, *WORKERS, *session.posargs, env=env)
 
 
 @nox.session

@@ -6,7 +6,7 @@ import torch
 
 from runtime_manager import DistributedRuntime
 from runtime_manager.comm.backends.shm.segment import missing_kernel
-from runtime_manager.spawn import RankServer
+from runtime_manager.spawn.client import RUNTIME_MODULES, TRAINING_MODULES, RankServer
 from tests import devices
 from tests.simulator import build
 
@@ -14,7 +14,9 @@ from tests.simulator import build
 @pytest.fixture(scope="session")
 def ranks():
     """Forks real processes that have the variables of ranks, and starts no runtime in them."""
-    with RankServer() as server:
+    # Else every rank would import these with its test's module.
+    of_tests = ["pytest", "hypothesis.strategies", "tests.devices", "runtime_manager.checkpoint"]
+    with RankServer([*RUNTIME_MODULES, *TRAINING_MODULES, *of_tests]) as server:
         yield server
 
 
