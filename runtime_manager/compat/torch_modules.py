@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from runtime_manager.compat.torch_api import ignored_by_ddp, is_dtensor, is_scripted, swap_contents
@@ -176,6 +177,17 @@ def hidden_layout(parameter: Tensor) -> Any:
 def unlist_comm_hook(ddp: Any) -> None:
     """Keep DDP's latest hook out of its pickles. Its reducer still calls the hook."""
     ddp._comm_hooks.pop()
+
+
+def free_group_after_reducer(attributes: dict[str, Any]) -> None:
+    """If these are a DDP module's attributes, make its group's Python object outlive its reducer.
+
+    Freeing a gloo group joins its threads, which need the GIL to let go of their last work. The
+    Python object releases the GIL for that. The reducer does not, and as the last owner deadlocks.
+    """
+    for name in ("reducer", "logger"):  # The logger owns the reducer too.
+        if type(owner := attributes.get(name)) in (dist.Reducer, dist.Logger):
+            weakref.finalize(owner, lambda group: None, attributes.get("process_group"))
 
 
 def before_buffer_broadcast(ddp: Any, callback: Callable[[], None]) -> None:

@@ -6,12 +6,13 @@ one of its collectives, and for torch's watchdog thread, which sleeps for a minu
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import torch_api, torch_modules
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import CollectiveTimeoutError
 
@@ -30,6 +31,7 @@ def destroy(groups: Sequence[dist.ProcessGroup], config: RuntimeConfig, *, faile
     """
     if not groups:
         return
+    _guard_unseen_models(groups)
     rank, with_default = dist.get_rank(), dist.group.WORLD in groups
     on_accelerator = any(map(torch_api.can_abort, groups))
     if with_default:
@@ -53,6 +55,13 @@ def destroy(groups: Sequence[dist.ProcessGroup], config: RuntimeConfig, *, faile
             "delete such graphs before shutdown, and read the other ranks' logs.",
             [rank],
         )
+
+
+def _guard_unseen_models(groups: Sequence[dist.ProcessGroup]) -> None:
+    """Do as `wrap_ddp` does for the DDP modules that it did not make: copies, and the user's."""
+    for referrer in gc.get_referrers(*groups):
+        if type(referrer) is dict:
+            torch_modules.free_group_after_reducer(referrer)
 
 
 def _limit(config: RuntimeConfig) -> float:

@@ -87,6 +87,7 @@ def _construct(
         call.comm.confirm()
         with torch_modules.hidden_from_ddp(module, [name for e in hidden for name in e.names]):
             ddp = DistributedDataParallel(module, **kwargs)
+        torch_modules.free_group_after_reducer(vars(ddp))
         state.load()
         undo.pop_all()
     return ddp

@@ -1,9 +1,15 @@
-"""Destroying groups has a deadline. gloo's groups stand in for NCCL's, whose shutdown can block."""
+"""Destroying groups never hangs. gloo's groups stand in for NCCL's, whose shutdown can block."""
 
+import copy
+import gc
+import threading
 import time
+import weakref
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from runtime_manager import CollectiveTimeoutError, DistributedRuntime, PeerError
 from runtime_manager.compat import torch_api
@@ -56,3 +62,38 @@ def order_of_destruction():
 
 def test_the_newest_group_goes_first(ranks):
     assert run(ranks, order_of_destruction) == [list(range(10, -1, -1))] * 2
+
+
+def frees_ddp_while_gloo_is_busy(kind):
+    """By itself, gloo's thread wants the GIL only for a moment, to let go of its last work."""
+    entered, left = threading.Event(), threading.Event()
+
+    def in_gloos_thread(_):
+        entered.set()
+        time.sleep(0.5)
+        left.set()
+
+    with DistributedRuntime() as manager:
+        wrap = DistributedDataParallel if kind == "torch's" else manager.wrap_ddp
+        subgroup = {"group": manager.new_group([0, 1])} if kind == "subgroup" else {}
+        model = wrap(torch.nn.Linear(2, 2), **subgroup)
+        if kind == "copy":
+            model = copy.deepcopy(model)
+        group = weakref.ref(model.process_group)
+        if manager.rank == 0:
+            group().allreduce([torch.ones(1)]).get_future().then(in_gloos_thread)
+        manager.barrier()
+        if manager.rank == 1:
+            group().allreduce([torch.ones(1)]).wait()
+        else:
+            entered.wait()
+        if kind == "frozen":
+            gc.freeze()
+    del model, subgroup
+    gc.collect()
+    return group() is None, left.is_set()
+
+
+@pytest.mark.parametrize("kind", ["ours", "subgroup", "frozen", "copy", "torch's"])
+def test_a_ddp_model_that_outlives_the_run_is_freed_with_its_group(ranks, kind):
+    assert run(ranks, frees_ddp_while_gloo_is_busy, kind) == [(True, True), (True, False)]
