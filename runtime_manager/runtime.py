@@ -21,18 +21,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import Self, Unpack
 
-from runtime_manager import data, diagnostics, gradients, logs, precision, seeding
+from runtime_manager import data, diagnostics, gradients
 from runtime_manager.cluster import collective_device, require_device
 from runtime_manager.comm import Collectives, Communicator, Group, Signature, communicator_of
 from runtime_manager.comm.ops.flags import any_equals
-from runtime_manager.compat.torch_api import eager_only
+from runtime_manager.compat.torch_autograd import eager_only
 from runtime_manager.config import ConfigFields, RuntimeConfig, merge
 from runtime_manager.errors import ConfigError, NotStartedError
-from runtime_manager.lifecycle import children, main_rank
+from runtime_manager.job import main_rank
 from runtime_manager.lifecycle.description import describe
-from runtime_manager.lifecycle.life_cycle import Hook, LifeCycle, State
 from runtime_manager.lifecycle.session import Session
+from runtime_manager.lifecycle.transitions import Hook, LifeCycle, State
 from runtime_manager.modules import batches, ddp, fsdp, placement, wrappers
+from runtime_manager.process import children, logs, precision, seeding
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -1367,5 +1368,5 @@ class DistributedRuntime(Collectives):
             children.shield_before_run(self.config.stop_signals)
 
 
-# Pickles that earlier releases made name the modules in which these classes were then.
-sys.modules.update({f"{__name__}.manager": sys.modules[__name__], f"{__name__}.logs": logs})
+# A file from `torch.save` of a model that holds the runtime may name this module for its class.
+sys.modules[f"{__name__}.manager"] = sys.modules[__name__]

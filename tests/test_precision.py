@@ -10,9 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime_manager import precision
 from runtime_manager.errors import ConfigError, ReducedPrecisionWarning
-from runtime_manager.precision import (
+from runtime_manager.process import precision
+from runtime_manager.process.precision import (
     Pin,
     deterministic_scope,
     is_reduced_precision,
@@ -134,7 +134,7 @@ def test_compile_works_under_a_pin_that_follows_the_new_api():
 def test_a_fresh_process_is_restored():
     script = """
         import torch
-        from runtime_manager.precision import Pin
+        from runtime_manager.process.precision import Pin
         backends = torch.backends
 
         def read():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from runtime_manager.errors import ConfigError
-from runtime_manager.seeding import seed_everything, seed_for_rank
+from runtime_manager.process.seeding import seed_everything, seed_for_rank
 
 
 def draw():

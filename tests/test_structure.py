@@ -12,13 +12,13 @@ FOREIGN = {
     "comm/autograd.py": {"ctx"},
     "comm/backends/c10d.py": {"options"},
     "demo/model.py": {"self.head"},
-    "lifecycle/default_group.py": {"sys"},
-    "lifecycle/hooks.py": {"sys"},
-    "logs.py": {"record"},
+    "job/default_group.py": {"sys"},
+    "process/exits.py": {"sys"},
+    "process/logs.py": {"record"},
     "modules/ddp.py": {"ddp"},
     "modules/memory.py": {"tensor"},
     "modules/modes.py": {"submodule"},
-    "precision.py": {"torch.backends.cudnn"},
+    "process/precision.py": {"torch.backends.cudnn"},
     "pytest_plugin.py": {"report", "test.hypothesis", "warnings"},
 }
 PUBLIC = {"_exit", "_replace", "_make", "_fields", "_asdict"}  # Of `os` and of named tuples.

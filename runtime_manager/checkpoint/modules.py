@@ -16,7 +16,7 @@ from runtime_manager.checkpoint.records import (
     memory_of,
     require_shape,
 )
-from runtime_manager.compat import torch_modules
+from runtime_manager.compat import torch_modules, torch_tensors
 from runtime_manager.errors import CheckpointError
 from runtime_manager.modules import wrappers
 from runtime_manager.modules.agreement import list_names
@@ -85,7 +85,7 @@ def plan_load(name: str, module: nn.Module, saved: Saved) -> Callable[[], object
 
     def load() -> None:
         for pair in apart.items():
-            other, kept = (torch_modules.local_tensor(state[keys[plain]]) for plain in pair)
+            other, kept = (torch_tensors.local_tensor(state[keys[plain]]) for plain in pair)
             if not torch.equal(other.to(kept), kept):
                 raise ValueError(
                     f"{pair[0]!r} and {pair[1]!r} are tied here, and were saved unequal"

@@ -18,7 +18,7 @@ from runtime_manager.checkpoint.records import (
     is_stored_as_tensor,
     require_shape,
 )
-from runtime_manager.compat import torch_modules
+from runtime_manager.compat import torch_tensors
 from runtime_manager.errors import CheckpointError
 from runtime_manager.modules import wrappers
 
@@ -173,7 +173,7 @@ def _target(
     own = present.get(route)
     if own is not None and is_stored_as_tensor(own) and list(own.shape) == stored.shape:
         summed = not isinstance(own, DTensor) or own.placements == tuple(
-            torch_modules.placements_without_sums(own)
+            torch_tensors.placements_without_sums(own)
         )
         return own if summed and own.dtype == stored.dtype else saved.new_tensor(stored, own)
     if route == ("step",) or not (stored.shape or parameter.ndim == 0):

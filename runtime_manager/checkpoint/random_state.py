@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from runtime_manager.checkpoint.entries import map_leaves
-from runtime_manager.seeding import derive_seed
+from runtime_manager.process.seeding import derive_seed
 
 
 def capture(device: torch.device) -> dict[str, Any]:

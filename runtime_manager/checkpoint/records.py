@@ -29,8 +29,8 @@ from runtime_manager.checkpoint.entries import (
 from runtime_manager.checkpoint.storage import Reader
 from runtime_manager.comm import autograd
 from runtime_manager.comm.tensors import is_plain, require_storage
-from runtime_manager.compat import torch_api, torch_modules
-from runtime_manager.compat.torch_modules import local_tensor
+from runtime_manager.compat import torch_tensors
+from runtime_manager.compat.torch_tensors import local_tensor
 from runtime_manager.diagnostics.leaves import has_state
 from runtime_manager.errors import CheckpointError
 from runtime_manager.modules import wrappers
@@ -103,7 +103,7 @@ class Items:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, Tensor) and (isinstance(obj, DTensor) or torch_api.is_sharded(obj)):
+        if isinstance(obj, Tensor) and (isinstance(obj, DTensor) or torch_tensors.is_sharded(obj)):
             raise pickle.PicklingError(
                 f"it has a {type(obj).__name__} inside an object, of which only one rank's part "
                 "would be saved. Keep DTensors in dicts and lists, or give the object state_dict "
@@ -187,7 +187,7 @@ class Saved:
             return DTensor.from_local(
                 torch.empty_like(local_tensor(like), dtype=stored.dtype),
                 like.device_mesh,
-                torch_modules.placements_without_sums(like),
+                torch_tensors.placements_without_sums(like),
                 shape=like.shape,
                 stride=like.stride(),
             )

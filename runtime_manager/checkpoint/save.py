@@ -19,7 +19,7 @@ from runtime_manager.checkpoint.entries import Entry, entries_of, leaves_by_rout
 from runtime_manager.checkpoint.manifest import FORMAT_VERSION, Manifest
 from runtime_manager.checkpoint.records import Items, is_stored_as_tensor, memory_of
 from runtime_manager.comm import Group
-from runtime_manager.compat import torch_modules
+from runtime_manager.compat import torch_tensors
 from runtime_manager.diagnostics import replicas
 from runtime_manager.diagnostics.leaves import Unreadable, has_state, leaves_of
 from runtime_manager.errors import CheckpointError, require_count
@@ -136,7 +136,7 @@ def _share_out(call: CheckpointCall, collected: _Collected) -> tuple[dict[str, A
     for key, item in sorted(collected.common.values.items()):
         is_equal = isinstance(item, Tensor) and memory_of(item) in equal
         if isinstance(item, DTensor):
-            offered[key], balance = torch_modules.summed(item), balance and is_equal
+            offered[key], balance = torch_tensors.summed(item), balance and is_equal
         elif call.group.is_main or is_equal:
             offered[key] = item
     return offered, balance

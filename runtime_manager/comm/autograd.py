@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import torch_tensors
 
 # Takes the results' gradients and the saved tensors; returns the inputs' gradients. It is made of
 # differentiable collectives, so it can be differentiated again.
@@ -91,7 +91,7 @@ class _Waited(torch.autograd.Function):
 
 def wait(tensor: Tensor) -> Tensor:
     """The tensor itself or, for the pending output of a tensor-parallel layer, what it becomes."""
-    if type(tensor) is Tensor or not torch_api.is_pending(tensor):
+    if type(tensor) is Tensor or not torch_tensors.is_pending(tensor):
         return tensor
     waited: Tensor = _Waited.apply(tensor)  # type: ignore[no-untyped-call]
     return waited

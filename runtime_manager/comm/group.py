@@ -21,7 +21,7 @@ from runtime_manager.comm.ops.objects import gather_object
 from runtime_manager.comm.ops.reduce_scatter import reduce_scatter
 from runtime_manager.comm.ops.scatter import scatter
 from runtime_manager.comm.signature import Signature
-from runtime_manager.compat.torch_api import eager_only
+from runtime_manager.compat.torch_autograd import eager_only
 
 Op = Literal["sum", "mean", "max", "min", "product"]
 _T = TypeVar("_T")

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from runtime_manager.comm import autograd
 from runtime_manager.comm.buckets import runs
 from runtime_manager.comm.tensors import describe, from_buffer, is_plain, require_eager
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import torch_autograd, torch_tensors
 
 _PROTOCOL = 5  # The first that hands out an array's memory.
 _OUT_OF_BAND = 64 << 10
@@ -69,9 +69,9 @@ class _Pickler(pickle.Pickler):
 
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         kind = type(tensor)
-        if torch_api.may_be_intercepted():
+        if torch_autograd.may_be_intercepted():
             require_eager(tensor)
-        if torch_api.is_sharded(tensor):
+        if torch_tensors.is_sharded(tensor):
             raise pickle.PicklingError(
                 f"this {kind.__name__} holds only this rank's part, which the others would take "
                 "for their own. Send its full_tensor(), or load sharded state on every rank with "

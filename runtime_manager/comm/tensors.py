@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import torch_autograd, torch_tensors
 
 CPU = torch.device("cpu")
 
@@ -42,7 +42,7 @@ class TensorSpec(NamedTuple):
         """Makes a new dense tensor like this at each call, in less time than `torch.empty`."""
         shape, strides = tuple(self.shape), dense_strides(self.shape)
         if self.device == CPU:
-            return partial(torch_api.empty_strided_cpu, shape, strides, self.dtype)
+            return partial(torch_tensors.empty_strided_cpu, shape, strides, self.dtype)
         return partial(_template(self.dtype, self.device).new_empty_strided, shape, strides)
 
     def render(self, accelerator: str | None) -> str:
@@ -93,7 +93,7 @@ def require_dim(dim: Any, ndim: int) -> int:
 
 def describe(tensor: Tensor) -> TensorSpec:
     """Return the tensor's spec, or raise TypeError if its values cannot be read from memory."""
-    if torch_api.may_be_intercepted():
+    if torch_autograd.may_be_intercepted():
         require_eager(tensor)
     dtype, device = tensor.dtype, CPU if tensor.is_cpu else tensor.device
     try:
@@ -143,12 +143,12 @@ def is_plain(tensor: Tensor) -> bool:
 
 def require_eager(tensor: Tensor | None = None) -> None:
     """Refuse what would not see the other ranks' data arrive, and so get a wrong result."""
-    if tensor is not None and torch_api.is_transformed(tensor):
+    if tensor is not None and torch_autograd.is_transformed(tensor):
         raise TypeError(
             "a collective cannot take a tensor under torch.func or forward-mode AD; "
             "use backward or autograd.grad"
         )
-    if tracer := torch_api.active_tracer():
+    if tracer := torch_autograd.active_tracer():
         raise TypeError(
             f"a collective cannot move tensors under {tracer}, which would not see them move. "
             "Keep it out of the traced code, or use torch.compile"

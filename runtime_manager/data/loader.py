@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, StackDataset, Subset
 
-from runtime_manager import seeding
 from runtime_manager.comm import Communicator, Signature
 from runtime_manager.data.order import Batching
 from runtime_manager.data.sampler import BatchSampler, Position, as_array
 from runtime_manager.errors import DistributedRuntimeError, require_count
 from runtime_manager.modules.agreement import ModuleCall, collective
+from runtime_manager.process import seeding
 
 _REFUSED = {
     "batch_size": "pass global_batch_size, which counts the samples of all ranks",

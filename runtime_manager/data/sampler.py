@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
-from runtime_manager import seeding
 from runtime_manager.data.order import Batching, Permutation
+from runtime_manager.process import seeding
 
 _AT_ONCE = 8192  # Samples to look up together, which spreads the cost of a call of NumPy.
 

@@ -18,8 +18,8 @@ from torch.optim import Optimizer
 from runtime_manager.comm import autograd
 from runtime_manager.comm.tensors import from_numpy, is_plain, require_storage
 from runtime_manager.comm.tree import label_of
-from runtime_manager.compat import torch_modules
-from runtime_manager.compat.torch_api import is_dtensor
+from runtime_manager.compat import torch_fsdp, torch_tensors
+from runtime_manager.compat.torch_tensors import is_dtensor
 from runtime_manager.modules import wrappers
 from runtime_manager.modules.inventory import qualified, registered
 
@@ -135,7 +135,7 @@ def _all_atoms(values: Any) -> bool:
 
 def _of_module(name: str, module: nn.Module) -> Iterator[Leaf]:
     wrappers.refuse_fsdp1(module)
-    shards = torch_modules.fsdp_shards()  # During and after a forward, it has whole copies.
+    shards = torch_fsdp.fsdp_shards()  # During and after a forward, it has whole copies.
     plain_name = wrappers.prefix_remover(module)
     modes = {plain_name(path): submodule.training for path, submodule in module.named_modules()}
     for path, training in modes.items():
@@ -163,7 +163,7 @@ def _of_optimizer(name: str, optimizer: Optimizer, names: Mapping[Tensor, str]) 
 def plain_parts(tensor: Tensor) -> list[Tensor]:
     """The plain tensors that hold this rank's elements of any kind of tensor."""
     if is_dtensor(tensor := autograd.wait(tensor)):
-        return plain_parts(torch_modules.local_tensor(tensor))
+        return plain_parts(torch_tensors.local_tensor(tensor))
     if is_plain(tensor):
         require_storage(tensor)
         return [tensor.detach().as_subclass(Tensor)]

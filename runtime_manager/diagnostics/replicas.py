@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, cast, get_args
 from torch import Tensor, nn
 
 from runtime_manager.comm.tensors import dtype_name, is_plain
-from runtime_manager.compat import torch_modules
-from runtime_manager.compat.torch_api import ignored_by_ddp, is_dtensor
+from runtime_manager.compat import torch_ddp
+from runtime_manager.compat.torch_ddp import ignored_by_ddp
+from runtime_manager.compat.torch_tensors import is_dtensor
 from runtime_manager.diagnostics.fingerprints import fingerprints
 from runtime_manager.diagnostics.leaves import Kind, Leaf, leaves_of_arguments, plain_parts
 from runtime_manager.errors import MismatchError, group_ranks, name_ranks, outliers
@@ -104,7 +105,7 @@ def check_replicas(call: ModuleCall, targets: Sequence[object], buffers: bool) -
         for leaf in leaves_of_arguments("check_replicas", targets)
         if (buffers or leaf.kind != "buffer")
         and own.isdisjoint((id(leaf.value), id(leaf.parameter)))
-        and not any(map(torch_modules.is_marked_as_ignored, (leaf.value, leaf.parameter)))
+        and not any(map(torch_ddp.is_marked_as_ignored, (leaf.value, leaf.parameter)))
     ]
     if (comparison := compare(call, leaves)).differences:
         error = MismatchError(f"check_replicas found that {comparison}", comparison.ranks)
@@ -190,7 +191,7 @@ def _layout(leaf: Leaf) -> Any:
         return None
     if not is_dtensor(tensor):
         owner = tensor if leaf.parameter is None or tensor.ndim == 0 else leaf.parameter
-        tensor = owner if is_dtensor(owner) else torch_modules.hidden_layout(owner)
+        tensor = owner if is_dtensor(owner) else torch_ddp.hidden_layout(owner)
     return None if tensor is None else (tensor.device_mesh, tuple(tensor.placements))
 
 
@@ -205,7 +206,7 @@ def _place(layout: Any) -> tuple[int, ...]:
 def _outline(value: object) -> str:
     if not isinstance(value, Tensor):
         return ""
-    if nn.parameter.is_lazy(value) or value.is_nested or torch_modules.hidden_layout(value):
+    if nn.parameter.is_lazy(value) or value.is_nested or torch_ddp.hidden_layout(value):
         return dtype_name(value.dtype)
     text = f"{dtype_name(value.dtype)}{list(value.shape)}"
     spread: Any = value

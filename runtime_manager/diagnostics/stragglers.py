@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from runtime_manager.comm import Communicator
-from runtime_manager.compat import recorder, torch_api
+from runtime_manager.compat import recorder, torch_groups
 from runtime_manager.errors import group_ranks, name_ranks
 from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.watchdog import sampler
@@ -91,7 +91,7 @@ def _unseen(comm: Communicator, was_followed: bool) -> str:
     on_device = comm.device.type != "cpu"
     if not on_device and not sampler.sees_thread_states():
         return "This system has no /proc, so DDP's waits in gloo were not seen"
-    if on_device and not any(map(torch_api.can_abort, torch_api.registered_groups())):
+    if on_device and not any(map(torch_groups.can_abort, torch_groups.registered_groups())):
         return "With tensors on an accelerator, DDP's waits in gloo were not seen"
     if recorder.is_switched_off() or (on_device and not recorder.has_seen_the_device()):
         return (

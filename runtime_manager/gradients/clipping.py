@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from runtime_manager.comm import Communicator, Group, Signature, communicator_of
-from runtime_manager.compat import torch_modules
-from runtime_manager.compat.torch_api import is_dtensor
-from runtime_manager.compat.torch_modules import local_tensor
+from runtime_manager.compat import torch_fsdp, torch_tensors
+from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.gradients.synchronization import Groups, raised_on_all
 from runtime_manager.modules import wrappers
 
@@ -33,7 +32,7 @@ def clip_grad_norm_(
 ) -> Tensor:
     with raised_on_all(groups, _NAME):
         parameters = _parameters(target)
-    shards = torch_modules.fsdp_shards()  # After a forward, a module may show whole copies.
+    shards = torch_fsdp.fsdp_shards()  # After a forward, a module may show whole copies.
     by_groups: dict[tuple[Group, ...], list[Tensor]] = {}
     for parameter in dict.fromkeys(shards.get(each, each) for each in parameters):
         by_groups.setdefault(_sharded_over(groups, parameter), []).append(parameter)
@@ -71,7 +70,7 @@ def _sharded_over(groups: Groups, parameter: Any) -> tuple[Group, ...]:
     if not is_dtensor(tensor):
         return ()
     mesh = tensor.device_mesh
-    found = (groups.find(mesh.get_group(dim)) for dim in torch_modules.sharded_dims(tensor))
+    found = (groups.find(mesh.get_group(dim)) for dim in torch_tensors.sharded_dims(tensor))
     return tuple(group for group in found if group is not None)
 
 
@@ -114,7 +113,7 @@ def _local_norm(parameters: list[Tensor], order: float) -> Tensor:
     dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
     terms = [torch.zeros((), dtype=dtype, device=local_tensor(parameters[0]).device)]
     for grad in (parameter.grad for parameter in parameters if parameter.grad is not None):
-        if (part := local_tensor(torch_modules.summed(grad))).numel():
+        if (part := local_tensor(torch_tensors.summed(grad))).numel():
             # A norm in float16 overflows at 65,504, and one in bfloat16 has three digits.
             narrow = part.itemsize < 4
             terms.append(torch.linalg.vector_norm(part, order, dtype=dtype) if narrow else part)

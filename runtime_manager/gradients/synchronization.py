@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from runtime_manager.comm import Communicator, Group, communicator_of
-from runtime_manager.compat import torch_modules
+from runtime_manager.compat import torch_fsdp
 from runtime_manager.errors import name_ranks
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def no_sync(model: nn.Module, enabled: bool) -> Iterator[None]:
         if enabled:
             for ddp in wrappers:
                 restore.enter_context(ddp.no_sync())
-            restore.enter_context(torch_modules.fsdp_no_sync(model))
+            restore.enter_context(torch_fsdp.fsdp_no_sync(model))
         yield
 
 
@@ -62,7 +62,7 @@ def averaging_group(groups: Groups, model: nn.Module) -> Group:
     if groups.world.world_size == 1:
         return groups.world
     found = [groups.find(ddp.process_group) for ddp in ddp_modules(model)]
-    found += map(groups.of_mesh, torch_modules.fsdp_meshes(model))
+    found += map(groups.of_mesh, torch_fsdp.fsdp_meshes(model))
     distinct = {frozenset(group.ranks): group for group in found if group is not None}
     if not distinct:
         raise ValueError(

@@ -2,8 +2,8 @@
 
 from runtime_manager.comm.backends.shm.segment import missing_kernel
 from runtime_manager.errors import NotStartedError
-from runtime_manager.lifecycle.life_cycle import State
 from runtime_manager.lifecycle.session import Session
+from runtime_manager.lifecycle.transitions import State
 
 _PROPERTIES = (
     *("rank", "world_size", "local_rank", "local_world_size", "node_rank", "num_nodes"),

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from runtime_manager import seeding
 from runtime_manager.cluster import (
     Topology,
     backend_for,
@@ -25,7 +24,7 @@ from runtime_manager.cluster import (
     nccl,
 )
 from runtime_manager.comm import Communicator
-from runtime_manager.compat import recorder, torch_api
+from runtime_manager.compat import recorder, torch_groups
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import (
     CollectiveTimeoutError,
@@ -34,16 +33,18 @@ from runtime_manager.errors import (
     PeerError,
     StartupError,
 )
-from runtime_manager.lifecycle import children, connecting, environment, signals
-from runtime_manager.lifecycle.communicators import Communicators
-from runtime_manager.lifecycle.connections import START, Connections
-from runtime_manager.lifecycle.default_group import (
+from runtime_manager.job import connecting
+from runtime_manager.job.communicators import Communicators
+from runtime_manager.job.connections import START, Connections, gloo_settings
+from runtime_manager.job.default_group import (
     DefaultGroup,
     first_collective,
     torch_timeout,
     usable_backend,
 )
-from runtime_manager.lifecycle.groups import Groups
+from runtime_manager.job.groups import Groups
+from runtime_manager.process import children, cores, devices, seeding, signals
+from runtime_manager.process.settings import process_settings
 from runtime_manager.rendezvous import Membership, RankInfo, rendezvous
 from runtime_manager.rendezvous.client import leaving_nothing
 from runtime_manager.rendezvous.network import LOOPBACK
@@ -94,11 +95,13 @@ class Session:
             self._waits = Waits(config.timeout.total_seconds(), membership.store)
             self._watchdog = self._watch(members, membership)
             with self._failing_the_start():
-                infos, accelerators = membership.infos, environment.visible_accelerators()
+                infos, accelerators = membership.infos, devices.visible_accelerators()
                 self.topology = topology = locate(topology, os.environ, infos, accelerators)
                 me = infos[topology.rank]
                 sharers = sum((i.host, i.cores) == (me.host, me.cores) for i in infos)
-                settings = environment.process_settings(config, topology, membership, sharers)
+                settings = process_settings(
+                    config, topology, (membership.host, membership.port), sharers
+                )
                 process.enter_context(settings)
                 self.groups, self.connections = self._connect(members, membership, sharers)
             members.callback(self._cut_if_failed)
@@ -150,7 +153,7 @@ class Session:
         return self.unheard_failure()
 
     def close(self) -> None:
-        children.note_lingering([*self._waits.gloos, *torch_api.registered_groups()])
+        children.note_lingering([*self._waits.gloos, *torch_groups.registered_groups()])
         with self._process:
             self._members.close()
 
@@ -193,9 +196,9 @@ class Session:
             topology.node,
             topology.local_rank,
             topology.local_world_size,
-            environment.cores_digest(),
+            cores.cores_digest(),
             LOOPBACK,
-            device_index=environment.visible_accelerators().current,
+            device_index=devices.visible_accelerators().current,
         )
         if topology.world_size == 1:
             return Membership([me], Tree(1, 0), {}, dist.HashStore())
@@ -203,7 +206,7 @@ class Session:
         recorder.start_recorder()
         timeout = config.start_timeout.total_seconds()
         if self._adopted:
-            store, one_host = torch_api.default_store(), topology.one_host
+            store, one_host = torch_groups.default_store(), topology.one_host
             if topology.rank == 0 and not (one_host or topology.several_hosts):
                 one_host = is_on_one_host(store)
             return rendezvous(me, store, timeout, one_host=one_host)
@@ -247,11 +250,11 @@ class Session:
         one_address = len({info.address for info in infos}) == 1
         address = LOOPBACK if one_address else infos[topology.rank].address
         if config.env_defaults and not one_address:  # The user's own gloo groups must connect too.
-            stack.enter_context(environment.gloo_settings(address))
+            stack.enter_context(gloo_settings(address))
         connections = fail_job = None
         if topology.world_size > 1:
             timeout = torch_timeout(max(config.timeout, config.start_timeout))
-            oversubscribed = sharers > len(environment.usable_cores())
+            oversubscribed = sharers > len(cores.usable_cores())
             fail_job = self._fail_job
             connections = Connections(
                 topology, membership.store, timeout, address, self._watchdog, oversubscribed
@@ -277,10 +280,10 @@ class Session:
         topology = self.topology
         assert topology.device is not None
         on_nccl = backend_for(topology.backend, topology.device_type) == "nccl"
-        gpu = _Gpu(environment.gpu_identity(topology.device) if on_nccl else "")
+        gpu = _Gpu(devices.gpu_identity(topology.device) if on_nccl else "")
         nccl.check_own_gpus(comm.exchange(START, None, gpu, timeout=timeout).identity)
         if not self._adopted:
-            with environment.gloo_settings(address):
+            with gloo_settings(address):
                 prefixed = dist.PrefixStore("torch", store)
                 self._default.make(topology, prefixed, self.config.timeout, self._connect_default)
             self._waits.own_all_groups()
@@ -293,14 +296,14 @@ class Session:
 
     def _connect_default(self, step: Callable[[], None]) -> None:
         assert self.topology.device is not None
-        on_device = partial(environment.call_on, self.topology.device, step)
+        on_device = partial(devices.call_on, self.topology.device, step)
         undo = (lambda: None) if dist.is_initialized() else dist.destroy_process_group
         connecting.connect(on_device, self._watchdog, undo)
 
     def _fail_job(self, error: BaseException) -> None:
         if (ours := self.explain(error)) is not None:
             raise ours from error
-        if torch_api.is_communication_error(error):
+        if torch_groups.is_communication_error(error):
             rank = self.topology.rank
             text = f"rank {rank} lost its connection to a rank that is not known: {error}"
             self._watchdog.report(failure.Failure(text, []))

@@ -16,12 +16,12 @@ from runtime_manager.compat.cpython import RAW_ENVIRON
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.config_variables import effective_config
 from runtime_manager.errors import NotStartedError
-from runtime_manager.lifecycle import children
-from runtime_manager.lifecycle.communicators import Communicators
-from runtime_manager.lifecycle.default_group import DefaultGroup
-from runtime_manager.lifecycle.environment import visible_accelerators
-from runtime_manager.lifecycle.groups import Groups
-from runtime_manager.lifecycle.hooks import ProcessHooks
+from runtime_manager.job.communicators import Communicators
+from runtime_manager.job.default_group import DefaultGroup
+from runtime_manager.job.groups import Groups
+from runtime_manager.process import children
+from runtime_manager.process.devices import visible_accelerators
+from runtime_manager.process.exits import ProcessHooks
 
 
 class Idle:

@@ -20,7 +20,7 @@ from runtime_manager.comm.communicator import EVERY_RANK
 from runtime_manager.comm.ops.all_reduce import all_reduce
 from runtime_manager.comm.signature import Origin
 from runtime_manager.comm.tensors import is_expanded
-from runtime_manager.compat import torch_api, torch_modules
+from runtime_manager.compat import torch_autograd, torch_ddp, torch_tensors
 from runtime_manager.errors import CollectiveTimeoutError, PeerError, PlacementError
 from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.modules.inventory import Entry, qualified, refuse_unplaceable, registered
@@ -55,7 +55,7 @@ def wrap_ddp(
     ddp = _construct(call, module, kwargs)
 
     plain = kwargs.keys().isdisjoint(("device_mesh", "mixed_precision"))
-    if comm.size > 1 and plain and not torch_api.ddp_reduces_in_python(ddp):
+    if comm.size > 1 and plain and not torch_ddp.ddp_reduces_in_python(ddp):
         # With unused parameters, ranks reach a bucket at different points of backward. A hook that
         # waits there could deadlock with the model's own collectives, and torch's does not wait.
         in_step = not (ddp.find_unused_parameters or ddp.static_graph)
@@ -85,9 +85,9 @@ def _construct(
                 call.overwrite(dense, 0)
         # The constructor communicates, so an error in it cannot wait for an exchange.
         call.comm.confirm()
-        with torch_modules.hidden_from_ddp(module, [name for e in hidden for name in e.names]):
+        with torch_ddp.hidden_from_ddp(module, [name for e in hidden for name in e.names]):
             ddp = DistributedDataParallel(module, **kwargs)
-        torch_modules.free_group_after_reducer(vars(ddp))
+        torch_ddp.free_group_after_reducer(vars(ddp))
         state.load()
         undo.pop_all()
     return ddp
@@ -95,7 +95,7 @@ def _construct(
 
 def _synced_tensors(module: nn.Module, kwargs: dict[str, Any]) -> list[Entry]:
     """Return the tensors that DDP would broadcast or train."""
-    ignored = torch_api.ignored_by_ddp(module)
+    ignored = torch_ddp.ignored_by_ddp(module)
     at_start = kwargs.get("init_sync", True)
     if (in_forward := kwargs.get("forward_sync_buffers")) is None:
         buffers = kwargs.get("broadcast_buffers") in (None, True)
@@ -111,7 +111,7 @@ def _synced_tensors(module: nn.Module, kwargs: dict[str, Any]) -> list[Entry]:
 
 def _left_to_each_rank(module: nn.Module) -> Callable[[str], bool]:
     """Names that DDP is told to ignore, and those in a submodule of which it ignores all."""
-    ignored, prefixes = torch_api.ignored_by_ddp(module), []
+    ignored, prefixes = torch_ddp.ignored_by_ddp(module), []
     for path, submodule in module.named_modules() if ignored else ():
         names = {qualified(path, name) for e in registered(submodule) for name in e.names}
         if names and names <= ignored:
@@ -122,7 +122,7 @@ def _left_to_each_rank(module: nn.Module) -> Callable[[str], bool]:
 def _must_hide(entry: Entry) -> bool:
     """Whether DDP cannot send this tensor. Raises unless that can be done in its place."""
     tensor = entry.tensor
-    if torch_api.is_dtensor(tensor):
+    if torch_tensors.is_dtensor(tensor):
         return False
     trains = entry.kind == "parameter" and tensor.requires_grad
     # NCCL has the 8-bit floats, and gloo has not.
@@ -135,7 +135,7 @@ def _must_hide(entry: Entry) -> bool:
         raise _unsendable(entry, "it is expanded, so its elements share memory")
     if type(tensor) not in (Tensor, nn.Parameter):
         try:
-            torch_modules.flatten_as_ddp(tensor)
+            torch_ddp.flatten_as_ddp(tensor)
         except Exception as error:
             raise _unsendable(entry, f"a {type(tensor).__name__}: {error}") from error
     return False
@@ -155,12 +155,12 @@ def _check_module(module: object, kwargs: dict[str, Any]) -> dict[str, str]:
     if "process_group" in kwargs:
         raise TypeError("pass the process group as group=.")
     inspect.signature(DistributedDataParallel).bind(module, **kwargs)
-    ignored, entries = torch_api.ignored_by_ddp(module), registered(module)
+    ignored, entries = torch_ddp.ignored_by_ddp(module), registered(module)
     shared = [entry for entry in entries if ignored.isdisjoint(entry.names)]
     refuse_unplaceable(shared, allow_dtensors=True)
     sends_all = "device_mesh" not in kwargs and kwargs.get("init_sync", True)
     for entry in shared:
-        if sends_all and torch_api.is_dtensor(entry.tensor):
+        if sends_all and torch_tensors.is_dtensor(entry.tensor):
             raise PlacementError(
                 f"{entry.name!r} is a DTensor. After tensor parallelism, pass the data-parallel "
                 'ranks as in device_mesh=mesh["dp"]. A module that FSDP has sharded needs no DDP.'
@@ -184,7 +184,7 @@ def _check_module(module: object, kwargs: dict[str, Any]) -> dict[str, str]:
 
 def _require_backend(module: nn.Module, group: dist.ProcessGroup) -> None:
     """torch's "No backend type" would come from within the constructor, and fail the job."""
-    backends, ignored = str(dist.get_backend_config(group)), torch_api.ignored_by_ddp(module)
+    backends, ignored = str(dist.get_backend_config(group)), torch_ddp.ignored_by_ddp(module)
     for name, parameter in module.named_parameters():
         if name not in ignored and not backend_for(backends, parameter.device.type):
             raise PlacementError(
@@ -217,14 +217,14 @@ class _GradientRouter:
 
     def install(self) -> None:
         """Does nothing if the model has a hook already: this one, or a native one of torch's."""
-        if (ddp := self._ddp()) is not None and not torch_api.ddp_has_hook(ddp):
+        if (ddp := self._ddp()) is not None and not torch_ddp.ddp_has_hook(ddp):
             DistributedDataParallel.register_comm_hook(ddp, self, _route)
-            torch_modules.unlist_comm_hook(ddp)
+            torch_ddp.unlist_comm_hook(ddp)
             self._installed = True
 
     def check_buffers(self) -> None:
         if (ddp := self._ddp()) is not None:
-            torch_modules.before_buffer_broadcast(ddp, self._check_forward)
+            torch_ddp.before_buffer_broadcast(ddp, self._check_forward)
 
     def _check_forward(self) -> None:
         if self._comm in _routers:
@@ -247,7 +247,7 @@ class _GradientRouter:
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         ddp, buffer = self._ddp(), bucket.buffer()
         assert ddp is not None
-        by_active = torch_api.ddp_averages_active_ranks(ddp)
+        by_active = torch_ddp.ddp_averages_active_ranks(ddp)
         # A model may outlive the run, on a process group that the runtime only adopted.
         running = self._comm in _routers
         if (
@@ -257,7 +257,7 @@ class _GradientRouter:
             and not buffer.is_sparse
         ):
             # A rank that has joined only shadows the backward.
-            weight = float(torch_api.in_backward()) if by_active else None
+            weight = float(torch_autograd.in_backward()) if by_active else None
             arguments = buffer.detach(), "mean", weight, True, EVERY_RANK, gradients.of_all_reduce
             self._run(bucket.index(), all_reduce, *arguments)
             done: torch.futures.Future[Tensor] = torch.futures.Future()
@@ -271,7 +271,7 @@ class _GradientRouter:
         if running and len(_routers[self._comm]) > 1 and bucket.is_last():
             # At the end of backward, the one point that all ranks reach in the same order.
             check = functools.partial(self._run, bucket.index(), _check_model)
-            torch_api.after_backward(check) if torch_api.in_backward() else check()
+            torch_autograd.after_backward(check) if torch_autograd.in_backward() else check()
         return future
 
     def _run(self, index: int, operation: Callable[..., object], *args: object) -> None:

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from runtime_manager.comm.tensors import is_plain
 from runtime_manager.compat import torch_modules
-from runtime_manager.compat.torch_api import is_dtensor
 from runtime_manager.compat.torch_modules import EXTRA_STATE_KEY, overrides
+from runtime_manager.compat.torch_tensors import is_dtensor
 from runtime_manager.errors import PlacementError
 from runtime_manager.modules.agreement import list_names
 from runtime_manager.modules.inventory import qualified, registered

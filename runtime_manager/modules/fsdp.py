@@ -20,8 +20,9 @@ from torch import Tensor, nn
 from runtime_manager.comm import Communicator, Group, Signature
 from runtime_manager.comm.buckets import runs
 from runtime_manager.comm.signature import Origin
-from runtime_manager.compat.torch_api import convert_tensors, is_dtensor, is_scripted
-from runtime_manager.compat.torch_modules import before_fsdp_collectives, local_tensor
+from runtime_manager.compat.torch_fsdp import before_fsdp_collectives
+from runtime_manager.compat.torch_modules import convert_tensors, is_scripted
+from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.errors import PlacementError
 from runtime_manager.modules import tensor_parallel
 from runtime_manager.modules.agreement import ModuleCall

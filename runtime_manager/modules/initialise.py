@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from runtime_manager.comm.tensors import CPU, byte_view
-from runtime_manager.compat.torch_api import is_dtensor
-from runtime_manager.compat.torch_modules import local_tensor
+from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.errors import CollectiveTimeoutError, MismatchError, PeerError, PlacementError
 from runtime_manager.modules.agreement import list_names
 from runtime_manager.modules.inventory import Entry, describe, put_back, registered, survey

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from runtime_manager.comm.tensors import dtype_name, is_plain
-from runtime_manager.compat.torch_api import is_dtensor
-from runtime_manager.compat.torch_modules import local_tensor
+from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.errors import PlacementError
 
 # An "attribute" is a tensor that a module holds without registering it. A "derived" one is

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from runtime_manager.comm.tensors import is_expanded
-from runtime_manager.compat.torch_api import is_dtensor
-from runtime_manager.compat.torch_modules import local_tensor, swap_data
+from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor, swap_data
 from runtime_manager.modules.inventory import Entry, extent, overlapping
 
 Target = tuple[torch.device, torch.dtype]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from runtime_manager.cluster import require_device
 from runtime_manager.comm import autograd
 from runtime_manager.comm.tree import label_of
-from runtime_manager.compat.torch_api import convert_tensors
+from runtime_manager.compat.torch_modules import convert_tensors
 from runtime_manager.errors import MismatchError, PlacementError
 from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.modules.initialise import Init

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from runtime_manager.compat.torch_api import is_scripted
+from runtime_manager.compat.torch_modules import is_scripted
 from runtime_manager.errors import PlacementError
 from runtime_manager.modules.agreement import ModuleCall, list_names
 from runtime_manager.modules.initialise import Init, initialise

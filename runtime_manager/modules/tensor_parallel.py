@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import nn
 
-from runtime_manager.compat.torch_api import is_dtensor
-from runtime_manager.compat.torch_modules import fsdp_units, local_tensor
+from runtime_manager.compat.torch_fsdp import fsdp_units
+from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.errors import PlacementError
 from runtime_manager.modules.agreement import ModuleCall
 from runtime_manager.modules.inventory import Entry, describe, registered, survey

@@ -18,8 +18,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from runtime_manager.comm.tensors import byte_view, dtype_name
-from runtime_manager.compat import torch_modules
-from runtime_manager.compat.torch_api import is_dtensor, is_scripted, swap_contents
+from runtime_manager.compat import torch_modules, torch_tensors
+from runtime_manager.compat.torch_modules import is_scripted
+from runtime_manager.compat.torch_tensors import is_dtensor, swap_contents
 from runtime_manager.modules.inventory import Entry, qualified
 
 # torch's quantized activations leave these out of their state dicts.
@@ -31,7 +32,7 @@ def is_unusual(tensor: Tensor) -> bool:
     """Whether the tensor has no dense memory to overwrite, and can be filled here."""
     if tensor.is_meta or tensor.is_nested or is_dtensor(tensor):
         return False
-    if torch_modules.is_wrapper(tensor):
+    if torch_tensors.is_wrapper(tensor):
         return any(isinstance(value, Tensor) for value in _subclass_attributes(tensor).values())
     return _is_sparse_or_quantized(tensor)
 

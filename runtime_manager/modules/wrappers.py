@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runtime_manager.compat import torch_api, torch_modules
+from runtime_manager.compat import torch_ddp, torch_fsdp, torch_modules
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -22,7 +22,7 @@ def _wrapped(module: nn.Module) -> nn.Module | None:
     if isinstance(module, DistributedDataParallel):
         inner: nn.Module = module.module
         return inner
-    return torch_api.uncompiled(module)
+    return torch_modules.uncompiled(module)
 
 
 def prefix_remover(model: nn.Module) -> Callable[[str], str]:
@@ -53,7 +53,7 @@ def _segments(name: str) -> list[str]:
 
 def parameter_names(model: nn.Module) -> dict[str, Tensor]:
     """The parameters that an optimizer would have, under names without the wrappers' prefixes."""
-    plain_name, shards = prefix_remover(model), torch_modules.fsdp_shards()
+    plain_name, shards = prefix_remover(model), torch_fsdp.fsdp_shards()
     return {plain_name(name): shards.get(each, each) for name, each in model.named_parameters()}
 
 
@@ -62,12 +62,12 @@ def refuse_unsupported(model: nn.Module) -> None:
     refuse_fsdp1(model)
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
-            for parameter in torch_modules.ddp_parameters(module):
+            for parameter in torch_ddp.ddp_parameters(module):
                 refuse_hidden_shard(parameter)
 
 
 def refuse_fsdp1(model: nn.Module) -> None:
-    if any(map(torch_modules.is_fsdp1, model.modules())):
+    if any(map(torch_fsdp.is_fsdp1, model.modules())):
         raise TypeError(
             "this model is in torch's FullyShardedDataParallel, whose flat parameters do not tell "
             "where they belong. Use wrap_fsdp, which applies its successor, fully_shard."
@@ -77,7 +77,7 @@ def refuse_fsdp1(model: nn.Module) -> None:
 def refuse_whole_copies(values: Iterable[object]) -> None:
     """FSDP throws such a copy away, with whatever is written to it, and may have rounded it."""
     plain = [value for value in values if type(value) is nn.Parameter]
-    if plain and not torch_modules.fsdp_shards().keys().isdisjoint(plain):
+    if plain and not torch_fsdp.fsdp_shards().keys().isdisjoint(plain):
         raise ValueError(
             "it has the whole copy of a parameter that FSDP keeps after a forward with no "
             "backward. Call model.reshard() before you read the model's parameters"
@@ -85,7 +85,7 @@ def refuse_whole_copies(values: Iterable[object]) -> None:
 
 
 def refuse_hidden_shard(parameter: Tensor) -> None:
-    if torch_modules.hidden_layout(parameter) is not None:
+    if torch_ddp.hidden_layout(parameter) is not None:
         raise TypeError(
             "DDP over tensor parallelism turns shards into plain tensors, and takes them out of "
             'the module at the first forward. Use wrap_fsdp(model, mesh=mesh["dp"]) in its place.'

@@ -14,7 +14,7 @@ from itertools import islice
 import torch.distributed as dist
 
 from runtime_manager.cluster import Endpoint
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import torch_groups
 from runtime_manager.errors import StartupError
 from runtime_manager.rendezvous import network
 
@@ -86,13 +86,13 @@ def _ping(host: str, port: int) -> str:
     with network.dial(host, port) as connection:
         address = str(connection.getpeername()[0])
         try:
-            connection.sendall(torch_api.STORE_PING)
-            answer = connection.recv(len(torch_api.STORE_PONG))
+            connection.sendall(torch_groups.STORE_PING)
+            answer = connection.recv(len(torch_groups.STORE_PONG))
         except TimeoutError:
             raise OSError("the port is taken by a silent program, or a frozen one") from None
         except ConnectionError:
             answer = b""
-    if answer != torch_api.STORE_PONG:
+    if answer != torch_groups.STORE_PONG:
         raise OSError("the port is taken by a program that does not answer as a torch store")
     return address
 

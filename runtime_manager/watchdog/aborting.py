@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 
 from runtime_manager.comm.abort import AbortToken
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import torch_groups
 from runtime_manager.watchdog.failure import Failure
 from runtime_manager.watchdog.frames import any_in_collective
 from runtime_manager.watchdog.messages import Wait
@@ -42,11 +42,11 @@ class Aborter:
         """Fail all communication, once peers have had time to finish a call that this rank has."""
         time.sleep(max(self._cut_from - time.monotonic(), 0.0))
         groups = self._waits.groups_to_abort(current)
-        for gloo in [*self._waits.gloos, *filter(None, map(torch_api.gloo_of, groups))]:
-            torch_api.abort_gloo(gloo)
+        for gloo in [*self._waits.gloos, *filter(None, map(torch_groups.gloo_of, groups))]:
+            torch_groups.abort_gloo(gloo)
         # All at once and in threads: one abort of NCCL may block until another's is done.
         threads = []
-        for group in filter(torch_api.can_abort, groups):
+        for group in filter(torch_groups.can_abort, groups):
             if group.group_name not in self._aborted:
                 self._aborted.add(group.group_name)
                 threads.append(threading.Thread(None, group.abort, "runtime-abort", daemon=True))

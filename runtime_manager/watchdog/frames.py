@@ -17,7 +17,7 @@ Position = tuple[int, int]  # Equal for as long as a thread stays inside one cal
 _STACK_DEPTH = 30
 _OWN_WAITING_CODE = tuple(
     os.path.join(os.path.dirname(os.path.dirname(__file__)), package)
-    for package in ("comm", "lifecycle", "modules")
+    for package in ("comm", "job", "lifecycle", "modules")
 )
 # The modules of threads that are always there, and never communicate with other ranks.
 _HOUSEKEEPING = (

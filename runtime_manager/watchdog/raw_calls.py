@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runtime_manager.comm.abort import AbortToken
-from runtime_manager.compat import blocking, torch_api
+from runtime_manager.compat import blocking, torch_autograd, torch_groups
 from runtime_manager.compat.cpython import variables
 from runtime_manager.rendezvous.network import require_descriptors
 from runtime_manager.watchdog.background import BackgroundCall
@@ -65,8 +65,8 @@ class RawCalls:
 
     @contextlib.contextmanager
     def watching(self, abort_token: AbortToken) -> Iterator[None]:
-        for group in torch_api.registered_groups():
-            self.at_start[group.group_name] = torch_api.gloo_count(group)
+        for group in torch_groups.registered_groups():
+            self.at_start[group.group_name] = torch_groups.gloo_count(group)
         with contextlib.ExitStack() as stack:
             for kind, name, wrap in (
                 (dist.ProcessGroup, "send", self._wrap_send),
@@ -97,11 +97,11 @@ class RawCalls:
         return RawCall(counted, number, route.tag or 0)
 
     def _make(self, group: dist.ProcessGroup, route: Route, make: Callable[[], Any]) -> Any:
-        call, before = self._count(route), torch_api.gloo_count(group)
+        call, before = self._count(route), torch_groups.gloo_count(group)
         try:
             work = make()
         finally:
-            self.skew[route.group_name] += torch_api.gloo_count(group) - before
+            self.skew[route.group_name] += torch_groups.gloo_count(group) - before
         if work is not None:
             self._works[work] = call
         return work
@@ -120,7 +120,7 @@ class RawCalls:
         return self._make(group, route, partial(method, group, tensors, peer, tag))
 
     def _wrap_send(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        @torch_api.eager_only
+        @torch_autograd.eager_only
         def send(self: dist.ProcessGroup, tensors: Sequence[Tensor], dstRank: int, tag: int) -> Any:
             return calls._transfer(method, SEND, self, tensors, dstRank, tag)
 
@@ -128,7 +128,7 @@ class RawCalls:
         return send
 
     def _wrap_recv(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        @torch_api.eager_only
+        @torch_autograd.eager_only
         def recv(self: dist.ProcessGroup, tensors: Sequence[Tensor], srcRank: int, tag: int) -> Any:
             return calls._transfer(method, RECV, self, tensors, srcRank, tag)
 
@@ -136,7 +136,7 @@ class RawCalls:
         return recv
 
     def _wrap_recv_anysource(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        @torch_api.eager_only
+        @torch_autograd.eager_only
         def recv_anysource(self: dist.ProcessGroup, tensors: Sequence[Tensor], tag: int) -> Any:
             route = Route(self.group_name, RECV, None, int(tag))
             work = calls._make(self, route, partial(method, self, tensors, tag))
@@ -147,7 +147,7 @@ class RawCalls:
         return recv_anysource
 
     def _wrap_monitored_barrier(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        @torch_api.eager_only
+        @torch_autograd.eager_only
         def monitored_barrier(self: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
             route = Route(self.group_name, MONITORED_BARRIER, None, 0)
             return calls._make(self, route, partial(method, self, *args, **kwargs))
@@ -164,7 +164,7 @@ class RawCalls:
         return shutdown
 
     def _wrap_work(self, abort_token: AbortToken, method: Callable[..., Any]) -> Callable[..., Any]:
-        @torch_api.eager_only
+        @torch_autograd.eager_only
         def wait(self: dist.Work, timeout: Any = None) -> Any:
             args = (self,) if timeout is None else (self, timeout)
             if self not in from_any:
@@ -188,7 +188,7 @@ class RawCalls:
 
 
 def _wrap_future(method: Callable[..., Any]) -> Callable[..., Any]:
-    @torch_api.eager_only
+    @torch_autograd.eager_only
     def wait(self: Any) -> Any:
         try:
             return method(self)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from runtime_manager.comm.abort import AbortToken
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import torch_groups
 from runtime_manager.rendezvous import Membership
 from runtime_manager.watchdog.aborting import FINISH, Aborter
 from runtime_manager.watchdog.detector import FailureDetector
@@ -101,11 +101,11 @@ class Watchdog:
         chain = [error]
         while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
             chain.append(cause)
-        symptom = next(filter(torch_api.is_communication_error, chain), None)
+        symptom = next(filter(torch_groups.is_communication_error, chain), None)
         if symptom is not None and lacks_descriptors(symptom):
             self.report(raised(self.me, symptom))
         elif symptom is not None and self._links:
-            if torch_api.is_timeout(symptom):  # Torch's own limit was the shorter.
+            if torch_groups.is_timeout(symptom):  # Torch's own limit was the shorter.
                 with self._lock:
                     self._advance()  # After a pause, this thread may be the first to wake.
                     self._detector.expire(*self.waits.timed_out_in_torch(symptom))

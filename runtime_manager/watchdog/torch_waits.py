@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 
 import torch.distributed as dist
 
-from runtime_manager.compat import recorder, torch_api
+from runtime_manager.compat import recorder, torch_groups
 from runtime_manager.watchdog.messages import Progress, Wait
 from runtime_manager.watchdog.raw_calls import (
     MONITORED_BARRIER,
@@ -44,7 +44,7 @@ class TorchWaits:
 
     def __init__(self, limit_of: Callable[[dist.ProcessGroup], float]) -> None:
         self.calls = RawCalls(self._keep_progress)
-        self.names = partial(torch_api.common_names, {})
+        self.names = partial(torch_groups.common_names, {})
         self.knows_all = True
         self.device_waits = False
         self._limit_of = limit_of
@@ -66,10 +66,10 @@ class TorchWaits:
         """
         status = self._status()
         blind = bool(places) and recorder.recorded_nothing(status)
-        groups = torch_api.registered_groups()
+        groups = torch_groups.registered_groups()
         # A call that blocks inside NCCL, as the first may, moves only its group's own count.
-        counted = groups if blind else filter(torch_api.can_abort, groups)
-        issued = list(map(torch_api.collectives_issued, counted))
+        counted = groups if blind else filter(torch_groups.can_abort, groups)
+        issued = list(map(torch_groups.collectives_issued, counted))
         if (state := (status, issued, blind and places)) != self._state:
             self._state, self._changed = state, now
             self.device_waits = recorder.device_is_in_collective(status)
@@ -126,14 +126,14 @@ class TorchWaits:
         names = {str(group.group_name): name for group, name in self.names().items()}
         counts = {key: number for _, key, number in self._collectives()}
         recorded = self._latest_on_gloo(*self._status())
-        for group in torch_api.registered_groups():
-            if (name := group.group_name) in names and (count := torch_api.gloo_count(group)):
+        for group in torch_groups.registered_groups():
+            if (name := group.group_name) in names and (count := torch_groups.gloo_count(group)):
                 counts[_key(names[name], "gloo")] = recorded.get(
                     name, count - self.calls.skew[name]
                 )
         routes = self.calls.counts.copy()
         for route in self.calls.unfinished_from_any():
-            for group in torch_api.registered_groups():
+            for group in torch_groups.registered_groups():
                 for peer in range(group.size() * (group.group_name == route.group_name)):
                     matched = route._replace(peer=peer)
                     routes[matched] = routes.get(matched, 0) + 1
@@ -141,7 +141,7 @@ class TorchWaits:
             if route.group_name in names:
                 counts[_route_key(names[route.group_name], route)] = count
         counts |= dict([_made(name) for name in names if not name.isdigit()])
-        counts |= dict([_made(str(torch_api.groups_numbered() - 1))])
+        counts |= dict([_made(str(torch_groups.groups_numbered() - 1))])
         return counts | {k: max(n, counts.get(k, 0)) for k, n in self._destroyed.items()}
 
     def groups_of(self, waits: Sequence[Wait]) -> list[dist.ProcessGroup]:
@@ -161,7 +161,7 @@ class TorchWaits:
         for _ in range(_LOOKS):
             used_once = {
                 (str(group.group_name), backend)
-                for group in torch_api.registered_groups()
+                for group in torch_groups.registered_groups()
                 for backend, number in self._counts(group)
                 if number == 1
             }
@@ -181,7 +181,7 @@ class TorchWaits:
 
     def _counts(self, group: dist.ProcessGroup) -> Iterator[tuple[str, int]]:
         """The number of collectives on each backend. For gloo, that is since the run began."""
-        for backend, number in torch_api.collectives_issued(group).items():
+        for backend, number in torch_groups.collectives_issued(group).items():
             if backend == "gloo":
                 other = self.calls.at_start[group.group_name] + self.calls.skew[group.group_name]
                 backend, number = _GLOO_SINCE_START, number - other

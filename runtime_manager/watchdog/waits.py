@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from runtime_manager.comm import Communicator
-from runtime_manager.compat import blocking, torch_api
+from runtime_manager.compat import blocking, torch_groups
 from runtime_manager.rendezvous import network
 from runtime_manager.rendezvous.store import address_of
 from runtime_manager.watchdog import frames, raw_calls, torch_waits
@@ -85,7 +85,7 @@ class Waits:
 
     def time_group(self, group: dist.ProcessGroup, *, despite_its_own: bool = False) -> None:
         """Apply `timeout` to torch's own calls in this group, unless it was given a timeout."""
-        if despite_its_own or not torch_api.has_own_timeout(group):
+        if despite_its_own or not torch_groups.has_own_timeout(group):
             self._timed_groups.add(group.group_name)
 
     def own_group(self, group: dist.ProcessGroup) -> None:
@@ -236,7 +236,7 @@ class Waits:
         in_use = self._torch.groups_of(waits)
         return [
             group
-            for group in torch_api.registered_groups()
+            for group in torch_groups.registered_groups()
             if self._owns_all_groups or group in in_use or group.group_name in self._made_groups
         ]
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import torch_autograd, torch_ddp, torch_groups, torch_tensors
 
 two_ranks = pytest.mark.distributed(world_size=2, config={"device": "cpu"})
 
@@ -21,7 +21,7 @@ two_ranks = pytest.mark.distributed(world_size=2, config={"device": "cpu"})
 def test_after_backward_waits_for_the_last_node():
     seen, x = [], torch.ones((), requires_grad=True)
     y = x * 2
-    y.register_hook(lambda _: torch_api.after_backward(lambda: seen.append(x.grad.item())))
+    y.register_hook(lambda _: torch_autograd.after_backward(lambda: seen.append(x.grad.item())))
     y.backward()
     assert seen == [2]
 
@@ -31,8 +31,8 @@ def test_tracers_and_transforms_are_seen():
     x, seen = torch.ones(1), []
 
     def look(x):
-        state = torch_api.active_tracer(), torch_api.is_transformed(x)
-        seen.append((bool(torch_api.may_be_intercepted()), *state))
+        state = torch_autograd.active_tracer(), torch_autograd.is_transformed(x)
+        seen.append((bool(torch_autograd.may_be_intercepted()), *state))
         return x + 1
 
     look(x)
@@ -56,27 +56,27 @@ def test_tracers_and_transforms_are_seen():
         (False, None, False),
     ]
     with FlopCounterMode(display=False):
-        assert torch_api.active_tracer() is None
+        assert torch_autograd.active_tracer() is None
 
 
 @two_ranks
 def test_the_flat_collectives_and_their_count(manager):
     group, whole, part = dist.new_group(), torch.empty(2), torch.empty(1)
-    count = torch_api.collective_counter(group, manager.device)
+    count = torch_groups.collective_counter(group, manager.device)
     before = count()
-    torch_api.all_gather_flat(group, whole, torch.tensor([manager.rank + 1.0])).wait()
+    torch_groups.all_gather_flat(group, whole, torch.tensor([manager.rank + 1.0])).wait()
     assert whole.tolist() == [1, 2] and count() == before + 1
-    torch_api.reduce_scatter_flat(group, part, whole, dist.ReduceScatterOptions()).wait()
+    torch_groups.reduce_scatter_flat(group, part, whole, dist.ReduceScatterOptions()).wait()
     assert part.item() == 2 * (manager.rank + 1)
 
 
 @two_ranks
 def test_a_ddp_hook_is_seen(manager):
     ours, builtin = (nn.parallel.DistributedDataParallel(nn.Linear(1, 1)) for _ in range(2))
-    assert not torch_api.ddp_has_hook(ours)
+    assert not torch_ddp.ddp_has_hook(ours)
     ours.register_comm_hook(None, allreduce_hook)
     builtin._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
-    assert torch_api.ddp_has_hook(ours) and torch_api.ddp_has_hook(builtin)
+    assert torch_ddp.ddp_has_hook(ours) and torch_ddp.ddp_has_hook(builtin)
 
 
 @two_ranks
@@ -87,20 +87,20 @@ def test_sharded_and_pending_tensors_are_recognised(manager):
         ([Partial(), Replicate()], True),
         ([Replicate(), Shard(0)], False),
     ]:
-        assert torch_api.is_sharded(DTensor.from_local(x, mesh, placements)) is sharded
+        assert torch_tensors.is_sharded(DTensor.from_local(x, mesh, placements)) is sharded
     spec = sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
-    assert torch_api.is_sharded(sharded_tensor.ones(spec, 2))
-    assert not torch_api.is_sharded(x) and not torch_api.is_pending(x)
+    assert torch_tensors.is_sharded(sharded_tensor.ones(spec, 2))
+    assert not torch_tensors.is_sharded(x) and not torch_tensors.is_pending(x)
 
     pending = _functional_collectives.all_reduce(x, "sum", dist.group.WORLD)
-    assert torch_api.is_pending(pending)
+    assert torch_tensors.is_pending(pending)
     assert type(pending.wait()) is torch.Tensor and pending.wait().tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("inference", [False, True])
 def test_the_fast_allocator_makes_an_ordinary_tensor(inference):
     with torch.inference_mode(inference):
-        tensor = torch_api.empty_strided_cpu((2, 3), (3, 1), torch.bfloat16)
+        tensor = torch_tensors.empty_strided_cpu((2, 3), (3, 1), torch.bfloat16)
         assert tensor.is_inference() == inference and tensor.is_contiguous() and tensor.is_cpu
         assert tensor.resize_(100).fill_(1).sum() == 100 and tensor.dtype is torch.bfloat16
 
@@ -108,6 +108,6 @@ def test_the_fast_allocator_makes_an_ordinary_tensor(inference):
 def test_increment_version_counts_as_a_write():
     x = torch.ones(2, requires_grad=True)
     y = x.exp()
-    torch_api.increment_version([y.detach()])
+    torch_tensors.increment_version([y.detach()])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()

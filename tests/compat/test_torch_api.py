@@ -11,15 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from runtime_manager.compat import recorder, torch_api
-from runtime_manager.compat.torch_api import (
-    convert_tensors,
+from runtime_manager.compat import recorder, torch_autograd, torch_ddp, torch_groups
+from runtime_manager.compat.torch_modules import convert_tensors
+from runtime_manager.compat.torch_precision import (
     get_fp32_precision,
-    is_dtensor,
     keep_compiler_determinism,
     set_fp32_precision,
-    swap_contents,
 )
+from runtime_manager.compat.torch_tensors import is_dtensor, swap_contents
 
 
 def test_the_onednn_parent_can_be_set_without_the_root():
@@ -85,7 +84,7 @@ def test_eager_only_keeps_the_compiler_out_of_a_function_and_its_callees():
     def callee(x):
         return x + torch.compiler.is_compiling()
 
-    @torch_api.eager_only
+    @torch_autograd.eager_only
     def outside(x):
         return callee(x) + torch.compiler.is_compiling()
 
@@ -93,8 +92,8 @@ def test_eager_only_keeps_the_compiler_out_of_a_function_and_its_callees():
 
 
 def test_in_backward():
-    seen, x = [torch_api.in_backward()], torch.ones((), requires_grad=True)
-    x.register_hook(lambda _: seen.append(torch_api.in_backward()))
+    seen, x = [torch_autograd.in_backward()], torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.append(torch_autograd.in_backward()))
     (x * 2).backward()
     assert seen == [False, True]
 
@@ -104,30 +103,30 @@ def test_a_store_answers_the_ping():
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
     with socket.create_connection(("127.0.0.1", store.port), 10) as connection:
-        connection.sendall(torch_api.STORE_PING)
-        assert connection.recv(16) == torch_api.STORE_PONG
+        connection.sendall(torch_groups.STORE_PING)
+        assert connection.recv(16) == torch_groups.STORE_PONG
 
 
 @pytest.mark.distributed(world_size=2, config={"device": "cpu", "watchdog": False})
 def test_a_blocked_collective_is_seen_and_can_be_freed(manager):
     began, group = time.time_ns(), dist.new_group([0, 1])
-    assert group in torch_api.registered_groups()
-    assert not torch_api.can_abort(group)
+    assert group in torch_groups.registered_groups()
+    assert not torch_groups.can_abort(group)
     dist.barrier(group)
     time.sleep(0.2)
     assert recorder.unfinished_collectives(began) == []
     if manager.is_main:
         work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
-        assert torch_api.collectives_issued(group) == {"gloo": 2}
+        assert torch_groups.collectives_issued(group) == {"gloo": 2}
         time.sleep(0.2)
         ((source, *counters),) = recorder.busy_counters(recorder.recorder_status())
         assert counters == ["2", "1"]
         unfinished = recorder.unfinished_collectives(began)
         assert unfinished == [(group.group_name, "gloo", 2, "gloo:all_reduce", source)]
-        threading.Timer(0.1, torch_api.abort_gloo, [torch_api.gloo_of(group)]).start()
+        threading.Timer(0.1, torch_groups.abort_gloo, [torch_groups.gloo_of(group)]).start()
         with pytest.raises(RuntimeError) as caught:
             work.wait(timedelta(seconds=20))
-        assert torch_api.is_communication_error(caught.value)
+        assert torch_groups.is_communication_error(caught.value)
     manager.barrier()
 
 
@@ -159,7 +158,7 @@ def test_groups_whose_members_name_them_differently_work(manager):
     originals = [group.group_name for group in groups]
     for index, group in enumerate(groups):  # As a split of NCCL does.
         group._set_group_name(f"hash{index}{manager.rank}")
-    names = [torch_api.common_names({})[group] for group in groups]
+    names = [torch_groups.common_names({})[group] for group in groups]
     assert manager.all_gather_object(names) == [names] * 2 and names[0] != names[1]
     assert [manager.group(group).all_reduce(1) for group in groups] == [2, 2]
     for group, name in zip(groups, originals, strict=True):
@@ -169,11 +168,11 @@ def test_groups_whose_members_name_them_differently_work(manager):
 @pytest.mark.distributed(world_size=2, config={"device": "cpu"})
 def test_a_groups_timeout_can_be_changed(manager):
     group = dist.new_group([0, 1])
-    torch_api.set_timeout(group, timedelta(seconds=0.2))
+    torch_groups.set_timeout(group, timedelta(seconds=0.2))
     if manager.is_main:
         with pytest.raises(RuntimeError) as caught:
             dist.all_reduce(torch.ones(1), group=group)
-        assert torch_api.is_timeout(caught.value)
+        assert torch_groups.is_timeout(caught.value)
     manager.barrier()
 
 
@@ -183,12 +182,12 @@ def test_what_ddp_keeps_to_itself(manager):
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
         module, ["bias"]
     )
-    assert torch_api.ignored_by_ddp(module) == {"bias"}
+    assert torch_ddp.ignored_by_ddp(module) == {"bias"}
     ddp = manager.wrap_ddp(module)
-    assert ddp._use_python_reducer is torch_api.ddp_reduces_in_python(ddp) is False
-    assert not torch_api.ddp_averages_active_ranks(ddp)
+    assert ddp._use_python_reducer is torch_ddp.ddp_reduces_in_python(ddp) is False
+    assert not torch_ddp.ddp_averages_active_ranks(ddp)
     with ddp.join(divide_by_initial_world_size=False):
-        assert torch_api.ddp_averages_active_ranks(ddp)
+        assert torch_ddp.ddp_averages_active_ranks(ddp)
 
 
 def name_after_a_failed_init():
@@ -196,10 +195,10 @@ def name_after_a_failed_init():
     with pytest.raises(RuntimeError), pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "absent")
         dist.init_process_group("gloo", store=store, rank=0, world_size=1)
-    torch_api.forget_failed_init()
+    torch_groups.forget_failed_init()
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     before = store.num_keys()
-    torch_api.default_store().set("key", "value")
+    torch_groups.default_store().set("key", "value")
     return dist.group.WORLD.group_name, store.num_keys() - before
 
 
@@ -212,15 +211,15 @@ def test_all_groups_can_be_unregistered_without_a_shutdown(monkeypatch):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     dist.new_group()
     monkeypatch.setattr(dist.ProcessGroup, "shutdown", lambda group: pytest.fail("shut down"))
-    torch_api.unregister_all_groups()
-    assert not dist.is_initialized() and torch_api.registered_groups() == []
+    torch_groups.unregister_all_groups()
+    assert not dist.is_initialized() and torch_groups.registered_groups() == []
 
 
 def test_a_barrier_can_be_given_a_default_device(monkeypatch):
     seen = []
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        with torch_api.barriers_on(5):
+        with torch_groups.barriers_on(5):
             dist.barrier()
             monkeypatch.setattr(
                 dist.ProcessGroup, "barrier", lambda group, opts: seen.append(opts.device_ids)
@@ -234,21 +233,21 @@ def test_a_barrier_can_be_given_a_default_device(monkeypatch):
 
 
 def test_nccls_version_is_known_where_there_is_nccl():
-    version = torch_api.nccl_version()
+    version = torch_groups.nccl_version()
     assert version >= (2, 0) if dist.is_nccl_available() and torch.version.cuda else version is None
 
 
 @pytest.mark.distributed(world_size=2, config={"device": "cpu"})
 def test_gloo_counts_messages_and_the_recorder_does_not(manager):
-    numbered, group = torch_api.groups_numbered(), dist.new_group()
-    assert (group.group_name, torch_api.groups_numbered()) == (str(numbered), numbered + 1)
+    numbered, group = torch_groups.groups_numbered(), dist.new_group()
+    assert (group.group_name, torch_groups.groups_numbered()) == (str(numbered), numbered + 1)
     (dist.send if manager.rank else dist.recv)(torch.ones(1), 1 - manager.rank, group)
     dist.barrier(group)
-    assert torch_api.gloo_count(group) == 2
+    assert torch_groups.gloo_count(group) == 2
     assert recorder.latest_on_gloo()[group.group_name] == 1
 
 
 @pytest.mark.distributed(world_size=2, config={"device": "cpu"})
 def test_a_timeout_that_was_given_is_told_from_the_default(manager):
-    assert not torch_api.has_own_timeout(dist.new_group())
-    assert torch_api.has_own_timeout(dist.new_group(timeout=timedelta(hours=1)))
+    assert not torch_groups.has_own_timeout(dist.new_group())
+    assert torch_groups.has_own_timeout(dist.new_group(timeout=timedelta(hours=1)))

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from runtime_manager.compat import torch_modules
+from runtime_manager.compat import torch_ddp, torch_fsdp, torch_modules, torch_tensors
 from tests.modules import stateful
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -40,10 +40,10 @@ def test_what_torchscript_holds():
 
 def test_wrappers():
     dense, subclass, wrapper = torch.ones(2), stateful.Scaled.random(), stateful.Packed.random()
-    assert list(map(torch_modules.is_wrapper, (dense, subclass, wrapper))) == [False, False, True]
-    torch_modules.flatten_as_ddp(subclass)
+    assert list(map(torch_tensors.is_wrapper, (dense, subclass, wrapper))) == [False, False, True]
+    torch_ddp.flatten_as_ddp(subclass)
     with pytest.raises(NotImplementedError):
-        torch_modules.flatten_as_ddp(wrapper)
+        torch_ddp.flatten_as_ddp(wrapper)
 
 
 @one_rank
@@ -52,8 +52,8 @@ def test_a_dtensor_leaves_meta_in_place(manager):
 
     mesh = manager.device_mesh(tp=1)
     empty, full = (DTensor.from_local(torch.ones(2, device=d), mesh) for d in ("meta", "cpu"))
-    torch_modules.swap_data(empty, full)
-    torch_modules.local_tensor(empty).add_(1)
+    torch_tensors.swap_data(empty, full)
+    torch_tensors.local_tensor(empty).add_(1)
     assert full.is_meta and not empty.is_meta and empty.full_tensor().tolist() == [2, 2]
 
 
@@ -65,11 +65,11 @@ def test_ddp_ignores_what_is_hidden_and_calls_an_unlisted_hook(manager):
 
     model, calls = stateful.NOT_DENSE["coo"](), []
     model._ddp_params_and_buffers_to_ignore = theirs = ["1.bias"]
-    with torch_modules.hidden_from_ddp(model, ["0.term"]):
+    with torch_ddp.hidden_from_ddp(model, ["0.term"]):
         ddp = DistributedDataParallel(model, process_group=manager.process_group)
     assert model._ddp_params_and_buffers_to_ignore is theirs
     ddp.register_comm_hook(calls, hook)
-    torch_modules.unlist_comm_hook(ddp)
+    torch_ddp.unlist_comm_hook(ddp)
     ddp(stateful.INPUT).sum().backward()
     assert calls == [16] and "hook at" not in repr(ddp.__getstate__())
 
@@ -78,10 +78,10 @@ def test_ddp_ignores_what_is_hidden_and_calls_an_unlisted_hook(manager):
 def test_the_collectives_of_ddp_and_fsdp_are_announced(manager):
     calls, x = [], torch.ones(2, 2)
     ddp = DistributedDataParallel(nn.BatchNorm1d(2))
-    torch_modules.before_buffer_broadcast(ddp, lambda: calls.append("buffers"))
+    torch_ddp.before_buffer_broadcast(ddp, lambda: calls.append("buffers"))
     ddp(x)
     sharded = manager.wrap_fsdp(nn.Linear(2, 2))
-    torch_modules.before_fsdp_collectives(sharded, lambda name, group: calls.append(name))
+    torch_fsdp.before_fsdp_collectives(sharded, lambda name, group: calls.append(name))
     sharded(x).sum().backward()
     assert calls == ["buffers", "all-gather", "reduce-scatter"]
 
@@ -108,14 +108,14 @@ def test_what_ddp_averages_ignores_and_hides(manager):
 
     layer = nn.Linear(2, 2)
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, ["bias"])
-    assert list(map(torch_modules.is_marked_as_ignored, layer.parameters())) == [False, True]
-    (averaged,) = torch_modules.ddp_parameters(manager.wrap_ddp(layer))
-    assert averaged is layer.weight and torch_modules.hidden_layout(averaged) is None
+    assert list(map(torch_ddp.is_marked_as_ignored, layer.parameters())) == [False, True]
+    (averaged,) = torch_ddp.ddp_parameters(manager.wrap_ddp(layer))
+    assert averaged is layer.weight and torch_ddp.hidden_layout(averaged) is None
 
     mesh = manager.device_mesh(dp=1, tp=1)
     split = parallelize_module(nn.Linear(2, 2), mesh["tp"], ColwiseParallel())
-    weight, _ = torch_modules.ddp_parameters(manager.wrap_ddp(split, device_mesh=mesh["dp"]))
-    layout = torch_modules.hidden_layout(weight)
+    weight, _ = torch_ddp.ddp_parameters(manager.wrap_ddp(split, device_mesh=mesh["dp"]))
+    layout = torch_ddp.hidden_layout(weight)
     assert layout.device_mesh == mesh["tp"] and layout.placements[0].is_shard(0)
 
 
@@ -124,10 +124,10 @@ def test_fsdps_mesh_its_whole_copies_and_its_switch(manager):
     mesh = manager.device_mesh(dp=1)
     model = manager.wrap_fsdp(nn.Linear(2, 2), mesh=mesh)
     shard = model.weight
-    assert torch_modules.fsdp_units(model) == [model] and torch_modules.fsdp_meshes(model) == [mesh]
-    with torch_modules.fsdp_no_sync(model):
+    assert torch_fsdp.fsdp_units(model) == [model] and torch_fsdp.fsdp_meshes(model) == [mesh]
+    with torch_fsdp.fsdp_no_sync(model):
         output = model(torch.ones(2))
-        assert torch_modules.fsdp_shards()[model.weight] is shard is not model.weight
+        assert torch_fsdp.fsdp_shards()[model.weight] is shard is not model.weight
         output.sum().backward()
     assert shard.grad is None
     model(torch.ones(2)).sum().backward()

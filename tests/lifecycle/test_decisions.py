@@ -9,8 +9,8 @@ import torch.distributed as dist
 from runtime_manager import ConfigError, RuntimeConfig
 from runtime_manager.cluster import Accelerators, resolve
 from runtime_manager.environ import variables
-from runtime_manager.lifecycle.default_group import usable_backend
-from runtime_manager.lifecycle.environment import address_variables, default_variables
+from runtime_manager.job.default_group import usable_backend
+from runtime_manager.process.variables import address_variables, default_variables
 
 ALONE = resolve(RuntimeConfig(), {}, None, Accelerators(None, 0))
 SPREAD = replace(ALONE, rank=5, world_size=8, local_rank=1, local_world_size=4, one_host=False)

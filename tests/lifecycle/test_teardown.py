@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from runtime_manager import CollectiveTimeoutError, DistributedRuntime, PeerError
-from runtime_manager.compat import torch_api
-from runtime_manager.lifecycle import teardown
+from runtime_manager.compat import torch_groups
+from runtime_manager.job import teardown
 
 
 def run(ranks, function, *args):
@@ -23,17 +23,17 @@ def run(ranks, function, *args):
 
 
 def is_stuck_then_restarts(culprit):
-    shutdown, can_abort = vars(dist.ProcessGroup)["shutdown"], torch_api.can_abort
+    shutdown, can_abort = vars(dist.ProcessGroup)["shutdown"], torch_groups.can_abort
     teardown._LONGEST = teardown._AFTER_FAILURE = 0.3
     ours = (CollectiveTimeoutError, PeerError, KeyError)
     with pytest.raises(ours) as caught, DistributedRuntime() as manager:
         dist.ProcessGroup.shutdown = lambda group: time.sleep(600)
-        torch_api.can_abort = lambda group: True
+        torch_groups.can_abort = lambda group: True
         manager.barrier()
         if manager.rank == culprit:
             raise KeyError("the cause")
     assert manager.error is caught.value
-    dist.ProcessGroup.shutdown, torch_api.can_abort = shutdown, can_abort
+    dist.ProcessGroup.shutdown, torch_groups.can_abort = shutdown, can_abort
     with manager:
         assert manager.all_reduce(1) == 2
     return caught.value

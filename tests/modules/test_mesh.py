@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from runtime_manager.errors import ConfigError
-from runtime_manager.modules.mesh import mesh_shape
+from runtime_manager.job.meshes import mesh_shape
 from tests.devices import on_every_device
 
 

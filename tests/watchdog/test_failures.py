@@ -25,7 +25,7 @@ from runtime_manager import (
     PeerError,
     StartupError,
 )
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import torch_groups
 from runtime_manager.watchdog import aborting
 from tests.watchdog.faults import DEADLINE, LIMIT, assert_blamed, await_file, concurrently, values
 
@@ -159,7 +159,7 @@ def test_an_adopted_group_survives_a_failure_in_which_nobody_used_it(ranks):
 def short_torch_timeout(seconds, folder):
     dist.init_process_group("gloo")
     with DistributedRuntime() as manager:
-        torch_api.set_timeout(dist.group.WORLD, timedelta(seconds=seconds))
+        torch_groups.set_timeout(dist.group.WORLD, timedelta(seconds=seconds))
         if manager.rank == 1:
             return await_file(folder / "release")
         dist.all_reduce(torch.ones(1))
@@ -245,7 +245,7 @@ UNWAKEABLE = {
 def unwakeable(log):
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     aborting._STUCK = 1.0
-    torch_api.abort_gloo = lambda gloo: None  # As for a backend that nothing can interrupt.
+    torch_groups.abort_gloo = lambda gloo: None  # As for a backend that nothing can interrupt.
     with DistributedRuntime(heartbeat_timeout=LIMIT, shared_memory=False) as manager:
         model, x = manager.wrap_ddp(torch.nn.Linear(1, 1)), torch.ones(1)
         if log.name == "forward":  # The second one agrees on DDP's buckets.

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import CollectiveTimeoutError, DistributedRuntime, PeerError
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import torch_groups
 from tests.watchdog.faults import assert_blamed, await_file, concurrently, selected, values
 from tests.watchdog.raw_waits import run
 
@@ -82,7 +82,7 @@ def has_a_module_named_like_a_library(rank, x):
 
 
 def waits_in_a_group_that_torch_does_not_list(rank, x):
-    store = dist.PrefixStore("own", torch_api.default_store())
+    store = dist.PrefixStore("own", torch_groups.default_store())
     own = dist.ProcessGroupGloo(store, rank // 2, 2) if rank != 1 else None
     work = None if rank else dist.all_reduce(x, async_op=True)
     time.sleep(LONG * (rank == 2))

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import CollectiveTimeoutError, DistributedRuntime, PeerError
-from runtime_manager.lifecycle import default_group
+from runtime_manager.job import default_group
 from tests.devices import GPU, SIM, runs_on
 from tests.watchdog.faults import (
     DEADLINE,

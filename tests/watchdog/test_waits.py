@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from runtime_manager import CollectiveTimeoutError
 from runtime_manager.comm.abort import AbortToken
-from runtime_manager.compat import recorder, torch_api
+from runtime_manager.compat import recorder, torch_groups
 from runtime_manager.watchdog import Failure, Waits
 from runtime_manager.watchdog.aborting import Aborter
 
@@ -45,7 +45,7 @@ def stuck_group(monkeypatch):
         ],
     }
     for name, answer in answers.items():
-        module = recorder if hasattr(recorder, name) else torch_api
+        module = recorder if hasattr(recorder, name) else torch_groups
         monkeypatch.setattr(module, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(dist, "get_process_group_ranks", lambda group: [0, 1])
     return group

@@ -16,7 +16,8 @@ import torch
 from runtime_manager.comm.backends.shm.segment import missing_kernel
 from runtime_manager.config_variables import PREFIX
 from runtime_manager.launchers import is_launcher_variable
-from runtime_manager.lifecycle.environment import usable_cores, visible_accelerators
+from runtime_manager.process.cores import usable_cores
+from runtime_manager.process.devices import visible_accelerators
 from runtime_manager.runtime import DistributedRuntime
 
 _PREFIXES = (PREFIX, "NCCL_", "GLOO_")

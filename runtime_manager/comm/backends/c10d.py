@@ -14,7 +14,7 @@ from torch import Tensor
 from runtime_manager.comm.backends.base import Backend, Buffers, copy, split
 from runtime_manager.comm.buckets import ALONE_BYTES, staging_like
 from runtime_manager.comm.tensors import byte_view, flat_view
-from runtime_manager.compat import recorder, torch_api
+from runtime_manager.compat import recorder, torch_groups
 
 FOREVER = timedelta(days=365)  # The watchdog ends waits; a gloo timeout could name no rank.
 
@@ -143,7 +143,7 @@ class DeviceBackend(_C10dBackend):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group.rank(), group.size())
-        self.sequence_number = torch_api.collective_counter(group, device)
+        self.sequence_number = torch_groups.collective_counter(group, device)
         self._process_group = group
         self._device = device
 
@@ -158,9 +158,9 @@ class DeviceBackend(_C10dBackend):
 
     def all_gather(self, send: Tensor | None, recv: Tensor, sizes: list[int]) -> None:
         send, recv = _movable(self._or_empty(send, recv.dtype)), _movable(recv)
-        options = _options(torch_api.AllgatherOptions)
+        options = _options(torch_groups.AllgatherOptions)
         if sizes.count(sizes[0]) == self.size:
-            _wait(torch_api.all_gather_flat(self._group(), recv, send, options))
+            _wait(torch_groups.all_gather_flat(self._group(), recv, send, options))
         else:
             _wait(self._group().allgather([split(recv, sizes)], [flat_view(send)], options))
 
@@ -183,7 +183,7 @@ class DeviceBackend(_C10dBackend):
         send, recv = _real(send), _real(self._or_empty(recv, send.dtype))
         options = _options(dist.ReduceScatterOptions, op)
         if sizes.count(sizes[0]) == self.size:
-            _wait(torch_api.reduce_scatter_flat(self._group(), recv, send, options))
+            _wait(torch_groups.reduce_scatter_flat(self._group(), recv, send, options))
         else:
             _wait(self._group().reduce_scatter([flat_view(recv)], [split(send, sizes)], options))
 

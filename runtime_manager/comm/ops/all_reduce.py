@@ -26,7 +26,7 @@ from runtime_manager.comm.reduction import (
 )
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import TensorSpec, allocate, new, require_writable
-from runtime_manager.compat.torch_api import increment_version
+from runtime_manager.compat.torch_tensors import increment_version
 
 _ALONE = 1 << 20  # A reduction takes more rounds than a message, so packing pays for longer.
 

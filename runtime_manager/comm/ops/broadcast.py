@@ -17,7 +17,7 @@ from runtime_manager.comm.ops.routing import transfer
 from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import CPU, TensorSpec, describe, new, require_writable
-from runtime_manager.compat.torch_api import increment_version
+from runtime_manager.compat.torch_tensors import increment_version
 
 
 class _Metadata(NamedTuple):

@@ -14,7 +14,7 @@ from runtime_manager.comm.buckets import Bucket, Wire, make_buckets
 from runtime_manager.comm.communicator import Communicator
 from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.tensors import CPU, TensorSpec, decode_spec, encode_spec, require_eager
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import torch_autograd
 
 
 class _Manifest(NamedTuple):
@@ -165,7 +165,7 @@ def transfer(
     """Move the tensors, and return new ones from each rank. With `src`, it is a broadcast."""
     if not any(manifests):
         return [[]] * comm.size
-    if not tensors and torch_api.may_be_intercepted():  # Else describing them has checked.
+    if not tensors and torch_autograd.may_be_intercepted():  # Else describing them has checked.
         require_eager()
     plan = Receives(comm, sends, manifests)
     results = comm.allocate(plan.allocators, plan.nbytes)

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch.distributed as dist
 
 from runtime_manager.comm import Communicator, Group, Signature, communicator_of
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import torch_groups
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import ConfigError, NotStartedError, name_ranks
-from runtime_manager.lifecycle import teardown
-from runtime_manager.lifecycle.communicators import Communicators
-from runtime_manager.lifecycle.default_group import DefaultGroup, torch_timeout
-from runtime_manager.lifecycle.environment import gloo_settings
-from runtime_manager.modules.mesh import mesh_shape
+from runtime_manager.job import teardown
+from runtime_manager.job.communicators import Communicators
+from runtime_manager.job.connections import gloo_settings
+from runtime_manager.job.default_group import DefaultGroup, torch_timeout
+from runtime_manager.job.meshes import mesh_shape
 from runtime_manager.rendezvous.network import LOOPBACK
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ class Groups:
     def close(self) -> None:
         """Destroy the torch groups made here, unless the default group will take them along."""
         self.communicators.close()
-        alive = torch_api.registered_groups()
+        alive = torch_groups.registered_groups()
         left = [group for group in self._made if group in alive and not self._default.is_ours]
         for held in (self._made, self._wrapped, self._meshes, self._named):
             held.clear()
@@ -156,13 +156,13 @@ class Groups:
 
     def _make(self, comm: Communicator, call: str, make: Callable[..., _T], *args: Any) -> _T:
         """Agree first: torch would hang, or connect the wrong ranks, if they differed."""
-        before = set(torch_api.registered_groups())
+        before = set(torch_groups.registered_groups())
         comm.exchange(Signature(call))
         with gloo_settings(self._address):
             made = make(*args)
-        for group in torch_api.registered_groups():
+        for group in torch_groups.registered_groups():
             if group not in before:
-                torch_api.set_timeout(group, self._timeout)
+                torch_groups.set_timeout(group, self._timeout)
                 self._made.append(group)
                 self.communicators.waits.own_group(group)
         return made
@@ -205,7 +205,7 @@ class Groups:
 
     def _find_process_group(self, name: str) -> dist.ProcessGroup:
         self.process_group()
-        for group in torch_api.registered_groups():
+        for group in torch_groups.registered_groups():
             if group.group_name == name:
                 return group
         raise NotStartedError("this group's ProcessGroup has been destroyed: make a new one.")

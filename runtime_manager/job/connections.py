@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import marshal
+import os
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,12 +19,23 @@ from runtime_manager.comm.backends import Backend, GlooBackend, LocalBackend
 from runtime_manager.comm.backends.exchange import BruckAllGather, HierarchicalAllGather
 from runtime_manager.comm.backends.shm import Segment, SharedMemoryBackend
 from runtime_manager.comm.backends.shm.segment import Handle, missing_kernel
+from runtime_manager.environ import variables
 from runtime_manager.errors import group_ranks, name_ranks
-from runtime_manager.lifecycle import connecting
-from runtime_manager.lifecycle.environment import gloo_settings
+from runtime_manager.job import connecting
+from runtime_manager.rendezvous.network import gloo_interface
 from runtime_manager.watchdog import Watchdog
 
 START = Signature("start()")
+
+
+def gloo_settings(address: str) -> AbstractContextManager[None]:
+    """For while a gloo group is made, by a rank that the others reach at `address`.
+
+    A variable is torch's only way to say where gloo listens.
+    """
+    interface = gloo_interface(address)
+    unset = interface is not None and not os.environ.get("GLOO_SOCKET_IFNAME")
+    return variables({"GLOO_SOCKET_IFNAME": interface} if unset else {})
 
 
 class _Offer(NamedTuple):

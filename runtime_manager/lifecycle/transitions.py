@@ -15,12 +15,13 @@ from torch.utils.data import get_worker_info
 from runtime_manager.cluster import check_against_running
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import DistributedRuntimeError
-from runtime_manager.lifecycle import children
-from runtime_manager.lifecycle.default_group import DefaultGroup
-from runtime_manager.lifecycle.hooks import ProcessHooks, on_uncaught
+from runtime_manager.job.default_group import DefaultGroup
 from runtime_manager.lifecycle.session import Session
-from runtime_manager.lifecycle.signals import StopRequest
 from runtime_manager.lifecycle.states import Forked, Idle
+from runtime_manager.process import children
+from runtime_manager.process.exits import ProcessHooks, on_uncaught
+from runtime_manager.process.signals import StopRequest
+from runtime_manager.rendezvous import store
 
 logger = logging.getLogger("runtime_manager")
 
@@ -234,7 +235,8 @@ class LifeCycle:
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
-        children.abandon(state := self._state)
+        children.abandon(state := self._state, store.server())
+        store.stop_serving()
         if isinstance(state, Session):
             self._enter(Forked(state.config, state.topology))
             state.detach_after_fork()

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager.cluster import GroupSnapshot, Topology
-from runtime_manager.compat import torch_api
+from runtime_manager.compat import torch_groups
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import ConfigError
-from runtime_manager.lifecycle import teardown
+from runtime_manager.job import teardown
 
 # Ours must fire first: it names the rank, and torch's watchdog for NCCL ends the process.
 _TIMEOUT_MARGIN = timedelta(seconds=30)
@@ -89,7 +89,7 @@ class DefaultGroup:
         except BaseException:
             if dist.is_initialized():
                 dist.destroy_process_group()
-            torch_api.forget_failed_init()
+            torch_groups.forget_failed_init()
             raise
         finally:
             sys.excepthook = excepthook  # Each init wraps it once more.
@@ -101,7 +101,7 @@ class DefaultGroup:
         """If the group is ours, destroy it, and with it every other."""
         ours, self._made = self.is_ours, None
         if ours:
-            teardown.destroy(torch_api.registered_groups(), config, failed=failed)
+            teardown.destroy(torch_groups.registered_groups(), config, failed=failed)
 
 
 def first_collective(device: torch.device) -> None:

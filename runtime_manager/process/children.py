@@ -17,9 +17,8 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from runtime_manager.cluster import Topology
-from runtime_manager.compat import cpython, torch_api
+from runtime_manager.compat import cpython, torch_groups
 from runtime_manager.errors import NotStartedError
-from runtime_manager.rendezvous import store
 
 _KEY = "runtime_manager"
 
@@ -40,7 +39,7 @@ class InheritedState:
 
     def shield_if_worker(self) -> None:
         if self.stop_signals:
-            torch_api.after_worker_handlers(self.shield)
+            torch_groups.after_worker_handlers(self.shield)
 
     def shield(self) -> None:
         """Outlive a signal to the whole process group, so that the rank can finish its step."""
@@ -86,13 +85,12 @@ def note_lingering(groups: Iterable[object]) -> None:
     _lingering.update(groups)
 
 
-def abandon(state: object) -> None:
+def abandon(*state: object) -> None:
     """In a forked child, where destructors would wait for threads that the fork did not copy.
 
     The store outlives a run, and one rank may have a group without one, so this is for any state.
     """
-    cpython.leak((state, store.server(), torch_api.registered_groups(), list(_lingering)))
-    store.stop_serving()
+    cpython.leak((state, torch_groups.registered_groups(), list(_lingering)))
 
 
 def inherited() -> InheritedState | None:

@@ -1,46 +1,29 @@
-"""All that is private to torch, or differs between its versions. Each use has a test."""
+"""torch.distributed's private API: process groups, their backends and their errors."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 import struct
-import sys
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch._ops import _get_dispatch_mode_pre_dispatch
-from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d as c10d
-from torch.utils import _python_dispatch
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 STORE_PONG = b"ping"
 # TCPStore's VALIDATE and PING queries. Its own client ignores the timeout on a silent port.
 STORE_PING = struct.pack("=BIB", 0, 0x3C85F7CE, 13) + STORE_PONG
-
 _LOST_CONNECTION = re.compile(
     r"gloo/transport|pair closure|(closed|reset) by (remote )?peer|communicator was aborted"
 )
 _TIMEOUT = re.compile("Timed out waiting|wait timeout after")  # From gloo, and from the store.
 _UNUSED_TAG = 0x7FFFFFFF
-
-_are_transforms_active = torch._C._are_functorch_transforms_active
-_is_tracing = getattr(torch._C, "_is_tracing", bool)  # TorchScript is being removed.
-
-# Takes a shape, strides and a dtype. Compiled code allocates with it, past the dispatcher.
-empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-increment_version = torch._C._increment_version  # Takes only a sequence, and so is twice as fast.
-
 AllgatherOptions = c10d.AllgatherOptions  # torch.distributed exports all the others.
-
 # Methods of a ProcessGroup whose one output or input is the ranks' parts end to end.
 all_gather_flat, reduce_scatter_flat = (
     getattr(dist.ProcessGroup, new, None) or getattr(dist.ProcessGroup, old)
@@ -49,82 +32,6 @@ all_gather_flat, reduce_scatter_flat = (
         ("reduce_scatter_single", "_reduce_scatter_base"),
     ]
 )
-
-
-# Compiler, autograd, DDP and DataLoader
-
-
-def eager_only(function: _F) -> _F:
-    """`torch.compiler.disable`, without its wrapper's cost or its second-long import."""
-    frames = getattr(torch._C._dynamo, "eval_frame", None)
-    if frames is None or not hasattr(frames, "set_code_exec_strategy"):
-        return cast(_F, torch.compiler.disable(function))
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
-    return function
-
-
-def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call `callback` when the present backward pass has run all its nodes."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def may_be_intercepted() -> bool:
-    """A quick test that is true wherever `is_transformed` or `active_tracer` could be."""
-    return (
-        _python_dispatch._is_in_torch_dispatch_mode
-        or forward_ad._current_level >= 0
-        or _are_transforms_active()
-        or _is_tracing()
-    )
-
-
-def active_tracer() -> str | None:
-    """The name of what records or fakes this thread's tensor operations, if anything does."""
-    if _is_tracing():
-        return "torch.jit.trace"
-    keys = torch._C._TorchDispatchModeKey
-    if torch._C._get_dispatch_mode(keys.PROXY) or _get_dispatch_mode_pre_dispatch(keys.PROXY):
-        return "make_fx or torch.export"
-    return "FakeTensorMode" if torch._C._get_dispatch_mode(keys.FAKE) else None
-
-
-def is_transformed(tensor: Tensor) -> bool:
-    """Whether the tensor has a forward-mode tangent, or is inside a transform of `torch.func`."""
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def ddp_averages_active_ranks(ddp: nn.Module) -> bool:
-    """Whether `join(divide_by_initial_world_size=False)` is in force."""
-    return not getattr(ddp, "_divide_by_initial_world_size", True)
-
-
-def ddp_reduces_in_python(ddp: nn.Module) -> bool:
-    """Whether compiled autograd reduces the gradients, which calls hooks another way."""
-    return bool(getattr(ddp, "_use_python_reducer", False))
-
-
-def ddp_has_hook(ddp: Any) -> bool:
-    return "comm_hook" in ddp._get_ddp_logging_data()
-
-
-def ignored_by_ddp(module: nn.Module) -> set[str]:
-    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-
-
-def uncompiled(module: nn.Module) -> nn.Module | None:
-    """The module inside a `torch.compile` wrapper; None if `module` is not one."""
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    if frames is not None and isinstance(module, frames.OptimizedModule):
-        return cast(nn.Module, module._orig_mod)
-    return None
 
 
 def after_worker_handlers(install: Callable[[], None]) -> None:
@@ -138,9 +45,6 @@ def after_worker_handlers(install: Callable[[], None]) -> None:
         install()
 
     signal_handling._set_worker_signal_handlers = both
-
-
-# Process groups
 
 
 def default_store() -> dist.Store:
@@ -291,84 +195,3 @@ def is_communication_error(error: BaseException) -> bool:
 
 def is_timeout(error: BaseException) -> bool:
     return _TIMEOUT.search(str(error)) is not None
-
-
-# Precision and placement
-
-
-def get_fp32_precision(backend: str, op: str) -> str:
-    """Return the effective value of one `fp32_precision` setting."""
-    return torch._C._get_fp32_precision_getter(backend, op)
-
-
-def set_fp32_precision(backend: str, op: str, value: str) -> None:
-    """Set one setting. No public name reaches oneDNN's parent: its property sets the root."""
-    torch._C._set_fp32_precision_setter(backend, op, value)
-
-
-@contextlib.contextmanager
-def old_precision_api() -> Iterator[None]:
-    """Silence the notice that torch 2.9 alone gives on use of the old TF32 flags."""
-    if torch.__version__ >= "2.10":
-        yield
-        return
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="Please use the new API settings")
-        yield
-
-
-@contextlib.contextmanager
-def keep_compiler_determinism() -> Iterator[None]:
-    """Restore the compiler's flag that `torch.use_deterministic_algorithms` also overwrites."""
-    import torch._inductor.config as config
-
-    before = getattr(config, "deterministic", None)
-    try:
-        yield
-    finally:
-        if before is not None:
-            config.deterministic = before
-
-
-def swap_contents(tensor: Tensor, other: Tensor) -> None:
-    """Exchange the data, device and autograd state of two tensors, to or from meta too.
-
-    `tensor` keeps its identity, class, attributes and hooks. `torch.utils.swap_tensors` would
-    exchange those, and refuses a tensor that has a view or, as in every RNN, a weak reference.
-    """
-    torch._C._swap_tensor_impl(tensor, other)
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        # Assigning the hooks again attaches them to the new contents.
-        if (hooks := getattr(tensor, name)) is not None:
-            setattr(tensor, name, hooks)
-
-
-def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """Like `Module.to_empty`, which FSDP follows, but free to leave some tensors as they are."""
-    module._apply(convert)
-
-
-def is_scripted(module: nn.Module) -> bool:
-    """TorchScript is being removed."""
-    return isinstance(module, getattr(sys.modules.get("torch.jit"), "ScriptModule", ()))
-
-
-def is_dtensor(tensor: Tensor) -> bool:
-    """Recognise a DTensor without the cost of importing its package."""
-    package = sys.modules.get("torch.distributed.tensor")
-    return package is not None and isinstance(tensor, package.DTensor)
-
-
-def is_sharded(tensor: Any) -> bool:
-    """Whether this is a DTensor or ShardedTensor whose ranks hold different data."""
-    if is_dtensor(tensor):
-        pairs = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
-        return any(size > 1 and not placement.is_replicate() for placement, size in pairs)
-    package = sys.modules.get("torch.distributed._shard.sharded_tensor")
-    return package is not None and isinstance(tensor, package.ShardedTensor)
-
-
-def is_pending(tensor: Tensor) -> bool:
-    """Whether this is the output of a functional collective, whose data may be yet to come."""
-    package = sys.modules.get("torch.distributed._functional_collectives")
-    return package is not None and isinstance(tensor, package.AsyncCollectiveTensor)

@@ -18,7 +18,7 @@ from typing import Any, Literal, TypeVar, cast
 
 import torch
 
-from runtime_manager.compat.torch_api import (
+from runtime_manager.compat.torch_precision import (
     get_fp32_precision,
     keep_compiler_determinism,
     old_precision_api,

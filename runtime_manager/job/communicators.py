@@ -13,7 +13,7 @@ from runtime_manager.comm import Communicator
 from runtime_manager.comm.abort import AbortToken
 from runtime_manager.comm.backends import DeviceBackend, LocalBackend
 from runtime_manager.errors import MismatchError, NotStartedError, name_ranks
-from runtime_manager.lifecycle.connections import Connections
+from runtime_manager.job.connections import Connections
 from runtime_manager.watchdog import Waits, Watchdog
 
 

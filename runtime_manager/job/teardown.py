@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
-from runtime_manager.compat import torch_api, torch_modules
+from runtime_manager.compat import torch_ddp, torch_groups
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import CollectiveTimeoutError
 
@@ -33,10 +33,10 @@ def destroy(groups: Sequence[dist.ProcessGroup], config: RuntimeConfig, *, faile
         return
     _guard_unseen_models(groups)
     rank, with_default = dist.get_rank(), dist.group.WORLD in groups
-    on_accelerator = any(map(torch_api.can_abort, groups))
+    on_accelerator = any(map(torch_groups.can_abort, groups))
     if with_default:
         # Now, so that the next start is free of these, however late their shutdown returns.
-        torch_api.unregister_all_groups()
+        torch_groups.unregister_all_groups()
 
     def destroy_all() -> None:
         for group in reversed(groups):
@@ -61,7 +61,7 @@ def _guard_unseen_models(groups: Sequence[dist.ProcessGroup]) -> None:
     """Do as `wrap_ddp` does for the DDP modules that it did not make: copies, and the user's."""
     for referrer in gc.get_referrers(*groups):
         if type(referrer) is dict:
-            torch_modules.free_group_after_reducer(referrer)
+            torch_ddp.free_group_after_reducer(referrer)
 
 
 def _limit(config: RuntimeConfig) -> float:

@@ -1,0 +1,63 @@
+"""torch's private API for autograd, the compiler and the other tracers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._ops import _get_dispatch_mode_pre_dispatch
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_is_tracing = getattr(torch._C, "_is_tracing", bool)  # TorchScript is being removed.
+
+
+def eager_only(function: _F) -> _F:
+    """`torch.compiler.disable`, without its wrapper's cost or its second-long import."""
+    frames = getattr(torch._C._dynamo, "eval_frame", None)
+    if frames is None or not hasattr(frames, "set_code_exec_strategy"):
+        return cast(_F, torch.compiler.disable(function))
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the present backward pass has run all its nodes."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def may_be_intercepted() -> bool:
+    """A quick test that is true wherever `is_transformed` or `active_tracer` could be."""
+    return (
+        _python_dispatch._is_in_torch_dispatch_mode
+        or forward_ad._current_level >= 0
+        or _are_transforms_active()
+        or _is_tracing()
+    )
+
+
+def active_tracer() -> str | None:
+    """The name of what records or fakes this thread's tensor operations, if anything does."""
+    if _is_tracing():
+        return "torch.jit.trace"
+    keys = torch._C._TorchDispatchModeKey
+    if torch._C._get_dispatch_mode(keys.PROXY) or _get_dispatch_mode_pre_dispatch(keys.PROXY):
+        return "make_fx or torch.export"
+    return "FakeTensorMode" if torch._C._get_dispatch_mode(keys.FAKE) else None
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether the tensor has a forward-mode tangent, or is inside a transform of `torch.func`."""
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None

@@ -1,0 +1,90 @@
+"""The private API of torch's FSDP."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def fsdp_units(module: nn.Module) -> list[Any]:
+    """The submodules that `fully_shard` was applied to, found without importing it."""
+    package = sys.modules.get("torch.distributed.fsdp")
+    return [m for m in module.modules() if isinstance(m, package.FSDPModule)] if package else []
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    package = sys.modules.get("torch.distributed.fsdp")
+    return package is not None and isinstance(module, package.FullyShardedDataParallel)
+
+
+def fsdp_shards() -> dict[Tensor, Tensor]:
+    """For each whole copy of a parameter that FSDP has made in this process, the real parameter."""
+    package = sys.modules.get("torch.distributed._composable_state")
+    known = list(package._module_state_mapping) if package else []
+    return {
+        stand_in: parameter.sharded_param
+        for group in _groups_of(unit for unit in known if hasattr(type(unit), "_get_fsdp_state"))
+        for parameter in group.fsdp_params
+        for name in ("_unsharded_param", "_sharded_post_forward_param")
+        if (stand_in := getattr(parameter, name, None)) is not None
+    }
+
+
+def _fsdp_parameter_groups(module: nn.Module) -> list[Any]:
+    return _groups_of(fsdp_units(module))
+
+
+def _groups_of(units: Iterable[Any]) -> list[Any]:
+    groups: list[Any] = []
+    for state in (unit._get_fsdp_state() for unit in units):
+        several = getattr(state, "_fsdp_param_groups", None)  # An older torch has one or None.
+        groups += [state._fsdp_param_group] if several is None else several
+    return list(dict.fromkeys(filter(None, groups)))
+
+
+def fsdp_meshes(module: nn.Module) -> list[Any]:
+    """The meshes over which FSDP averages the module's gradients."""
+    meshes = (group.mesh_info.mesh for group in _fsdp_parameter_groups(module))
+    return list({id(mesh): mesh for mesh in meshes}.values())
+
+
+@contextlib.contextmanager
+def fsdp_no_sync(module: nn.Module) -> Iterator[None]:
+    """`set_requires_gradient_sync(False)` for a block. FSDP has no way to read that setting."""
+    with contextlib.ExitStack() as restore:
+        for group in _fsdp_parameter_groups(module):
+            for name in ("reduce_grads", "all_reduce_grads"):
+                restore.callback(setattr, group, name, getattr(group, name))
+                setattr(group, name, False)
+        yield
+
+
+def before_fsdp_collectives(module: nn.Module, callback: Callable[[str, Any], None]) -> None:
+    """Call `callback(name, process_group)` before each all-gather and reduce-scatter of a model.
+
+    A collective that the user has replaced, or replaces later, is left alone.
+    """
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+    def announced(base: Any, name: str) -> Any:
+        class Announced(base):  # type: ignore[misc]  # FSDP's setters ask for its own classes.
+            def __call__(self, *args: Any, **kwargs: Any) -> Any:
+                if not torch.compiler.is_compiling():
+                    callback(name, kwargs["group"])
+                return super().__call__(*args, **kwargs)
+
+        return Announced()
+
+    for attribute, base, name in (
+        ("_all_gather_comm", _fsdp_collectives.DefaultAllGather, "all-gather"),
+        ("_reduce_scatter_comm", _fsdp_collectives.DefaultReduceScatter, "reduce-scatter"),
+    ):
+        replacement = announced(base, name)
+        for group in _fsdp_parameter_groups(module):
+            if type(getattr(group, attribute, None)) is base:
+                setattr(group, attribute, replacement)

@@ -1,0 +1,1 @@
+"""What belongs to this process: variables, signals, children, precision, logs and seeds."""
