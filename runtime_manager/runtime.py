@@ -27,13 +27,15 @@ from runtime_manager.comm import Collectives, Communicator, Group, Signature, co
 from runtime_manager.comm.ops.flags import any_equals
 from runtime_manager.compat.torch_autograd import eager_only
 from runtime_manager.config import ConfigFields, RuntimeConfig, merge
+from runtime_manager.data import batches
 from runtime_manager.errors import ConfigError, NotStartedError
 from runtime_manager.job import main_rank
 from runtime_manager.lifecycle.description import describe
 from runtime_manager.lifecycle.session import Session
 from runtime_manager.lifecycle.transitions import Hook, LifeCycle, State
-from runtime_manager.modules import batches, ddp, fsdp, placement, wrappers
+from runtime_manager.modules import ddp, fsdp, placement
 from runtime_manager.process import children, logs, precision, seeding
+from runtime_manager.state import wrappers
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

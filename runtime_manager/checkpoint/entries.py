@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from runtime_manager.comm.tree import NUMBER_TYPES, replace_items
 from runtime_manager.compat.torch_modules import changes_state_dict
-from runtime_manager.diagnostics.leaves import has_state
-from runtime_manager.modules.inventory import registered
+from runtime_manager.state.inventory import registered
+from runtime_manager.state.leaves import has_state
 
 # The way to a leaf, as torch's tools read it: a string for a dict's key, an int for a position.
 Route = tuple[str | int, ...]

@@ -30,10 +30,10 @@ from runtime_manager.checkpoint.records import Saved, StoredTensor
 from runtime_manager.checkpoint.storage import Reader
 from runtime_manager.comm import Group
 from runtime_manager.data import DistributedLoader
-from runtime_manager.diagnostics.leaves import has_state
 from runtime_manager.errors import CheckpointError
-from runtime_manager.modules import wrappers
 from runtime_manager.modules.agreement import list_names
+from runtime_manager.state import wrappers
+from runtime_manager.state.leaves import has_state
 
 _PARTLY = "The state may be partly loaded."
 

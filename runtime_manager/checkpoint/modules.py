@@ -18,8 +18,8 @@ from runtime_manager.checkpoint.records import (
 )
 from runtime_manager.compat import torch_modules, torch_tensors
 from runtime_manager.errors import CheckpointError
-from runtime_manager.modules import wrappers
 from runtime_manager.modules.agreement import list_names
+from runtime_manager.state import wrappers
 
 
 def state_of(module: nn.Module) -> dict[str, Any]:

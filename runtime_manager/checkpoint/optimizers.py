@@ -20,7 +20,7 @@ from runtime_manager.checkpoint.records import (
 )
 from runtime_manager.compat import torch_tensors
 from runtime_manager.errors import CheckpointError
-from runtime_manager.modules import wrappers
+from runtime_manager.state import wrappers
 
 Modules = Mapping[str, Mapping[str, Tensor]]  # The named parameters of each module in the state.
 

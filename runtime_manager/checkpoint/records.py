@@ -31,9 +31,9 @@ from runtime_manager.comm import autograd
 from runtime_manager.comm.tensors import is_plain, require_storage
 from runtime_manager.compat import torch_tensors
 from runtime_manager.compat.torch_tensors import local_tensor
-from runtime_manager.diagnostics.leaves import has_state
 from runtime_manager.errors import CheckpointError
-from runtime_manager.modules import wrappers
+from runtime_manager.state import wrappers
+from runtime_manager.state.leaves import has_state
 
 
 class Record(TypedDict):

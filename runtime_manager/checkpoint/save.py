@@ -20,10 +20,9 @@ from runtime_manager.checkpoint.manifest import FORMAT_VERSION, Manifest
 from runtime_manager.checkpoint.records import Items, is_stored_as_tensor, memory_of
 from runtime_manager.comm import Group
 from runtime_manager.compat import torch_tensors
-from runtime_manager.diagnostics import replicas
-from runtime_manager.diagnostics.leaves import Unreadable, has_state, leaves_of
 from runtime_manager.errors import CheckpointError, require_count
-from runtime_manager.modules import wrappers
+from runtime_manager.state import replicas, wrappers
+from runtime_manager.state.leaves import Unreadable, has_state, leaves_of
 
 logger = logging.getLogger("runtime_manager")
 
@@ -123,7 +122,8 @@ def _share_out(call: CheckpointCall, collected: _Collected) -> tuple[dict[str, A
     leaves = call.on_all(leaves_of, collected.replicas)
     leaves = [x for x in leaves if x.kind != "buffer" and not isinstance(x.value, Unreadable)]
     # A plain tensor is saved as the main rank's, even if it is the state of a sharded parameter.
-    comparison = replicas.compare(call, [leaf._replace(parameter=None) for leaf in leaves])
+    leaves = [leaf._replace(parameter=None) for leaf in leaves]
+    comparison = replicas.compare(leaves, call.comm.ranks, call.all_gather)
     if comparison.differences and call.group.is_main:
         logger.warning(
             "save_checkpoint saves the main rank's values, but %s What is meant to differ belongs "

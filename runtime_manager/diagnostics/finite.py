@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime_manager.diagnostics.leaves import Leaf, leaves_of_arguments, plain_parts
 from runtime_manager.errors import NonFiniteError, group_ranks, name_ranks
 from runtime_manager.modules.agreement import ModuleCall, collective
+from runtime_manager.state.leaves import Leaf, leaves_of_arguments, plain_parts
 
 _NAN, _INFINITY = "NaN", "an infinity"
 _SENT, _SHOWN = 8, 4  # After a bad step every tensor has one, and the first few tell the most.

@@ -1,100 +1,18 @@
-"""Comparing what should be the same on all ranks, bit for bit."""
+"""`check_replicas`: raise if the ranks' copies of a model, an optimizer or a value differ."""
 
 from __future__ import annotations
 
-import collections
-import hashlib
-import reprlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast, get_args
 
-from torch import Tensor, nn
+from torch import nn
 
-from runtime_manager.comm.tensors import dtype_name, is_plain
 from runtime_manager.compat import torch_ddp
 from runtime_manager.compat.torch_ddp import ignored_by_ddp
-from runtime_manager.compat.torch_tensors import is_dtensor
-from runtime_manager.diagnostics.fingerprints import fingerprints
-from runtime_manager.diagnostics.leaves import Kind, Leaf, leaves_of_arguments, plain_parts
-from runtime_manager.errors import MismatchError, group_ranks, name_ranks, outliers
+from runtime_manager.errors import MismatchError
 from runtime_manager.modules.agreement import ModuleCall, collective
-from runtime_manager.modules.inventory import registered
-
-_SHOWN = 3
-_CAUSES: dict[str, str] = {
-    "setting": (
-        "Every rank must give its optimizer the same settings. A scheduler that reads a metric, "
-        "such as ReduceLROnPlateau, needs the same number on all ranks: all_reduce it first."
-    ),
-    "mode": "Call train() and eval() on all ranks, and not only on the one that evaluates.",
-    "step": (
-        "The ranks have taken different numbers of optimizer steps. To skip a step, as on a bad "
-        "loss, decide with sync_any, so that all ranks skip it."
-    ),
-    "parameter": (
-        "The likely causes are a forward pass through the unwrapped module, so that DDP never "
-        "averages the gradients; an optimizer step that some ranks skip; a learning rate that "
-        "differs; or weights that one rank changes or loads alone."
-    ),
-    "buffer": (
-        "Each rank updates buffers, such as BatchNorm's statistics, from its own batches. "
-        "broadcast_parameters makes them equal."
-    ),
-    "state": "The ranks' optimizers have had different gradients, or one was loaded alone.",
-    "object": (
-        "It has had different inputs on different ranks. A scheduler that reads a metric, such as "
-        "ReduceLROnPlateau, needs the same number on all: all_reduce it first."
-    ),
-    "value": "Compute it from what all ranks share, or broadcast it.",
-}
-
-_Shard = tuple[str, tuple[int, ...]]  # A layout, and this rank's place in it.
-
-
-class _Held(NamedTuple):
-    """What one rank has under a name."""
-
-    kind: Kind
-    outline: str
-    place: tuple[int, ...]
-    text: str
-    number: str  # Only to show, since a device would have to be waited for.
-
-
-class Difference(NamedTuple):
-    name: str
-    kind: Kind
-    sides: dict[str, list[int]]  # The ranks that hold each value, among those that should agree.
-
-    @property
-    def is_tie(self) -> bool:
-        *_, second, largest = sorted(map(len, self.sides.values()))
-        return second == largest
-
-
-class Comparison(NamedTuple):
-    differences: list[Difference]
-    total: int  # Of the names that were compared.
-
-    @property
-    def ranks(self) -> list[int]:
-        """Those that differ from the most, or in a tie from the lowest rank."""
-        blamed: set[int] = set()
-        # A tie, as between the two holders of a shard, goes against a rank that is blamed already.
-        for each in sorted(self.differences, key=lambda each: each.is_tie):
-            blamed.update(
-                outliers(sorted(each.sides.values(), key=lambda side: bool(blamed & {*side})))
-            )
-        return sorted(blamed)
-
-    def __str__(self) -> str:
-        names = list(dict.fromkeys(each.name for each in self.differences))
-        who = f"{name_ranks(self.ranks)} {'differs' if len(self.ranks) == 1 else 'differ'}"
-        lines = [f"{who} in {len(names)} of {self.total} tensors and settings"]
-        for each in self.differences[:_SHOWN]:
-            lines.append(f"  {each.name}")
-            lines += [f"    {name_ranks(ranks)}: {text}" for text, ranks in each.sides.items()]
-        return "\n".join([*lines, _CAUSES[self.differences[0].kind]])
+from runtime_manager.state.inventory import registered
+from runtime_manager.state.leaves import leaves_of_arguments
+from runtime_manager.state.replicas import compare
 
 
 @collective
@@ -107,7 +25,7 @@ def check_replicas(call: ModuleCall, targets: Sequence[object], buffers: bool) -
         and own.isdisjoint((id(leaf.value), id(leaf.parameter)))
         and not any(map(torch_ddp.is_marked_as_ignored, (leaf.value, leaf.parameter)))
     ]
-    if (comparison := compare(call, leaves)).differences:
+    if (comparison := compare(leaves, call.comm.ranks, call.all_gather)).differences:
         error = MismatchError(f"check_replicas found that {comparison}", comparison.ranks)
         raise call.comm.raised_by_all(error)
 
@@ -122,121 +40,3 @@ def _ignored_by_ddp(targets: Sequence[object]) -> set[int]:
         for entry in registered(module)
         if not ignored.isdisjoint(entry.names)
     }
-
-
-def compare(call: ModuleCall, leaves: Sequence[Leaf]) -> Comparison:
-    """Return the same comparison on all ranks. While they agree, only a few digests travel."""
-    if call.comm.size == 1:
-        return Comparison([], len(leaves))
-    shards = _shards(leaves)
-    outline = _digest(sorted((leaf.name, _outline(leaf.value)) for leaf in leaves))
-    reports = call.all_gather((outline, tuple(set(shards))))
-    alike = all(theirs == outline for theirs, _ in reports)
-    holders = collections.Counter(shard for _, held in reports for shard in held)
-
-    # Under FSDP no other rank has this one's shards, so reading them would be of no use.
-    shared = [
-        pair for pair in zip(leaves, shards, strict=True) if holders[pair[1]] > 1 or not alike
-    ]
-    texts = _describe([leaf.value for leaf, _ in shared])
-    by_shard: dict[_Shard, list[tuple[str, str]]] = {}
-    for (leaf, shard), text in zip(shared, texts, strict=True):
-        by_shard.setdefault(shard, []).append((leaf.name, text))
-    digests = call.all_gather([(shard, _digest(sorted(held))) for shard, held in by_shard.items()])
-    distinct = {pair for theirs in digests for pair in theirs}
-    if alike and len(distinct) == len(dict(distinct)):
-        return Comparison([], len(leaves))
-
-    mine = {
-        leaf.name: _Held(leaf.kind, _outline(leaf.value), place, text, _number(leaf.value))[:]
-        for (leaf, (_, place)), text in zip(shared, texts, strict=True)
-    }
-    everyone = dict(zip(call.comm.ranks, call.all_gather(mine), strict=True))
-    names = dict.fromkeys(name for theirs in everyone.values() for name in theirs)
-    found = [each for name in names for each in _differences(name, everyone, alike)]
-    found.sort(key=lambda each: get_args(Kind).index(each.kind))  # Causes before their effects.
-    return Comparison(found, len(leaves) if alike else len(names))
-
-
-def _differences(name: str, everyone: dict[int, dict[str, Any]], alike: bool) -> list[Difference]:
-    held = {r: _Held(*theirs[name]) for r, theirs in sorted(everyone.items()) if name in theirs}
-    kind = next(iter(held.values())).kind
-    if not alike:
-        outlines = {rank: each.outline or "a plain value" for rank, each in held.items()}
-        if len(sides := group_ranks((r, outlines.get(r, "absent")) for r in sorted(everyone))) > 1:
-            return [Difference(name, kind, sides)]
-    found = []
-    for peers in group_ranks((rank, each.place) for rank, each in held.items()).values():
-        if len(sides := group_ranks((rank, held[rank].text) for rank in peers)) > 1:
-            shown = {held[ranks[0]].number + text: ranks for text, ranks in sides.items()}
-            found.append(Difference(name, kind, shown))
-    return found
-
-
-def _shards(leaves: Sequence[Leaf]) -> list[_Shard]:
-    """For each leaf, a value that two ranks share only if they hold the same part of it."""
-    layouts = list(map(_layout, leaves))
-    names: dict[Any, list[str]] = {}
-    for leaf, layout in zip(leaves, layouts, strict=True):
-        names.setdefault(layout, []).append(leaf.name)
-    # Meshes have no name that all ranks share, so a layout goes by the leaves that have it.
-    shards = {layout: (_digest(sorted(names[layout])), _place(layout)) for layout in names}
-    return [shards[layout] for layout in layouts]
-
-
-def _layout(leaf: Leaf) -> Any:
-    """The mesh and placements of a leaf that is spread over ranks; else None."""
-    tensor = leaf.value
-    if not isinstance(tensor, Tensor):
-        return None
-    if not is_dtensor(tensor):
-        owner = tensor if leaf.parameter is None or tensor.ndim == 0 else leaf.parameter
-        tensor = owner if is_dtensor(owner) else torch_ddp.hidden_layout(owner)
-    return None if tensor is None else (tensor.device_mesh, tuple(tensor.placements))
-
-
-def _place(layout: Any) -> tuple[int, ...]:
-    if layout is None:
-        return ()
-    mesh, placements = layout
-    pairs = zip(mesh.get_coordinate() or [-1] * mesh.ndim, placements, strict=True)
-    return tuple(index for index, placement in pairs if not placement.is_replicate())
-
-
-def _outline(value: object) -> str:
-    if not isinstance(value, Tensor):
-        return ""
-    if nn.parameter.is_lazy(value) or value.is_nested or torch_ddp.hidden_layout(value):
-        return dtype_name(value.dtype)
-    text = f"{dtype_name(value.dtype)}{list(value.shape)}"
-    spread: Any = value
-    return (
-        f"{text} as {spread.placements} on {spread.device_mesh.shape}"
-        if is_dtensor(value)
-        else text
-    )
-
-
-def _number(value: object) -> str:
-    single = isinstance(value, Tensor) and is_plain(value) and value.is_cpu and value.numel() == 1
-    return f"{cast(Tensor, value).item()}, " if single else ""
-
-
-def _describe(values: Sequence[Any]) -> list[str]:
-    """For each value, a short text that is equal only where the bits are."""
-    parts = [plain_parts(value) if isinstance(value, Tensor) else [] for value in values]
-    digests = iter(fingerprints([part for own in parts for part in own]))
-    texts = []
-    for value, own in zip(values, parts, strict=True):
-        if isinstance(value, Tensor):
-            bits = "".join(next(digests).hex()[:12] for _ in own)
-            texts.append(f"{_outline(value)}, fingerprint {bits}")
-        elif len(text := repr(value)) > 80:
-            texts.append(f"{reprlib.repr(value)}, fingerprint {_digest(text)[:12]}")
-        else:
-            texts.append(text)
-    return texts
-
-
-def _digest(data: object) -> str:
-    return hashlib.blake2b(repr(data).encode(), digest_size=16).hexdigest()

@@ -16,7 +16,7 @@ from runtime_manager.comm import Communicator, Group, Signature, communicator_of
 from runtime_manager.compat import torch_fsdp, torch_tensors
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.gradients.synchronization import Groups, raised_on_all
-from runtime_manager.modules import wrappers
+from runtime_manager.state import wrappers
 
 _NAME = "clip_grad_norm_"
 

@@ -23,9 +23,9 @@ from runtime_manager.comm.tensors import is_expanded
 from runtime_manager.compat import torch_autograd, torch_ddp, torch_tensors
 from runtime_manager.errors import CollectiveTimeoutError, PeerError, PlacementError
 from runtime_manager.modules.agreement import ModuleCall, collective
-from runtime_manager.modules.inventory import Entry, qualified, refuse_unplaceable, registered
+from runtime_manager.modules.non_dense import is_non_dense
 from runtime_manager.modules.state import StateCopy
-from runtime_manager.modules.unusual import is_unusual
+from runtime_manager.state.inventory import ModuleTensor, qualified, refuse_unplaceable, registered
 
 _Hook = Callable[[Any, dist.GradBucket], "torch.futures.Future[Tensor]"]
 
@@ -81,7 +81,7 @@ def _construct(
         state = StateCopy(call, module, entries, 0, _left_to_each_rank(module))
         if copies:
             state.receive(undo)
-            if dense := [entry.tensor for entry in hidden if not is_unusual(entry.tensor)]:
+            if dense := [entry.tensor for entry in hidden if not is_non_dense(entry.tensor)]:
                 call.overwrite(dense, 0)
         # The constructor communicates, so an error in it cannot wait for an exchange.
         call.comm.confirm()
@@ -93,7 +93,7 @@ def _construct(
     return ddp
 
 
-def _synced_tensors(module: nn.Module, kwargs: dict[str, Any]) -> list[Entry]:
+def _synced_tensors(module: nn.Module, kwargs: dict[str, Any]) -> list[ModuleTensor]:
     """Return the tensors that DDP would broadcast or train."""
     ignored = torch_ddp.ignored_by_ddp(module)
     at_start = kwargs.get("init_sync", True)
@@ -119,7 +119,7 @@ def _left_to_each_rank(module: nn.Module) -> Callable[[str], bool]:
     return lambda name: name in ignored or f"{name}.".startswith(tuple(prefixes))
 
 
-def _must_hide(entry: Entry) -> bool:
+def _must_hide(entry: ModuleTensor) -> bool:
     """Whether DDP cannot send this tensor. Raises unless that can be done in its place."""
     tensor = entry.tensor
     if torch_tensors.is_dtensor(tensor):
@@ -127,7 +127,7 @@ def _must_hide(entry: Entry) -> bool:
     trains = entry.kind == "parameter" and tensor.requires_grad
     # NCCL has the 8-bit floats, and gloo has not.
     sendable = tensor.dtype in _SENDABLE or (tensor.is_floating_point() and not tensor.is_cpu)
-    if not trains and (is_unusual(tensor) or not sendable):
+    if not trains and (is_non_dense(tensor) or not sendable):
         return True
     if tensor.layout is not torch.strided or not sendable:
         raise _unsendable(entry, f"{tensor.layout}, {tensor.dtype}")
@@ -141,7 +141,7 @@ def _must_hide(entry: Entry) -> bool:
     return False
 
 
-def _unsendable(entry: Entry, why: str) -> PlacementError:
+def _unsendable(entry: ModuleTensor, why: str) -> PlacementError:
     return PlacementError(
         f"DDP cannot send {entry.name!r} ({why}). Make it a plain, contiguous tensor of a common "
         "dtype or, if it does not train, hold it as a plain attribute."

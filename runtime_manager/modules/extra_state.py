@@ -19,8 +19,8 @@ from runtime_manager.compat.torch_modules import EXTRA_STATE_KEY, overrides
 from runtime_manager.compat.torch_tensors import is_dtensor
 from runtime_manager.errors import PlacementError
 from runtime_manager.modules.agreement import list_names
-from runtime_manager.modules.inventory import qualified, registered
-from runtime_manager.modules.unusual import is_unusual
+from runtime_manager.modules.non_dense import is_non_dense
+from runtime_manager.state.inventory import qualified, registered
 
 
 def declared_keys(module: nn.Module, method: str = "get_extra_state") -> list[str]:
@@ -87,11 +87,13 @@ def load_extra_state(module: nn.Module, state: Mapping[str, Any]) -> None:
     if not changed:
         return
     before = dict(own)
-    # A loader may expect every key. Left out are those that a hook has rounded, and unusual
+    # A loader may expect every key. Left out are those that a hook has rounded, and non-dense
     # tensors, which may have no `copy_`.
     for entry in registered(module):
         for name in own.keys() & entry.names:
-            if getattr(own[name], "dtype", None) != entry.tensor.dtype or is_unusual(entry.tensor):
+            if getattr(own[name], "dtype", None) != entry.tensor.dtype or is_non_dense(
+                entry.tensor
+            ):
                 del own[name]
     own.update(changed)
     lenient = "strict" in inspect.signature(module.load_state_dict).parameters

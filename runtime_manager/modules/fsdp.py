@@ -27,16 +27,16 @@ from runtime_manager.errors import PlacementError
 from runtime_manager.modules import tensor_parallel
 from runtime_manager.modules.agreement import ModuleCall
 from runtime_manager.modules.initialise import Init
-from runtime_manager.modules.inventory import (
-    Entry,
+from runtime_manager.modules.memory import lend, relocate
+from runtime_manager.modules.source import Source
+from runtime_manager.modules.state import StateCopy
+from runtime_manager.state.inventory import (
+    ModuleTensor,
     describe,
     overlapping,
     plain_attributes,
     put_back,
 )
-from runtime_manager.modules.memory import lend, relocate
-from runtime_manager.modules.source import Source
-from runtime_manager.modules.state import StateCopy
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -58,11 +58,11 @@ class _Plan:
     """The arguments of a call, once all ranks of the mesh have checked and compared them."""
 
     source: Source
-    entries: list[Entry]
+    entries: list[ModuleTensor]
     classes: _Classes
     kwargs: dict[str, Any]
 
-    def is_sharded(self, entry: Entry) -> bool:
+    def is_sharded(self, entry: ModuleTensor) -> bool:
         ignored = self.kwargs.get("ignored_params") or ()
         return entry.kind == "parameter" and entry.tensor not in ignored
 
@@ -229,7 +229,7 @@ def _check_options(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_unshardable(
-    module: nn.Module, entries: list[Entry], is_sharded: Callable[[Entry], bool]
+    module: nn.Module, entries: list[ModuleTensor], is_sharded: Callable[[ModuleTensor], bool]
 ) -> None:
     """FSDP replaces each parameter, which would silently cut any other way to reach it."""
     sharded = {id(entry.tensor): entry.name for entry in entries if is_sharded(entry)}
@@ -265,7 +265,7 @@ def _describe_arguments(mesh: DeviceMesh, blocks: _Classes, kwargs: dict[str, An
     return ", ".join(parts)
 
 
-def _describe_layout(sharded: Iterable[Entry]) -> dict[str, str]:
+def _describe_layout(sharded: Iterable[ModuleTensor]) -> dict[str, str]:
     """FSDP packs parameters, and the gradients of those that train, by position and not by name."""
     return {
         entry.name: f"sharded at position {position}, requires_grad={entry.tensor.requires_grad}"
@@ -273,7 +273,7 @@ def _describe_layout(sharded: Iterable[Entry]) -> dict[str, str]:
     }
 
 
-def _units(module: nn.Module, classes: _Classes, sharded: list[Entry]) -> list[nn.Module]:
+def _units(module: nn.Module, classes: _Classes, sharded: list[ModuleTensor]) -> list[nn.Module]:
     """Return the modules to shard, inner ones first.
 
     A block with a parameter tied outside it is left to the unit around it, which keeps the tie.
@@ -296,7 +296,7 @@ def _units(module: nn.Module, classes: _Classes, sharded: list[Entry]) -> list[n
 def _shard_empty(
     module: nn.Module,
     units: list[nn.Module],
-    sharded: list[Entry],
+    sharded: list[ModuleTensor],
     mesh: DeviceMesh,
     device: torch.device,
     kwargs: dict[str, Any],

@@ -17,8 +17,8 @@ from runtime_manager.comm.tensors import CPU, byte_view
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.errors import CollectiveTimeoutError, MismatchError, PeerError, PlacementError
 from runtime_manager.modules.agreement import list_names
-from runtime_manager.modules.inventory import Entry, describe, put_back, registered, survey
 from runtime_manager.modules.memory import relocate
+from runtime_manager.state.inventory import ModuleTensor, describe, put_back, registered, survey
 
 Init = Callable[[Any], object]
 
@@ -28,7 +28,7 @@ _SCAN_ELEMENTS = 2**20
 
 def initialise(
     module: nn.Module, init: Init, attributes: Collection[str], undo: ExitStack
-) -> list[Entry]:
+) -> list[ModuleTensor]:
     """Fill the module's meta tensors on the CPU, and return its tensors.
 
     Values so depend neither on the device nor on a later cast. Closing `undo` returns to meta.
@@ -81,10 +81,10 @@ def _changed(name: str, before: str, after: str) -> PlacementError:
     )
 
 
-def _adopt_replacements(module: nn.Module, entries: list[Entry]) -> None:
+def _adopt_replacements(module: nn.Module, entries: list[ModuleTensor]) -> None:
     """Where init assigned a new tensor, take its values but keep the object that others hold."""
     present = {name: entry.tensor for entry in registered(module) for name in entry.names}
-    taken: dict[int, Entry] = {}
+    taken: dict[int, ModuleTensor] = {}
     for entry in entries:
         found = [present[name] for name in entry.names if name in present]
         for tensor in found:
@@ -126,7 +126,7 @@ def _mark(tensor: Tensor) -> None:
     whole.fill_(_marker(tensor.dtype))
 
 
-def _is_unfilled(entry: Entry) -> bool:
+def _is_unfilled(entry: ModuleTensor) -> bool:
     tensor, dtype = local_tensor(entry.tensor).detach(), entry.tensor.dtype
     if tensor.numel() == 0:
         return False

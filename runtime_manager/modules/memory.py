@@ -10,12 +10,14 @@ from torch import Tensor
 
 from runtime_manager.comm.tensors import is_expanded
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor, swap_data
-from runtime_manager.modules.inventory import Entry, extent, overlapping
+from runtime_manager.state.inventory import ModuleTensor, extent, overlapping
 
 Target = tuple[torch.device, torch.dtype]
 
 
-def relocate(entries: Iterable[Entry], target: Callable[[Entry], Target], undo: ExitStack) -> None:
+def relocate(
+    entries: Iterable[ModuleTensor], target: Callable[[ModuleTensor], Target], undo: ExitStack
+) -> None:
     """Bring each tensor to its target, keeping its identity and the memory that it shares.
 
     A meta tensor gets uninitialised memory, so closing `undo` sends it back to meta.

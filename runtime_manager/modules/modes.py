@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from runtime_manager.modules.inventory import put_back, registered
+from runtime_manager.state.inventory import put_back, registered
 
 
 def training_modes(module: nn.Module) -> dict[str, bool]:

@@ -16,19 +16,19 @@ from runtime_manager.compat.torch_modules import convert_tensors
 from runtime_manager.errors import MismatchError, PlacementError
 from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.modules.initialise import Init
-from runtime_manager.modules.inventory import (
+from runtime_manager.modules.memory import relocate
+from runtime_manager.modules.non_dense import is_non_dense
+from runtime_manager.modules.source import Source
+from runtime_manager.modules.state import StateCopy
+from runtime_manager.state.inventory import (
     Cast,
-    Entry,
+    ModuleTensor,
     describe,
     distinct,
     put_back,
     refuse_unfillable,
     registered,
 )
-from runtime_manager.modules.memory import relocate
-from runtime_manager.modules.source import Source
-from runtime_manager.modules.state import StateCopy
-from runtime_manager.modules.unusual import is_unusual
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -88,7 +88,7 @@ def broadcast_parameters(
         call.overwrite(_in_name_order(entries), src)
         return
     entries = registered(target)
-    dense = [entry for entry in entries if not is_unusual(entry.tensor)]
+    dense = [entry for entry in entries if not is_non_dense(entry.tensor)]
     _check_broadcast(call, dense, src)
     with ExitStack() as undo:
         state = StateCopy(call, target, entries, src)
@@ -98,7 +98,7 @@ def broadcast_parameters(
         undo.pop_all()
 
 
-def _check_broadcast(call: ModuleCall, entries: list[Entry], src: int) -> None:
+def _check_broadcast(call: ModuleCall, entries: list[ModuleTensor], src: int) -> None:
     refuse_unfillable(entries)
     for entry in entries:
         if entry.tensor.is_meta:
@@ -109,11 +109,11 @@ def _check_broadcast(call: ModuleCall, entries: list[Entry], src: int) -> None:
     call.require_same_tensors(describe(entries), src, MismatchError)
 
 
-def _in_name_order(entries: list[Entry]) -> list[Tensor]:
+def _in_name_order(entries: list[ModuleTensor]) -> list[Tensor]:
     return [entry.tensor for entry in sorted(entries, key=lambda entry: entry.name)]
 
 
-def _entries_of(target: object) -> list[Entry]:
+def _entries_of(target: object) -> list[ModuleTensor]:
     if isinstance(target, Tensor):
         named = {"target": target}
     elif isinstance(target, Mapping):
@@ -149,7 +149,9 @@ def _move(module: nn.Module, device: torch.device, cast: Cast) -> None:
         convert_tensors(module, convert)
         module.to(device=device)
     if tied:  # `Module.to` gives each name its own copy
-        put_back(module, [Entry(e.names, module.get_buffer(e.names[0]), e.kind) for e in tied])
+        put_back(
+            module, [ModuleTensor(e.names, module.get_buffer(e.names[0]), e.kind) for e in tied]
+        )
 
 
 def _check_cast(dtype: object, cast_buffers: object) -> Cast:

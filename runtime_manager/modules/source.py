@@ -13,7 +13,12 @@ from runtime_manager.compat.torch_modules import is_scripted
 from runtime_manager.errors import PlacementError
 from runtime_manager.modules.agreement import ModuleCall, list_names
 from runtime_manager.modules.initialise import Init, initialise
-from runtime_manager.modules.inventory import Entry, refuse_unfillable, refuse_unplaceable, survey
+from runtime_manager.state.inventory import (
+    ModuleTensor,
+    refuse_unfillable,
+    refuse_unplaceable,
+    survey,
+)
 
 
 class _Report(NamedTuple):
@@ -68,7 +73,7 @@ class Source:
             allow_dtensors,
         )
 
-    def tensors(self, module: nn.Module, init: Init | None) -> list[Entry]:
+    def tensors(self, module: nn.Module, init: Init | None) -> list[ModuleTensor]:
         """Return all that is to be filled, or raise if it cannot be. Changes nothing."""
         entries = survey(module, self.attributes)
         refuse_unfillable(entries, self.allow_dtensors)
@@ -87,17 +92,17 @@ class Source:
         return entries
 
     def fill(
-        self, module: nn.Module, entries: list[Entry], init: Init | None, undo: ExitStack
-    ) -> list[Entry]:
+        self, module: nn.Module, entries: list[ModuleTensor], init: Init | None, undo: ExitStack
+    ) -> list[ModuleTensor]:
         """Run `init` if this rank is the source and on meta. Return the tensors after it."""
         if init is None or not self._lacks(entries):
             return entries
         return initialise(module, init, self.attributes, undo)
 
-    def device_for(self, entry: Entry, device: torch.device) -> torch.device:
+    def device_for(self, entry: ModuleTensor, device: torch.device) -> torch.device:
         """Return `device`, or the CPU for a plain attribute that `Module.to` would leave there."""
         moves = entry.is_registered or entry.name in self.on_accelerator
         return device if moves else torch.device("cpu")
 
-    def _lacks(self, entries: list[Entry]) -> list[str]:
+    def _lacks(self, entries: list[ModuleTensor]) -> list[str]:
         return [entry.name for entry in entries if self.is_here and entry.tensor.is_meta]

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from runtime_manager.comm import serialization
 from runtime_manager.errors import MismatchError, PlacementError
-from runtime_manager.modules import extra_state, modes, unusual
+from runtime_manager.modules import extra_state, modes, non_dense
 from runtime_manager.modules.agreement import ModuleCall
-from runtime_manager.modules.inventory import Entry
+from runtime_manager.state.inventory import ModuleTensor
 
 _Pickles = dict[str, tuple[bytes | int, list[Tensor]]]
 
 
 class StateCopy:
-    """The source rank's training modes, extra state and unusual tensors, on their way to a module.
+    """The source's training modes, extra state and non-dense tensors, on their way to a module.
 
     `receive` refuses what cannot be copied before it changes anything. The caller then fills the
     dense tensors, and calls `load`.
@@ -33,7 +33,7 @@ class StateCopy:
         self,
         call: ModuleCall,
         module: nn.Module,
-        entries: Iterable[Entry],
+        entries: Iterable[ModuleTensor],
         src: int,
         skips: Callable[[str], bool] = lambda name: False,
     ) -> None:
@@ -41,9 +41,9 @@ class StateCopy:
         self._module = module
         self._src = src
         self._skips = skips
-        self._holders = self._kept(unusual.holders(module, entries))
+        self._holders = self._kept(non_dense.holders(module, entries))
         self._extra: dict[str, Any] = {}
-        self._unusual: dict[str, Any] = {}
+        self._non_dense: dict[str, Any] = {}
         self._loads = False  # On any rank.
 
     def receive(
@@ -69,7 +69,7 @@ class StateCopy:
         training, trainable, extra, others = call.broadcast(sent, self._src)
         self._loads = bool(extra or others)
         if not is_src:
-            self._extra, self._unusual = _unpickle(extra), _unpickle(others)
+            self._extra, self._non_dense = _unpickle(extra), _unpickle(others)
             extra_state.refuse_unloadable(module, self._extra)
         call.all_gather(None)
         if not is_src:
@@ -84,16 +84,16 @@ class StateCopy:
         if not self._loads:
             return
         self._call.comm.prepare()
-        for name, state in self._unusual.items():
-            unusual.write(self._holders[name], state)
+        for name, state in self._non_dense.items():
+            non_dense.write(self._holders[name], state)
         extra_state.load_extra_state(self._module, self._extra)
         self._call.all_gather(None)
 
     def _describe(self) -> dict[str, str]:
         return self._kept(
             dict.fromkeys(extra_state.declared_keys(self._module), "extra state")
-            | {name: unusual.describe(holder) for name, holder in self._holders.items()}
-            | dict(unusual.describe_graphs(self._module))
+            | {name: non_dense.describe(holder) for name, holder in self._holders.items()}
+            | dict(non_dense.describe_graphs(self._module))
         )
 
     def _read(self, requires_grad: bool) -> tuple[Any, ...]:
@@ -101,7 +101,7 @@ class StateCopy:
             modes.training_modes(self._module),
             modes.trainable(self._module) if requires_grad else {},
             _pickle(self._kept(extra_state.extra_state(self._module))),
-            _pickle({name: unusual.read(holder) for name, holder in self._holders.items()}),
+            _pickle({name: non_dense.read(holder) for name, holder in self._holders.items()}),
         )
 
     def _kept(self, named: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from runtime_manager.compat.torch_fsdp import fsdp_units
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.errors import PlacementError
 from runtime_manager.modules.agreement import ModuleCall
-from runtime_manager.modules.inventory import Entry, describe, registered, survey
 from runtime_manager.modules.state import StateCopy
+from runtime_manager.state.inventory import ModuleTensor, describe, registered, survey
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -79,7 +79,7 @@ def copy_replicated(call: ModuleCall, module: nn.Module, names: Collection[str])
         undo.pop_all()
 
 
-def _is_replicated(entry: Entry) -> bool:
+def _is_replicated(entry: ModuleTensor) -> bool:
     placements = cast("DTensor", entry.tensor).placements if is_dtensor(entry.tensor) else ()
     return all(placement.is_replicate() for placement in placements)
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from runtime_manager import MismatchError
 from runtime_manager.comm.ops import all_gather
 from runtime_manager.comm.tensors import from_numpy
-from runtime_manager.modules.batches import to_device
+from runtime_manager.data.batches import to_device
 from tests.comm.jobs import on_each_backend
 from tests.comm.test_blocks import padded_cat
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from runtime_manager import MismatchError
-from runtime_manager.diagnostics.fingerprints import fingerprints
+from runtime_manager.state.fingerprints import fingerprints
 from tests import simulator
 from tests.devices import on_accelerators, on_every_device, on_simulator
 from tests.training import adam, build, kinds, texts, train_step, wrap

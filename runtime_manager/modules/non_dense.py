@@ -21,14 +21,14 @@ from runtime_manager.comm.tensors import byte_view, dtype_name
 from runtime_manager.compat import torch_modules, torch_tensors
 from runtime_manager.compat.torch_modules import is_scripted
 from runtime_manager.compat.torch_tensors import is_dtensor, swap_contents
-from runtime_manager.modules.inventory import Entry, qualified
+from runtime_manager.state.inventory import ModuleTensor, qualified
 
 # torch's quantized activations leave these out of their state dicts.
 _QUANTIZATION = frozenset(("scale", "zero_point", "output_scale", "output_zero_point", "weight"))
 _DATA = (Tensor, np.ndarray, numbers.Number, str, torch.dtype, type(None))
 
 
-def is_unusual(tensor: Tensor) -> bool:
+def is_non_dense(tensor: Tensor) -> bool:
     """Whether the tensor has no dense memory to overwrite, and can be filled here."""
     if tensor.is_meta or tensor.is_nested or is_dtensor(tensor):
         return False
@@ -37,7 +37,7 @@ def is_unusual(tensor: Tensor) -> bool:
     return _is_sparse_or_quantized(tensor)
 
 
-def holders(module: nn.Module, entries: Iterable[Entry]) -> dict[str, Tensor | nn.Module]:
+def holders(module: nn.Module, entries: Iterable[ModuleTensor]) -> dict[str, Tensor | nn.Module]:
     """Return, by name, the tensors among `entries` and the submodules that have such state."""
     found: dict[str, Tensor | nn.Module] = {}
     for entry in entries:

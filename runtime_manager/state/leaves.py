@@ -20,8 +20,8 @@ from runtime_manager.comm.tensors import from_numpy, is_plain, require_storage
 from runtime_manager.comm.tree import label_of
 from runtime_manager.compat import torch_fsdp, torch_tensors
 from runtime_manager.compat.torch_tensors import is_dtensor
-from runtime_manager.modules import wrappers
-from runtime_manager.modules.inventory import qualified, registered
+from runtime_manager.state import wrappers
+from runtime_manager.state.inventory import qualified, registered
 
 Kind = Literal[
     "setting", "mode", "step", "parameter", "buffer", "state", "gradient", "object", "value"

@@ -24,7 +24,7 @@ _PLAIN = (Tensor, nn.Parameter)
 
 
 @dataclass(eq=False)
-class Entry:
+class ModuleTensor:
     """One tensor, under all the names that it is tied to."""
 
     names: list[str]
@@ -60,15 +60,15 @@ def qualified(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def distinct(named: Iterable[tuple[str, Tensor, Kind]]) -> list[Entry]:
+def distinct(named: Iterable[tuple[str, Tensor, Kind]]) -> list[ModuleTensor]:
     """Return one entry for each tensor object."""
-    entries: dict[int, Entry] = {}
+    entries: dict[int, ModuleTensor] = {}
     for name, tensor, kind in named:
-        entries.setdefault(id(tensor), Entry([], tensor, kind)).names.append(name)
+        entries.setdefault(id(tensor), ModuleTensor([], tensor, kind)).names.append(name)
     return list(entries.values())
 
 
-def registered(module: nn.Module) -> list[Entry]:
+def registered(module: nn.Module) -> list[ModuleTensor]:
     """Return the parameters, then the buffers, non-persistent ones too."""
     named: list[tuple[str, Tensor, Kind]] = []
     named += [(n, t, "parameter") for n, t in module.named_parameters(remove_duplicate=False)]
@@ -99,7 +99,7 @@ def _tensors_in(value: object, name: str, seen: set[int]) -> Iterator[tuple[str,
                 yield from _tensors_in(item, f"{name}[{key}]", seen)
 
 
-def survey(module: nn.Module, attributes: Collection[str] | None = None) -> list[Entry]:
+def survey(module: nn.Module, attributes: Collection[str] | None = None) -> list[ModuleTensor]:
     """Return the registered tensors and the named plain attributes (by default, all)."""
     entries = registered(module)
     known = {id(entry.tensor) for entry in entries}
@@ -109,7 +109,7 @@ def survey(module: nn.Module, attributes: Collection[str] | None = None) -> list
     ]
 
 
-def refuse_unplaceable(entries: Iterable[Entry], allow_dtensors: bool = False) -> None:
+def refuse_unplaceable(entries: Iterable[ModuleTensor], allow_dtensors: bool = False) -> None:
     """Refuse what has no one whole value to move: DTensors, lazy tensors and freed ones."""
     for entry in entries:
         if is_dtensor(entry.tensor) and not (allow_dtensors and entry.is_registered):
@@ -135,7 +135,7 @@ def _is_freed(tensor: Tensor) -> bool:
     return extent([tensor])[1] * tensor.itemsize > tensor.untyped_storage().nbytes()
 
 
-def refuse_unfillable(entries: Collection[Entry], allow_dtensors: bool = False) -> None:
+def refuse_unfillable(entries: Collection[ModuleTensor], allow_dtensors: bool = False) -> None:
     """Refuse what cannot be filled with another rank's bytes."""
     refuse_unplaceable(entries, allow_dtensors)
     for entry in entries:
@@ -163,10 +163,10 @@ def extent(tensors: Iterable[Tensor]) -> tuple[int, int]:
     return min(starts), max(ends)
 
 
-def overlapping(entries: Iterable[Entry]) -> list[list[Entry]]:
+def overlapping(entries: Iterable[ModuleTensor]) -> list[list[ModuleTensor]]:
     """Group entries whose memory overlaps, as after `a.data = b.data`. Most are alone."""
-    groups: list[list[Entry]] = []
-    by_storage: dict[tuple[torch.UntypedStorage, torch.dtype], list[Entry]] = {}
+    groups: list[list[ModuleTensor]] = []
+    by_storage: dict[tuple[torch.UntypedStorage, torch.dtype], list[ModuleTensor]] = {}
     for entry in entries:
         tensor = entry.tensor
         dtensor = type(tensor) not in _PLAIN and is_dtensor(tensor)
@@ -189,7 +189,7 @@ def overlapping(entries: Iterable[Entry]) -> list[list[Entry]]:
     return groups
 
 
-def describe(entries: Iterable[Entry], cast: Cast | None = None) -> dict[str, str]:
+def describe(entries: Iterable[ModuleTensor], cast: Cast | None = None) -> dict[str, str]:
     """Map each name to all that must agree between ranks once the module is cast."""
     described = {}
     for group in overlapping(entries):
@@ -217,7 +217,7 @@ def _render(kind: Kind, dtype: torch.dtype, shape: torch.Size) -> str:
     return f"{kind} {dtype_name(dtype)}{list(shape)}"
 
 
-def put_back(module: nn.Module, entries: Iterable[Entry]) -> None:
+def put_back(module: nn.Module, entries: Iterable[ModuleTensor]) -> None:
     """Register each parameter and buffer under its names again, where another has replaced it."""
     present = {name: entry.tensor for entry in registered(module) for name in entry.names}
     for entry in entries:

@@ -9,7 +9,7 @@ import torch
 from torch.fx.immutable_collections import immutable_dict
 from torch.nn.utils.rnn import pack_sequence
 
-from runtime_manager.modules.batches import to_device
+from runtime_manager.data.batches import to_device
 
 META = torch.device("meta")  # the one other device that every machine has
 Pair = namedtuple("Pair", "x y")

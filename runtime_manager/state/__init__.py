@@ -1,0 +1,1 @@
+"""How a model, an optimizer or a nested value is read: its tensors, names and fingerprints."""
