@@ -65,13 +65,14 @@ def paragraphs(thing: Any) -> Iterator[str]:
     """Turn a Google-style docstring, less its example, into Markdown."""
     for paragraph in (inspect.getdoc(thing) or "").partition("\nExample:")[0].strip().split("\n\n"):
         section, _, body = paragraph.partition(":\n")
+        if thing is RuntimeConfig and section == "Raises":
+            for name, field in RuntimeConfig.model_fields.items():
+                yield f"- `{name}`: {' '.join(field.description.split())}{default_of(name)}"
         if section == "Returns":
             yield f"- **Returns:** {' '.join(body.split())}"
         elif section in LABELS:
             for item in re.split(r"\n(?=\S)", textwrap.dedent(body)):
                 name, text = " ".join(item.split()).split(": ", 1)
-                if thing is RuntimeConfig and section == "Args":
-                    text += default_of(name)
                 yield f"- {LABELS[section]}`{name}`: {text}"
         else:
             yield f"{paragraph}\n"

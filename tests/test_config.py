@@ -9,7 +9,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from runtime_manager.config import RuntimeConfig
-from runtime_manager.config_variables import effective_config
+from runtime_manager.config.variables import effective_config
 from runtime_manager.errors import ConfigError
 
 FULL = RuntimeConfig(
@@ -217,7 +217,7 @@ def test_minus_one_is_unset(given):
     ],
 )
 def test_an_unknown_variable_warns_once_and_names_the_nearest_field(monkeypatch, name, nearest):
-    monkeypatch.setattr("runtime_manager.config_variables._warned_of", set())
+    monkeypatch.setattr("runtime_manager.config.variables._warned_of", set())
     environ = {f"RUNTIME_MANAGER_{name}": "a secret"}
     with pytest.warns(UserWarning, match=f"_{name} is not a setting.* is {nearest}:") as caught:
         configs = [effective_config(RuntimeConfig(), environ) for _ in range(2)]

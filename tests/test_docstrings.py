@@ -46,7 +46,7 @@ def test_it_is_whole(name):
 def test_the_configs_fields_are_described_and_can_be_completed():
     fields = list(RuntimeConfig.model_fields)
     assert list(ConfigFields.__annotations__) == fields
-    assert re.findall(r"^    (\w+): ", inspect.getdoc(RuntimeConfig), re.M) == fields
+    assert all(field.description for field in RuntimeConfig.model_fields.values())
 
 
 class WithoutGloo(doctest.OutputChecker):

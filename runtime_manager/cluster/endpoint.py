@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from runtime_manager.cluster.model import Topology
 from runtime_manager.cluster.resolution import is_whole_job
 from runtime_manager.config import RuntimeConfig, split_init_method
-from runtime_manager.config_variables import parse_variable
+from runtime_manager.config.variables import parse_variable
 from runtime_manager.errors import ConfigError
 from runtime_manager.launchers import Environment, Launch, detect, launcher_process, token
 

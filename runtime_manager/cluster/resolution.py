@@ -11,7 +11,7 @@ import torch
 from runtime_manager.cluster import devices
 from runtime_manager.cluster.model import INDEX_MARK, Accelerators, GroupSnapshot, Topology
 from runtime_manager.config import RuntimeConfig, split_init_method
-from runtime_manager.config_variables import find_variables, parse_variable
+from runtime_manager.config.variables import find_variables, parse_variable
 from runtime_manager.errors import ConfigError
 from runtime_manager.launchers import Launch, Number, detect, suggests_several_hosts
 

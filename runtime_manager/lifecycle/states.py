@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 from runtime_manager.cluster import Topology, resolve
 from runtime_manager.compat.cpython import RAW_ENVIRON
 from runtime_manager.config import RuntimeConfig
-from runtime_manager.config_variables import effective_config
+from runtime_manager.config.variables import effective_config
 from runtime_manager.errors import NotStartedError
 from runtime_manager.job.communicators import Communicators
 from runtime_manager.job.default_group import DefaultGroup

@@ -161,7 +161,7 @@ def _has_failed(job: Job) -> bool:
 
 
 def _stop_signals(config: RuntimeConfig) -> list[int]:
-    from runtime_manager.config_variables import effective_config
+    from runtime_manager.config.variables import effective_config
 
     return [signal.Signals[name] for name in effective_config(config, os.environ).stop_signals]
 

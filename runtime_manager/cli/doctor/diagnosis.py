@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from runtime_manager.config_variables import PREFIX
+from runtime_manager.config.variables import PREFIX
 from runtime_manager.errors import (
     ConfigError,
     DistributedRuntimeError,

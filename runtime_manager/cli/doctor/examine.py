@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from runtime_manager.comm.backends.shm.segment import missing_kernel
-from runtime_manager.config_variables import PREFIX
+from runtime_manager.config.variables import PREFIX
 from runtime_manager.launchers import is_launcher_variable
 from runtime_manager.process.cores import usable_cores
 from runtime_manager.process.devices import visible_accelerators

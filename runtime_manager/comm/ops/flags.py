@@ -9,7 +9,7 @@ from torch import Tensor
 from runtime_manager.comm.communicator import Communicator
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import require_storage
-from runtime_manager.durations import to_duration
+from runtime_manager.config.durations import to_duration
 
 _BARRIER = Signature("barrier()")
 

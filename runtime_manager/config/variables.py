@@ -8,14 +8,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from runtime_manager.config import RuntimeConfig, minus_one_unsets, nearest_field, split_init_method
+from runtime_manager.config import RuntimeConfig, split_init_method
+from runtime_manager.config.model import minus_one_unsets, nearest_field
 from runtime_manager.environ import clean
 from runtime_manager.errors import ConfigError
 
 PREFIX = "RUNTIME_MANAGER_"
 
-# Read from the environment by `cluster` alone: there a process group outranks them, and a config
-# that held them could not be saved for the other ranks.
+# `cluster` reads these fields' variables itself, and they never enter a config: an existing process
+# group must outrank them, and a config that held one rank's identity would not suit the others.
 _RESOLVED = {"rank", "world_size", "local_rank", "local_world_size", "backend", "device"}
 
 _warned_of: set[str] = set()
