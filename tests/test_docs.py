@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import runtime_manager
 from docs import make_reference
@@ -55,6 +57,66 @@ def test_example(ranks, tmp_path, monkeypatch, code):
         monkeypatch.chdir(folder)
         outcomes = ranks.run(run_script, script, nproc=nproc, env=env, quick_exit=True)
         assert [outcome.exit_code for outcome in outcomes] == [0] * nproc
+
+
+class CrashError(Exception):
+    pass
+
+
+def train(code, last_step=None):
+    """Run an example, and return the weights after each optimizer step.
+
+    After `last_step`, an example that handles signals is asked to stop, and any other crashes.
+    """
+    history = []
+
+    def record(optimizer, *_):
+        weights = [weight.detach().flatten() for weight in optimizer.param_groups[0]["params"]]
+        history.append(torch.cat(weights).tolist())
+        if len(history) == last_step:
+            if "should_stop" not in code:
+                raise CrashError
+            DistributedRuntime().request_stop()
+
+    torch.manual_seed(0)
+    register_optimizer_step_post_hook(record)
+    with contextlib.suppress(CrashError, SystemExit):
+        exec(code, {})
+    return history
+
+
+# By heading: the steps of a whole run on two ranks, how many of them are saved when the run ends
+# after `last_step`, and the number of ranks on which it then resumes.
+RESUMES = {
+    "A whole training script": {"steps": 3 * 7, "last_step": 9, "saved": 7, "nproc": 3},
+    "Save and resume": {"steps": 3 * 6, "last_step": 9, "saved": 6, "nproc": 3},
+    "Train on a stream": {"steps": 5, "last_step": 3, "saved": 2, "nproc": 2},
+    "Survive preemption": {"steps": 3 * 7, "last_step": 9, "saved": 9, "nproc": 3},
+}
+RESUMING_EXAMPLES = [
+    pytest.param(code, RESUMES[heading], id=heading)
+    for page in PAGES
+    for heading, text in re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", page.read_text(), re.M | re.S)
+    for code in re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)
+    if "missing_ok" in code
+]
+
+
+@pytest.mark.parametrize(("code", "case"), RESUMING_EXAMPLES)
+def test_an_example_takes_every_step_fresh_and_resumed(ranks, tmp_path, monkeypatch, code, case):
+    def run(folder, nproc, last_step=None):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        monkeypatch.chdir(tmp_path / folder)
+        return ranks.run(train, code, last_step, nproc=nproc, quick_exit=True)[0].value
+
+    whole = run("whole", 2)
+    assert len(whole) == case["steps"]
+
+    assert len(run("stopped", 2, case["last_step"])) == case["last_step"]
+    torch.testing.assert_close(
+        torch.tensor(run("stopped", case["nproc"])), torch.tensor(whole[case["saved"] :])
+    )
+    assert run("stopped", case["nproc"]) == [], "the last steps were never saved"
 
 
 def output_of(code):
