@@ -124,6 +124,14 @@ def test_spellings(field, given, kept):
     assert getattr(RuntimeConfig(**{field: given}), field) == kept
 
 
+def test_a_backend_that_torch_registers_at_first_use_is_accepted(tmp_path, monkeypatch):
+    (folder := tmp_path / "plugin-1.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: plugin\nVersion: 1\n")
+    (folder / "entry_points.txt").write_text("[torch.distributed.backends]\nlate = plugin:add\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert RuntimeConfig(backend="cuda:late").backend == "cuda:late"
+
+
 BAD_DURATIONS = [0, -1, True, None, float("inf"), float("nan"), 10**400, timedelta.max]
 BAD_DURATIONS += ["", "soon", "01:30", "1,5s", "5 parsecs", "-5s", "P"]
 

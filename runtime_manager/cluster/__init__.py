@@ -8,6 +8,7 @@ from runtime_manager.cluster.devices import (
 )
 from runtime_manager.cluster.endpoint import Endpoint, find_endpoint
 from runtime_manager.cluster.model import Accelerators, GroupSnapshot, RankInfo, Topology
+from runtime_manager.cluster.nccl import is_nccl
 from runtime_manager.cluster.nodes import locate
 from runtime_manager.cluster.resolution import check_against_group, check_against_running, resolve
 
@@ -23,6 +24,7 @@ __all__ = [
     "collective_device",
     "find_endpoint",
     "has_device_backend",
+    "is_nccl",
     "locate",
     "require_device",
     "resolve",

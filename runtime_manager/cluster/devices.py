@@ -24,7 +24,9 @@ def _by_device_type(backend: str) -> dict[str, str]:
     if ":" in backend:
         pairs = (pair.partition(":") for pair in backend.split(","))
         return {device_type.strip(): name.strip() for device_type, _, name in pairs}
-    return dict.fromkeys(dist.Backend.backend_capability.get(backend, ["cpu", "cuda"]), backend)
+    # torch learns the devices of "nccl2" only when a group first uses it.
+    known_as = "nccl" if nccl.is_nccl(backend) else backend
+    return dict.fromkeys(dist.Backend.backend_capability.get(known_as, ["cpu", "cuda"]), backend)
 
 
 def require_device(device: torch.device | str | int) -> torch.device:

@@ -12,12 +12,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from runtime_manager.errors import StartupError, group_ranks, name_ranks
 
 _SITE_FILE = "/etc/nccl.conf"
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 # From here on NCCL tells GPUs apart by UUID, and has NCCL_MULTI_RANK_GPU_ENABLE.
 _SHARING_VERSION = (2, 30)
+# What a driver reports for a UUID that it lacks: ROCm's "GPU-XX", or all zeros or all ones. torch
+# prints ROCm's text in hexadecimal, where "X" is 58, "0" is 30 and "f" is 66.
+_NO_UUID = re.compile(r"(gpu)?([-x0f]|58|30|66)*|n/a|none|unknown", re.IGNORECASE)
+
+
+def is_nccl(backend: str | None) -> bool:
+    """Whether a backend runs on NCCL, as "nccl", "nccl2" and "nccl-lazy" do.
+
+    It takes one name, such as `backend_for` returns, and no list like "cpu:gloo,cuda:nccl".
+    """
+    return backend is not None and backend.startswith("nccl")
 
 
 def _read(path: str) -> str:
@@ -47,19 +60,25 @@ def may_share_gpus(environ: Mapping[str, str]) -> bool:
 
 
 def gpu_identity(gpu: Any, version: tuple[int, ...] | None, environ: Mapping[str, str]) -> str:
-    """Text that two ranks have in common only if NCCL would refuse them; empty if it never would.
+    """Text that two ranks have in common only if NCCL would refuse them; empty if none can tell.
 
     `gpu` is torch's properties of the device, and `version` that of the loaded NCCL, if known.
     """
-    if version is not None and version < _SHARING_VERSION:
-        # The MIG instances of a GPU have one bus id, so these versions refuse them too.
-        name = f"bus id {gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}"
-    elif _sharing_enabled(environ) or not hasattr(gpu, "uuid"):
+    is_old = version is not None and version < _SHARING_VERSION
+    if _sharing_enabled(environ) and not is_old:
         return ""
-    else:
-        name = str(gpu.uuid)
+    # Either of the two tells GPUs apart, so one that is only a placeholder does no harm.
+    uuid = str(getattr(gpu, "uuid", ""))
+    names = [] if _NO_UUID.fullmatch(uuid) else [uuid]
+    bus = [getattr(gpu, f"pci_{part}_id", -1) for part in ("domain", "bus", "device")]
+    if any(bus) and min(bus) >= 0:
+        # Old versions refuse two MIG instances of one GPU, which differ only in their UUIDs.
+        # ROCm's partitions of a GPU look alike here, but differ in a part that torch leaves out.
+        if is_old and not torch.version.hip:
+            names.clear()
+        names.append("bus id {:04x}:{:02x}:{:02x}".format(*bus))
     host = setting("NCCL_HOSTID", environ) or f"{socket.gethostname()} {_read(_BOOT_ID)}".strip()
-    return f"{name} on {host}"
+    return f"{', '.join(names)} on {host}" if names else ""
 
 
 def check_own_gpus(identities: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from runtime_manager.cluster import devices
+from runtime_manager.cluster import devices, nccl
 from runtime_manager.cluster.model import INDEX_MARK, Accelerators, GroupSnapshot, Topology
 from runtime_manager.config import RuntimeConfig, split_init_method
 from runtime_manager.config.variables import find_variables, parse_variable
@@ -246,7 +246,8 @@ def check_against_group(config: RuntimeConfig, topology: Topology, group: GroupS
             actual = devices.default_backend(kind)
         # Only the part in use counts: "nccl" agrees with "cpu:gloo,cuda:nccl" on a GPU.
         used = kind if devices.backend_for(config.backend, kind) else "cpu"
-        if devices.backend_for(config.backend, used) != devices.backend_for(actual, used):
+        names = {devices.backend_for(each, used) for each in (config.backend, actual)}
+        if len(names) > 1 and not all(map(nccl.is_nccl, names)):
             differences.append(f"backend={config.backend!r}, but the group has {actual}")
     if config.device is not None and group.device is not None:
         device = torch.device(config.device)
