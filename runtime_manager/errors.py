@@ -169,6 +169,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
 
 
+def list_names(names: list[str], limit: int = 5) -> str:
+    """Return "'a', 'b' and 3 more"."""
+    listed = ", ".join(repr(name) for name in names[:limit])
+    return f"{listed} and {len(names) - limit} more" if len(names) > limit else listed
+
+
 def group_ranks(said: Iterable[tuple[int, _Said]]) -> dict[_Said, list[int]]:
     """Map each distinct value of (rank, value) pairs to its ranks, in order of first appearance."""
     groups: dict[_Said, list[int]] = {}

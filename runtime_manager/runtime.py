@@ -23,7 +23,14 @@ from typing_extensions import Self, Unpack
 
 from runtime_manager import data, diagnostics, gradients
 from runtime_manager.cluster import collective_device, require_device
-from runtime_manager.comm import Collectives, Communicator, Group, Signature, communicator_of
+from runtime_manager.comm import (
+    Collectives,
+    Communicator,
+    Group,
+    Lockstep,
+    Signature,
+    communicator_of,
+)
 from runtime_manager.comm.ops.flags import any_equals
 from runtime_manager.compat.torch_autograd import eager_only
 from runtime_manager.config import ConfigFields, RuntimeConfig, merge
@@ -673,7 +680,7 @@ class DistributedRuntime(Collectives):
         """
         if group is None:
             group = kwargs.pop("process_group", None)
-        if group is None and getattr(kwargs.get("device_mesh"), "ndim", None) == 1:
+        if getattr(kwargs.get("device_mesh"), "ndim", None) == 1:
             group = kwargs["device_mesh"].get_group()
         return ddp.wrap_ddp(self._member_of(group), module, kwargs)
 
@@ -715,16 +722,15 @@ class DistributedRuntime(Collectives):
             >>> optimizer = torch.optim.AdamW(model.parameters())
         """
         groups = self._state.groups
+        call = Lockstep(groups.world if mesh is None else groups.of_mesh(mesh), "wrap_fsdp")
 
         def shard_over(mesh: DeviceMesh) -> _Module:
-            return fsdp.wrap_fsdp(
-                groups.of_mesh, module, mesh=mesh, blocks=blocks, src=src, init=init, options=kwargs
-            )
+            return fsdp.wrap_fsdp(call, groups.of_mesh, module, mesh, blocks, src, init, kwargs)
 
         if mesh is not None:
             return shard_over(mesh)
         whole_world = "wrap_fsdp", groups.device_mesh, {"fsdp": -1}, False
-        return groups.comm.run_several(lambda: shard_over(groups.comm.run(*whole_world)))
+        return call.run(lambda: shard_over(groups.comm.run(*whole_world)))
 
     def unwrap(self, module: nn.Module) -> nn.Module:
         """Remove the DDP and `torch.compile` wrappers around a module. Not collective.

@@ -11,15 +11,18 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from runtime_manager.checkpoint import modules
-from runtime_manager.checkpoint.call import CheckpointCall
+from runtime_manager.checkpoint.call import await_devices, without_autograd
 from runtime_manager.checkpoint.entries import leaves_by_route, map_leaves
 from runtime_manager.checkpoint.records import is_stored_as_tensor, memory_of
-from runtime_manager.comm import Group
+from runtime_manager.comm import Communicator, Group, Lockstep, Signature
 from runtime_manager.errors import MismatchError
 
+_GATHER = Signature("full_state_dict(the shards)")
 
+
+@without_autograd()
 def full_state_dict(world: Group, model: nn.Module) -> dict[str, Any] | None:
-    call = CheckpointCall(world, "full_state_dict")
+    call = Lockstep(world, "full_state_dict")
 
     def export() -> dict[str, Any] | None:
         if not isinstance(model, nn.Module):
@@ -34,21 +37,25 @@ def full_state_dict(world: Group, model: nn.Module) -> dict[str, Any] | None:
         }
         call.require_same_tensors(outline, 0, MismatchError)
 
-        copies: dict[Hashable, Tensor | None] = {}
-        call.comm.confirm()  # torch's collectives follow, so an error cannot wait for an exchange.
-        for _, tensor in spread:
-            if (memory := memory_of(tensor)) not in copies:
-                copies[memory] = _gather(tensor, world.is_main)
-        call.comm.prepare()
+        copies = call.comm.run(call.title, _gather_all, [tensor for _, tensor in spread])
         whole = map_leaves(lambda _, leaf: _copy(leaf, copies), state) if world.is_main else None
-        call.await_devices()
+        await_devices(call)
         return whole
 
     return call.run(export)
 
 
+def _gather_all(comm: Communicator, tensors: list[DTensor]) -> dict[Hashable, Tensor | None]:
+    """The main rank's copies, made one at a time so that no device ever holds the whole model."""
+    comm.exchange(_GATHER)  # torch's collectives follow, so an error from here fails the job.
+    copies: dict[Hashable, Tensor | None] = {}
+    for tensor in tensors:
+        if (memory := memory_of(tensor)) not in copies:
+            copies[memory] = _gather(tensor, comm.rank == 0)
+    return copies
+
+
 def _gather(tensor: DTensor, keep: bool) -> Tensor | None:
-    """One tensor at a time, so that no device ever holds the whole model."""
     on_mesh: Any = tensor.to(tensor.device_mesh.device_type)  # FSDP may offload to the CPU.
     whole: Tensor = on_mesh.full_tensor()
     return _on_cpu(whole) if keep else None

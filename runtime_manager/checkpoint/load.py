@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runtime_manager.checkpoint import directory, modules, optimizers, random_state
-from runtime_manager.checkpoint.call import CheckpointCall, explained
+from runtime_manager.checkpoint.call import explained, require_same_keys, without_autograd
 from runtime_manager.checkpoint.entries import (
     RESERVED,
     Entry,
@@ -28,10 +28,9 @@ from runtime_manager.checkpoint.entries import (
 from runtime_manager.checkpoint.manifest import Manifest
 from runtime_manager.checkpoint.records import Saved, StoredTensor
 from runtime_manager.checkpoint.storage import Reader
-from runtime_manager.comm import Group
+from runtime_manager.comm import Group, Lockstep
 from runtime_manager.data import DistributedLoader
-from runtime_manager.errors import CheckpointError
-from runtime_manager.modules.agreement import list_names
+from runtime_manager.errors import CheckpointError, list_names
 from runtime_manager.state import wrappers
 from runtime_manager.state.leaves import has_state
 
@@ -44,6 +43,7 @@ class _Plan(NamedTuple):
     loads: dict[str, Callable[[], object]]  # To call after that, by what errors say of them.
 
 
+@without_autograd()
 def load_checkpoint(
     world: Group,
     path: str | os.PathLike[str],
@@ -52,49 +52,42 @@ def load_checkpoint(
     missing_ok: bool,
     restore_random: bool,
 ) -> Path | None:
-    call = CheckpointCall(world, "load_checkpoint")
+    call = Lockstep(world, "load_checkpoint", error=CheckpointError)
 
     def load() -> Path | None:
         given, entries = directory.as_path(path), entries_of(state, per_rank, world.rank)
-        names = sorted(entry.name for entry in entries if not entry.per_rank)
         arguments = f"missing_ok={bool(missing_ok)}, random_state={bool(restore_random)}"
-        call.require_same(
-            "the arguments",
-            call.all_gather(f"state with the keys {names}, {arguments}"),
-            "Every rank must pass the same keys. What only some ranks have belongs in per_rank.",
-        )
+        require_same_keys(call, entries, arguments)
         if (found := _agree_on_checkpoint(call, given, missing_ok)) is None:
             return None
         checkpoint, manifest = found
-        plan = call.on_all(_plan, call, checkpoint, manifest, entries, restore_random)
-        call.on_all(_read, plan, checkpoint)
-        call.on_all(_apply, plan)
+        with explained():
+            plan = _plan(call, checkpoint, manifest, entries, restore_random)
+        call.barrier()  # No rank changes anything unless all can load.
+        with explained(f"cannot read the tensors of {checkpoint}, which may be damaged", _PARTLY):
+            plan.reader.read_into(plan.targets)
+        call.barrier()  # A `load_state_dict` may communicate.
+        for what, apply in plan.loads.items():
+            with explained(f"cannot load {what}", _PARTLY):
+                apply()
         return checkpoint
 
     return call.run(load)
 
 
 def _agree_on_checkpoint(
-    call: CheckpointCall, given: Path, missing_ok: bool
+    call: Lockstep, given: Path, missing_ok: bool
 ) -> tuple[Path, Manifest] | None:
-    def find() -> tuple[Path, Manifest] | None:
-        with explained(f"cannot read {given}"):
-            if (checkpoint := directory.newest(given)) is None:
-                return None
-            manifest = Manifest.read(checkpoint)
+    found = None
+    with explained(f"cannot read {given}"):
+        if (checkpoint := directory.newest(given)) is not None:
+            found = checkpoint, (manifest := Manifest.read(checkpoint))
             # With many ranks, each asking for every file's size would swamp the file system.
             manifest.require_whole(checkpoint, sizes=call.group.is_main)
-            return checkpoint, manifest
-
-    found = call.on_all(find)
     where = call.all_gather(str(given.absolute()))[0]
     seen = f"checkpoint {found[1].number}, with the id {found[1].id}" if found else "no checkpoint"
-    call.require_same(
-        f"what is in {where}",
-        call.all_gather(seen),
-        f"The ranks do not share it. {directory.SHARE_IT}",
-        CheckpointError,
-    )
+    advice = f"The ranks do not share it. {directory.SHARE_IT}"
+    call.require_same(f"what is in {where}", seen, advice, CheckpointError)
     if found is None and not missing_ok:
         error = CheckpointError(
             f"there is no checkpoint in {where}. Pass missing_ok=True if the run may begin here."
@@ -104,7 +97,7 @@ def _agree_on_checkpoint(
 
 
 def _plan(
-    call: CheckpointCall,
+    call: Lockstep,
     checkpoint: Path,
     manifest: Manifest,
     entries: Sequence[Entry],
@@ -181,14 +174,3 @@ def _plan_entry(entry: Entry, named: optimizers.Modules, saved: Saved) -> Callab
     if not hasattr(entry.holder, "__setitem__"):
         raise TypeError(f"it is in a {type(entry.holder).__name__}, which cannot take a new value")
     return functools.partial(operator.setitem, entry.holder, entry.slot, value)
-
-
-def _read(plan: _Plan, checkpoint: Path) -> None:
-    with explained(f"cannot read the tensors of {checkpoint}, which may be damaged", _PARTLY):
-        plan.reader.read_into(plan.targets)
-
-
-def _apply(plan: _Plan) -> None:
-    for what, load in plan.loads.items():
-        with explained(f"cannot load {what}", _PARTLY):
-            load()

@@ -17,8 +17,7 @@ from runtime_manager.checkpoint.records import (
     require_shape,
 )
 from runtime_manager.compat import torch_modules, torch_tensors
-from runtime_manager.errors import CheckpointError
-from runtime_manager.modules.agreement import list_names
+from runtime_manager.errors import CheckpointError, list_names
 from runtime_manager.state import wrappers
 
 

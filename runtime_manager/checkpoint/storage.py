@@ -19,8 +19,9 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.serialization import default_restore_location
 
-from runtime_manager.checkpoint.call import CheckpointCall, explained
+from runtime_manager.checkpoint.call import explained
 from runtime_manager.checkpoint.entries import Route
+from runtime_manager.comm import Lockstep
 
 _FLAT = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
 
@@ -36,7 +37,7 @@ class _Writer(dcp.FileSystemWriter):
 
 
 def write(
-    call: CheckpointCall,
+    call: Lockstep,
     partial: Path,
     items: Mapping[str, Tensor | io.BytesIO],
     routes: Mapping[str, Route],
@@ -50,30 +51,24 @@ def write(
     planner = _SavePlanner(dedup_save_to_lowest_rank=not balance, **_FLAT)
     # Copying ahead opens a stream on the accelerator, even in a job that does not use it.
     writer = _Writer(partial, per_thread_copy_ahead=0 if call.comm.device.type == "cpu" else 10**7)
+    planner.set_up_planner(dict(items), is_coordinator=group.is_main)
+    writer.set_up_storage_writer(group.is_main)
+    plan = writer.prepare_local_plan(planner.create_local_plan())
 
-    def plan_locally() -> dcp.SavePlan:
-        planner.set_up_planner(dict(items), is_coordinator=group.is_main)
-        writer.set_up_storage_writer(group.is_main)
-        plan = writer.prepare_local_plan(planner.create_local_plan())
-        return dataclasses.replace(plan, planner_data={key: routes[key] for key in items})
+    offers = group.gather_object((plan, {key: routes[key] for key in items}), key=call.title)
+    plans = None
+    if offers is not None:
+        plans, metadata = planner.create_global_plan([plan for plan, _ in offers])
+        merged = {key: route for _, theirs in offers[::-1] for key, route in theirs.items()}
+        metadata = dataclasses.replace(metadata, planner_data=merged)
+        plans = writer.prepare_global_plan(plans)
+    plan = group.scatter(plans, key=call.title)
 
-    def plan_globally(plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
-        merged = {key: route for plan in plans[::-1] for key, route in plan.planner_data.items()}
-        plans, metadata = planner.create_global_plan(plans)
-        return writer.prepare_global_plan(plans), dataclasses.replace(metadata, planner_data=merged)
-
-    def write_own(plan: dcp.SavePlan) -> Any:
-        with explained(f"cannot write into {partial.parent}"), _without_crc32():
-            return writer.write_data(planner.finish_plan(plan), planner).wait()
-
-    def write_index(results: Any) -> None:
+    with explained(f"cannot write into {partial.parent}"), _without_crc32():
+        written = writer.write_data(planner.finish_plan(plan), planner).wait()
+    if (results := group.gather_object(written, key=call.title)) is not None:
         with explained(f"cannot write into {partial.parent}"):
-            writer.finish(planned[1], results)
-
-    gathered = group.gather_object(call.on_all(plan_locally), key=call.title)
-    planned: Any = call.on_main(plan_globally, gathered)
-    results = call.on_all(write_own, group.scatter(planned and planned[0], key=call.title))
-    call.on_main(write_index, group.gather_object(results, key=call.title))
+            writer.finish(metadata, results)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,15 @@
 
 from runtime_manager.comm.communicator import Communicator
 from runtime_manager.comm.group import Collectives, Group, communicator_of
+from runtime_manager.comm.lockstep import Lockstep, lockstep
 from runtime_manager.comm.signature import Signature
 
-__all__ = ["Collectives", "Communicator", "Group", "Signature", "communicator_of"]
+__all__ = [
+    "Collectives",
+    "Communicator",
+    "Group",
+    "Lockstep",
+    "Signature",
+    "communicator_of",
+    "lockstep",
+]

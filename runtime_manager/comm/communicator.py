@@ -67,8 +67,8 @@ class PayloadError(Exception):
     """Its cause is in what this rank sends, so it is a mismatch even if every rank has one."""
 
 
-class ModuleError(Exception):
-    """Its cause is in a call on a module: a `PlacementError`, unless it is a bad argument."""
+class LockstepError(Exception):
+    """Its cause is in the work of a `Lockstep`. Its argument is the type for all ranks to raise."""
 
 
 class Communicator:
@@ -78,6 +78,9 @@ class Communicator:
     which compares signatures and shares metadata, and then moves data through `backend`. An
     `Exception` while it prepares reaches the peers in that exchange, and all raise. Any other
     error would leave the ranks out of step, and so fails the job.
+
+    So an operation that goes on to call others directly pays no more exchanges than theirs, and
+    fails the job if it raises between them. One that must outlive such errors is a `Lockstep`.
 
     Args:
         ranks: The members' ranks in the job.
@@ -159,19 +162,6 @@ class Communicator:
             self._leave(error)
             raise
 
-    def run_several(self, function: Callable[..., _T], *args: Any) -> _T:
-        """Return `function(*args)`, which makes several calls. An error between them fails the job.
-
-        Else a rank that caught it would have skipped calls that its peers make.
-        """
-        try:
-            return function(*args)
-        except BaseException as error:
-            known = isinstance(error, DistributedRuntimeError) or _IN_STEP in vars(error)
-            if self._fail_job is not None and not (known or self._abort_token.make_error):
-                self._fail_job(error)
-            raise
-
     def exchange(
         self,
         signature: Signature,
@@ -217,13 +207,15 @@ class Communicator:
             columns = columns[:-1]
         return columns and new(type(metadata), columns)
 
-    def prepare(self) -> None:
-        """Go back to local work, whose errors reach the peers. An exchange must follow."""
-        self.call = None
+    def all_or_none(self, work: Callable[[], _T]) -> _T:
+        """Within an operation, return `work()`. If that raises on any rank, all raise and go on.
 
-    def confirm(self) -> None:
-        """The exchange that ends local work which has nothing to tell but its success."""
+        It costs an exchange, so it is for work that may well fail.
+        """
+        self.call = None
+        result = work()
         self.exchange(_READY)
+        return result
 
     def raised_by_all(self, error: _Error) -> _Error:
         """Mark an error that every rank raises at this point, so that the job goes on."""
@@ -276,13 +268,11 @@ class Communicator:
         self.calls += 1
         self._abort_token.check()
         (self._host or self._connect_host()).exchange(_FAILED.digest, ())
-        cause = error.__cause__ or error if type(error) in (PayloadError, ModuleError) else error
-        text = f"{type(cause).__name__}: {cause}".removeprefix("PlacementError: ")
-        in_module = isinstance(error, ModuleError)
-        placement = in_module and not isinstance(cause, TypeError | ValueError)
-        record = CallRecord(name, call_site(), text, in_module, placement)
-        records = self._all_gather_records(record)
-        all_bad = all(record.error and not record.placement for record in records.values())
+        cause = error.__cause__ or error if type(error) in (PayloadError, LockstepError) else error
+        kind = error.args[0].__name__ if isinstance(error, LockstepError) else ""
+        text = f"{type(cause).__name__}: {cause}".removeprefix(f"{kind}: ")
+        records = self._all_gather_records(CallRecord(name, call_site(), text, kind))
+        all_bad = all(record.is_bad_argument for record in records.values())
         if all_bad and not isinstance(error, PayloadError):
             raise self.raised_by_all(cause) from cause.__cause__
         raise self.raised_by_all(explain(self._where(), records)) from cause
@@ -369,9 +359,7 @@ class Communicator:
         if nbytes < _MAY_NOT_FIT:
             return allocate(allocators)
         call, inline = self.call, self._inline
-        self.prepare()
-        results = allocate(allocators)
-        self.confirm()
+        results = self.all_or_none(lambda: allocate(allocators))
         self.call, self._inline = call, inline
         return results
 
@@ -384,12 +372,13 @@ class Communicator:
     def link(
         self, inputs: list[Tensor], results: list[Tensor], rule: autograd.Rule, save: bool = False
     ) -> list[Tensor]:
-        """Make `results` record a graph whose backward is `rule`."""
+        """Make `results` record a graph whose backward is `rule`, run as one call."""
         on_cpu = self._asynchronous and all(result.is_cpu for result in results)
         if on_cpu and torch.autograd.is_multithreading_enabled():
             # Autograd runs CPU and device nodes in two threads, whose order differs by rank.
             self._restore.enter_context(torch.autograd.set_multithreading_enabled(False))
-        return autograd.link(inputs, results, functools.partial(self.run_several, rule), save=save)
+        backward = functools.partial(self.run, "backward", lambda _, *tensors: rule(*tensors))
+        return autograd.link(inputs, results, backward, save=save)
 
     # For the owner
 

@@ -1,7 +1,7 @@
 """The gradient of each collective: that of the sum of all ranks' losses in one process.
 
-A rule takes what its operation knew, then the results' gradients and the saved inputs. It is made
-of differentiable collectives, so it can be differentiated again.
+A rule takes what its operation knew, then the results' gradients and the saved inputs. It runs as
+one call, and is made of differentiable operations, so it can be differentiated again.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def of_all_reduce(
     if dst is None:
         total = _reduce(comm, key, grads[0])
     else:
-        total = comm.run("backward", broadcast.broadcast, key, grads[0], dst, of_broadcast)
+        total = broadcast.broadcast(comm, key, grads[0], dst, of_broadcast)
     return [_own_part(comm, key, op, share, total, saved)]
 
 
@@ -73,7 +73,7 @@ def of_all_gather(
         spans: list[Any] = [window[axis] for window in windows]
         lengths = tuple(span.stop - span.start if type(span) is slice else 1 for span in spans)
         arguments = key, grads[0], "sum", axis, lengths, of_reduce_scatter
-        mine = comm.run("backward", reduce_scatter.reduce_scatter, *arguments)
+        mine = reduce_scatter.reduce_scatter(comm, *arguments)
         if mine.numel() != torch.Size(shape).numel():  # It was padded.
             mine = mine[tuple(map(slice, shape))]
     elif comm.rank == dst:
@@ -121,16 +121,14 @@ def _zeros(inputs: _Tensors, grad: Tensor) -> list[Tensor]:
 def _reduce(
     comm: Communicator, key: object, tensor: Tensor, op: str = "sum", dst: int = EVERY_RANK
 ) -> Tensor:
-    arguments = key, tensor, op, None, False, dst, of_all_reduce
-    total: Tensor = comm.run("backward", all_reduce.all_reduce, *arguments)
+    total: Tensor = all_reduce.all_reduce(comm, key, tensor, op, None, False, dst, of_all_reduce)
     return total
 
 
 def _gather(comm: Communicator, key: object, tensor: Tensor, axis: int) -> Tensor:
-    arguments = key, tensor, axis, None, EVERY_RANK, of_all_gather
-    whole: Tensor = comm.run("backward", all_gather.all_gather, *arguments)
+    whole: Tensor = all_gather.all_gather(comm, key, tensor, axis, None, EVERY_RANK, of_all_gather)
     return whole
 
 
 def _send(comm: Communicator, key: object, outgoing: Sequence[_Tensors]) -> list[list[Tensor]]:
-    return comm.run("backward", all_to_all.all_to_all_lists, key, outgoing, of_all_to_all)
+    return all_to_all.all_to_all_lists(comm, key, outgoing, of_all_to_all)

@@ -12,7 +12,13 @@ import torch
 
 from runtime_manager import errors
 from runtime_manager.comm.tree import label_of
-from runtime_manager.errors import MismatchError, PlacementError, group_ranks, name_ranks, outliers
+from runtime_manager.errors import (
+    DistributedRuntimeError,
+    MismatchError,
+    group_ranks,
+    name_ranks,
+    outliers,
+)
 
 DIGEST_BYTES = 16
 
@@ -60,8 +66,11 @@ class CallRecord(NamedTuple):
     text: str
     site: str
     error: str = ""  # What it raised, if it did.
-    in_module: bool = False  # In a call on a module.
-    placement: bool = False  # And not for a bad argument.
+    kind: str = ""  # If that was in a `Lockstep`, the name of the error for all ranks to raise.
+
+    @property
+    def is_bad_argument(self) -> bool:
+        return bool(self.error) and self.kind in ("", MismatchError.__name__)
 
 
 def call_site() -> str:
@@ -75,15 +84,14 @@ def call_site() -> str:
     return ""
 
 
-def explain(where: str, records: dict[int, CallRecord]) -> MismatchError | PlacementError:
+def explain(where: str, records: dict[int, CallRecord]) -> DistributedRuntimeError:
     """The error that every rank raises, given each rank's record."""
     failed = {rank: record for rank, record in records.items() if record.error}
-    if title := next((record.text for record in failed.values() if record.in_module), None):
+    if in_lockstep := [record for record in failed.values() if record.kind]:
         causes = group_ranks((rank, record.error) for rank, record in failed.items())
-        placement = any(record.placement for record in failed.values())
-        return (PlacementError if placement else MismatchError)(
-            f"{title} failed\n{tabulate(causes)}", failed
-        )
+        worst = min(in_lockstep, key=lambda record: record.is_bad_argument)
+        kind: type[DistributedRuntimeError] = getattr(errors, worst.kind)
+        return kind(f"{worst.text} failed\n{tabulate(causes)}", failed)
 
     sides = group_ranks((rank, (record.text, record.error)) for rank, record in records.items())
     columns = enumerate(zip(*(text for text, error in sides if not error), strict=False))

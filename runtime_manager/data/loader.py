@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, StackDataset, Subset
 
-from runtime_manager.comm import Communicator, Signature
+from runtime_manager.comm import Communicator, Lockstep, Signature, lockstep
 from runtime_manager.data.order import Batching
 from runtime_manager.data.sampler import BatchSampler, Position, as_array
 from runtime_manager.errors import DistributedRuntimeError, require_count
-from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.process import seeding
 
 _REFUSED = {
@@ -199,9 +198,9 @@ class DistributedLoader:
         )
 
 
-@collective
+@lockstep
 def data_loader(
-    call: ModuleCall,
+    call: Lockstep,
     dataset: Any,
     global_batch_size: int,
     micro_batch_size: int | None,
@@ -221,12 +220,12 @@ def data_loader(
     options = _check_options(options, batching)
     call.require_same(
         "the arguments",
-        call.all_gather(_describe(batching, position)),
+        _describe(batching, position),
         "Every rank must pass the whole dataset, and the same seed and sizes.",
     )
     call.require_same(
         "the indices of a Subset",
-        call.all_gather(f"indices with the digest {_digest_of_subsets(dataset)}"),
+        f"indices with the digest {_digest_of_subsets(dataset)}",
         "Give random_split a torch.Generator with one seed for all ranks. Else some would train "
         "on the others' validation samples.",
     )
@@ -236,7 +235,7 @@ def data_loader(
         warnings.warn(
             f"with drop_last, {position.length} samples make no batch of {batching.global_size}, "
             "so every epoch is empty.",
-            stacklevel=8,
+            stacklevel=10,
         )
     return DistributedLoader(call.comm, dataset, batching, position, options)
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runtime_manager.comm import Lockstep, lockstep
 from runtime_manager.errors import NonFiniteError, group_ranks, name_ranks
-from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.state.leaves import Leaf, leaves_of_arguments, plain_parts
 
 _NAN, _INFINITY = "NaN", "an infinity"
@@ -18,8 +18,8 @@ _SENT, _SHOWN = 8, 4  # After a bad step every tensor has one, and the first few
 _ORDER = ("value", "setting", "object", "parameter", "gradient", "state")  # In which a NaN spreads.
 
 
-@collective
-def check_finite(call: ModuleCall, targets: Sequence[object]) -> None:
+@lockstep
+def check_finite(call: Lockstep, targets: Sequence[object]) -> None:
     leaves = list(_with_gradients(leaves_of_arguments("check_finite", targets)))
     leaves.sort(key=lambda leaf: _ORDER.index(leaf.kind))
     found = _find(leaves)

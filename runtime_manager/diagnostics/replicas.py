@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from runtime_manager.comm import Lockstep, lockstep
 from runtime_manager.compat import torch_ddp
 from runtime_manager.compat.torch_ddp import ignored_by_ddp
 from runtime_manager.errors import MismatchError
-from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.state.inventory import registered
 from runtime_manager.state.leaves import leaves_of_arguments
 from runtime_manager.state.replicas import compare
 
 
-@collective
-def check_replicas(call: ModuleCall, targets: Sequence[object], buffers: bool) -> None:
+@lockstep
+def check_replicas(call: Lockstep, targets: Sequence[object], buffers: bool) -> None:
     own = _ignored_by_ddp(targets)
     leaves = [
         leaf

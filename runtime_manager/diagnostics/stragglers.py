@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from runtime_manager.comm import Communicator
+from runtime_manager.comm import Communicator, Lockstep, lockstep
 from runtime_manager.compat import recorder, torch_groups
 from runtime_manager.errors import group_ranks, name_ranks
-from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.watchdog import sampler
 
 _CLEAR = 0.08  # The least share of the time that is worth naming a rank for.
@@ -74,10 +73,10 @@ class Measurement(NamedTuple):
         return share * (1 - share) / (samples + 4)
 
 
-@collective
-def straggler_report(call: ModuleCall, waits: sampler.WaitSampler) -> StragglerReport:
+@lockstep
+def straggler_report(call: Lockstep, waits: sampler.WaitSampler) -> StragglerReport:
     comm = call.comm
-    call.all_gather(None)  # The wait for the last rank to get here belongs to this window.
+    call.barrier()  # The wait for the last rank to get here belongs to this window.
     window = waits.window(comm)
     mine = comm.ranks[comm.rank], socket.gethostname(), *window, _unseen(comm, waits.follow())
     return make_report([Measurement(*theirs) for theirs in call.all_gather(mine)])

@@ -20,7 +20,7 @@ from runtime_manager.gradients.synchronization import (
     Groups,
     averaging_group,
     ddp_modules,
-    raised_on_all,
+    reraise,
 )
 
 _T = TypeVar("_T")
@@ -41,9 +41,10 @@ def accumulate(
     batches: Iterable[_T],
     weight: Callable[[_T], object],
 ) -> Iterator[tuple[_T, float]]:
-    with raised_on_all(groups, "accumulate"):
-        group = group or averaging_group(groups, model)
-    comm = communicator_of(group)
+    try:
+        comm = communicator_of(group := group or averaging_group(groups, model))
+    except (TypeError, ValueError) as error:
+        communicator_of(groups.world).run("accumulate", reraise, error)
     wrappers, weighed, shares = comm.run("accumulate", _agree, model, batches, weight)
     total = math.fsum(shares.weight)
     pairs = [(batch, amount * comm.size / total) for batch, amount in weighed]

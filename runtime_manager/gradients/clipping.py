@@ -13,9 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from runtime_manager.comm import Communicator, Group, Signature, communicator_of
+from runtime_manager.comm.communicator import EVERY_RANK
+from runtime_manager.comm.gradients import of_all_gather
+from runtime_manager.comm.ops.all_gather import all_gather
 from runtime_manager.compat import torch_fsdp, torch_tensors
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
-from runtime_manager.gradients.synchronization import Groups, raised_on_all
+from runtime_manager.gradients.synchronization import Groups, reraise
 from runtime_manager.state import wrappers
 
 _NAME = "clip_grad_norm_"
@@ -30,8 +33,10 @@ class _Holder(NamedTuple):
 def clip_grad_norm_(
     groups: Groups, target: nn.Module | Tensor | Iterable[Tensor], max_norm: float, norm_type: float
 ) -> Tensor:
-    with raised_on_all(groups, _NAME):
+    try:
         parameters = _parameters(target)
+    except (TypeError, ValueError) as error:
+        communicator_of(groups.world).run(_NAME, reraise, error)
     shards = torch_fsdp.fsdp_shards()  # After a forward, a module may show whole copies.
     by_groups: dict[tuple[Group, ...], list[Tensor]] = {}
     for parameter in dict.fromkeys(shards.get(each, each) for each in parameters):
@@ -40,12 +45,12 @@ def clip_grad_norm_(
 
     # Each group's call is inside the next one's, so that a bad argument reaches the whole mesh.
     check = functools.partial(_check, max_norm, norm_type)
-    for group in involved:
-        check = functools.partial(communicator_of(group).run, _NAME, _agree, check)
-    limit, order = check()
     if not involved:
-        return _clip(by_groups, limit, order)
-    return communicator_of(involved[0]).run_several(_clip, by_groups, limit, order)
+        return _clip(None, by_groups, *check())
+    *inner, outer = map(communicator_of, involved)
+    for comm in inner:
+        check = functools.partial(comm.run, _NAME, _agree, check)
+    return outer.run(_NAME, lambda comm: _clip(comm, by_groups, *_agree(comm, check)))
 
 
 def _parameters(target: Any) -> list[Tensor]:
@@ -92,12 +97,23 @@ def _agree(comm: Communicator, check: Callable[[], tuple[float, float]]) -> tupl
 
 
 @torch.no_grad()
-def _clip(by_groups: dict[tuple[Group, ...], list[Tensor]], limit: float, order: float) -> Tensor:
+def _clip(
+    entered: Communicator | None,
+    by_groups: dict[tuple[Group, ...], list[Tensor]],
+    limit: float,
+    order: float,
+) -> Tensor:
+    """`entered` is the communicator in whose call this runs."""
     norms = []
     for sharded_over, parameters in by_groups.items():
         norm = _local_norm(parameters, order)
-        for group in sharded_over:
-            shares = group.all_gather(norm[None], key=_NAME)
+        for comm in map(communicator_of, sharded_over):
+            gather = _NAME, norm[None], 0, None, EVERY_RANK, of_all_gather
+            shares = (
+                all_gather(comm, *gather)
+                if comm is entered
+                else comm.run(_NAME, all_gather, *gather)
+            )
             norm = torch.linalg.vector_norm(shares, order)
         norms.append(norm)
     total = norms[0] if len(norms) == 1 else nn.utils.get_total_norm(norms, order)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runtime_manager.comm import Communicator, Group, communicator_of
+from runtime_manager.comm import Communicator, Group
 from runtime_manager.compat import torch_fsdp
 from runtime_manager.errors import name_ranks
 
@@ -27,17 +27,9 @@ class Groups(Protocol):
     def of_mesh(self, mesh: DeviceMesh) -> Group: ...
 
 
-@contextlib.contextmanager
-def raised_on_all(groups: Groups, name: str) -> Iterator[None]:
-    """For the block that finds a call's group. If it fails, all ranks are the best guess."""
-
-    def fail(comm: Communicator, error: Exception) -> None:
-        raise error
-
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        communicator_of(groups.world).run(name, fail, error)
+def reraise(comm: Communicator, error: Exception) -> NoReturn:
+    """The operation of a rank that cannot find its call's group. The world is its best guess."""
+    raise error
 
 
 def ddp_modules(model: object) -> list[DistributedDataParallel]:

@@ -15,14 +15,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from runtime_manager.cluster import backend_for
-from runtime_manager.comm import Communicator, Signature, gradients
+from runtime_manager.comm import Communicator, Lockstep, Signature, gradients, lockstep
 from runtime_manager.comm.communicator import EVERY_RANK
 from runtime_manager.comm.ops.all_reduce import all_reduce
 from runtime_manager.comm.signature import Origin
 from runtime_manager.comm.tensors import is_expanded
 from runtime_manager.compat import torch_autograd, torch_ddp, torch_tensors
 from runtime_manager.errors import CollectiveTimeoutError, PeerError, PlacementError
-from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.modules.non_dense import is_non_dense
 from runtime_manager.modules.state import StateCopy
 from runtime_manager.state.inventory import ModuleTensor, qualified, refuse_unplaceable, registered
@@ -39,10 +38,8 @@ _SENDABLE = {  # By all of torch's backends.
 }
 
 
-@collective
-def wrap_ddp(
-    call: ModuleCall, module: nn.Module, kwargs: dict[str, Any]
-) -> DistributedDataParallel:
+@lockstep
+def wrap_ddp(call: Lockstep, module: nn.Module, kwargs: dict[str, Any]) -> DistributedDataParallel:
     call.require_same_tensors(_check_module(module, kwargs), 0)
     devices = {parameter.device for parameter in module.parameters()}
     on_cpu = all(device.type == "cpu" for device in devices)
@@ -71,23 +68,26 @@ def wrap_ddp(
 
 
 def _construct(
-    call: ModuleCall, module: nn.Module, kwargs: dict[str, Any]
+    call: Lockstep, module: nn.Module, kwargs: dict[str, Any]
 ) -> DistributedDataParallel:
-    """Construct DDP, and copy from the first rank what its own broadcast cannot or does not."""
+    """Construct DDP, and copy the first rank's state in place of its own broadcast.
+
+    Without that broadcast the constructor is local work, so the job outlives an error in it.
+    """
     entries = _synced_tensors(module, kwargs)
-    hidden = [entry for entry in entries if _must_hide(entry)]
+    hidden = [name for entry in entries if _must_hide(entry) for name in entry.names]
     copies = kwargs.get("init_sync", True)
     with ExitStack() as undo:
         state = StateCopy(call, module, entries, 0, _left_to_each_rank(module))
         if copies:
             state.receive(undo)
-            if dense := [entry.tensor for entry in hidden if not is_non_dense(entry.tensor)]:
-                call.overwrite(dense, 0)
-        # The constructor communicates, so an error in it cannot wait for an exchange.
-        call.comm.confirm()
-        with torch_ddp.hidden_from_ddp(module, [name for e in hidden for name in e.names]):
-            ddp = DistributedDataParallel(module, **kwargs)
+        call.barrier()  # With `delay_all_reduce_named_params`, it still broadcasts those.
+        with torch_ddp.hidden_from_ddp(module, hidden):
+            ddp = DistributedDataParallel(module, **{**kwargs, "init_sync": False})
         torch_ddp.free_group_after_reducer(vars(ddp))
+        if copies:
+            tensors = (torch_tensors.local_tensor(entry.tensor) for entry in entries)
+            call.overwrite([tensor for tensor in tensors if not is_non_dense(tensor)], 0)
         state.load()
         undo.pop_all()
     return ddp
@@ -177,13 +177,19 @@ def _check_module(module: object, kwargs: dict[str, Any]) -> dict[str, str]:
         )
     return {
         entry.name: f"{entry.tensor.dtype} {list(entry.tensor.shape)} at position {position}, "
-        f"requires_grad={entry.tensor.requires_grad}"
+        f"requires_grad={entry.tensor.requires_grad}{_strides(entry.tensor)}"
         for position, entry in enumerate(shared)
     }
 
 
+def _strides(tensor: Tensor) -> str:
+    """DDP lays a gradient out as its parameter is, and averages the ranks' by address."""
+    matter = tensor.requires_grad and tensor.layout is torch.strided and not tensor.is_contiguous()
+    return f", strides={tensor.stride()}" if matter else ""
+
+
 def _require_backend(module: nn.Module, group: dist.ProcessGroup) -> None:
-    """torch's "No backend type" would come from within the constructor, and fail the job."""
+    """torch's "No backend type" would come only in backward, and names no parameter."""
     backends, ignored = str(dist.get_backend_config(group)), torch_ddp.ignored_by_ddp(module)
     for name, parameter in module.named_parameters():
         if name not in ignored and not backend_for(backends, parameter.device.type):

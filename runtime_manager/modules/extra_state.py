@@ -17,8 +17,7 @@ from runtime_manager.comm.tensors import is_plain
 from runtime_manager.compat import torch_modules
 from runtime_manager.compat.torch_modules import EXTRA_STATE_KEY, overrides
 from runtime_manager.compat.torch_tensors import is_dtensor
-from runtime_manager.errors import PlacementError
-from runtime_manager.modules.agreement import list_names
+from runtime_manager.errors import PlacementError, list_names
 from runtime_manager.modules.non_dense import is_non_dense
 from runtime_manager.state.inventory import qualified, registered
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from runtime_manager.comm import Communicator, Group, Signature
+from runtime_manager.comm import Communicator, Group, Lockstep, Signature
 from runtime_manager.comm.buckets import runs
 from runtime_manager.comm.signature import Origin
 from runtime_manager.compat.torch_fsdp import before_fsdp_collectives
@@ -25,7 +25,6 @@ from runtime_manager.compat.torch_modules import convert_tensors, is_scripted
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.errors import PlacementError
 from runtime_manager.modules import tensor_parallel
-from runtime_manager.modules.agreement import ModuleCall
 from runtime_manager.modules.initialise import Init
 from runtime_manager.modules.memory import lend, relocate
 from runtime_manager.modules.source import Source
@@ -68,24 +67,26 @@ class _Plan:
 
 
 def wrap_fsdp(
+    call: Lockstep,
     group_of: Callable[[DeviceMesh], Group],
     module: _Module,
-    *,
     mesh: DeviceMesh,
     blocks: Blocks,
     src: int,
     init: Init | None,
     options: dict[str, Any],
 ) -> _Module:
-    """Apply `fully_shard` to each submodule of a class in `blocks`, then to `module`."""
-    call = ModuleCall(group_of(mesh), "wrap_fsdp")
+    """Apply `fully_shard` to each submodule of a class in `blocks`, then to `module`.
+
+    `call` is over the ranks of `mesh`.
+    """
     check = functools.partial(_check, call, module, mesh, blocks, src, init, options)
     if (split_over := tensor_parallel.mesh_of(module, mesh)) is None:
         call.run(lambda: _shard(call, module, mesh, init, check()))
         return module
 
     # The calls on `mesh` run inside one across it, so that an error reaches the ranks of both.
-    across = ModuleCall(group_of(split_over), "wrap_fsdp")
+    across = Lockstep(group_of(split_over), "wrap_fsdp")
 
     def shard_each_part() -> None:
         plan = call.run(check)
@@ -98,7 +99,7 @@ def wrap_fsdp(
 
 
 def _check(
-    call: ModuleCall,
+    call: Lockstep,
     module: nn.Module,
     mesh: DeviceMesh,
     blocks: Blocks,
@@ -112,14 +113,14 @@ def _check(
     entries = source.tensors(module, init)
     plan = _Plan(source, entries, classes, kwargs)
     _refuse_unshardable(module, entries, plan.is_sharded)
-    call.require_same("the arguments", call.all_gather(_describe_arguments(mesh, classes, kwargs)))
+    call.require_same("the arguments", _describe_arguments(mesh, classes, kwargs))
     call.require_same_tensors(describe(entries), source.rank)
     call.require_same_tensors(_describe_layout(filter(plan.is_sharded, entries)), source.rank)
     return plan
 
 
 def _shard(
-    call: ModuleCall, module: nn.Module, mesh: DeviceMesh, init: Init | None, plan: _Plan
+    call: Lockstep, module: nn.Module, mesh: DeviceMesh, init: Init | None, plan: _Plan
 ) -> None:
     source, kwargs = plan.source, plan.kwargs
     device = torch.device("cpu") if mesh.device_type == "cpu" else call.comm.device
@@ -127,7 +128,7 @@ def _shard(
         entries = source.fill(module, plan.entries, init, undo)
         state = StateCopy(call, module, entries, source.rank)
         state.receive(undo, requires_grad=True)  # init may have frozen some.
-        call.all_gather(None)  # torch shards a module only once, so none may begin if one failed.
+        call.barrier()  # torch shards a module only once, so none may begin if one failed.
         sharded = [entry for entry in entries if plan.is_sharded(entry)]
         whole = sorted((e for e in entries if not plan.is_sharded(e)), key=lambda e: e.name)
         undo.callback(put_back, module, sharded)

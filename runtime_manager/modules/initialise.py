@@ -15,8 +15,13 @@ from torch.overrides import TorchFunctionMode
 
 from runtime_manager.comm.tensors import CPU, byte_view
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
-from runtime_manager.errors import CollectiveTimeoutError, MismatchError, PeerError, PlacementError
-from runtime_manager.modules.agreement import list_names
+from runtime_manager.errors import (
+    CollectiveTimeoutError,
+    MismatchError,
+    PeerError,
+    PlacementError,
+    list_names,
+)
 from runtime_manager.modules.memory import relocate
 from runtime_manager.state.inventory import ModuleTensor, describe, put_back, registered, survey
 

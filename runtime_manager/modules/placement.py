@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from runtime_manager.cluster import require_device
-from runtime_manager.comm import autograd
+from runtime_manager.comm import Lockstep, autograd, lockstep
 from runtime_manager.comm.tree import label_of
 from runtime_manager.compat.torch_modules import convert_tensors
 from runtime_manager.errors import MismatchError, PlacementError
-from runtime_manager.modules.agreement import ModuleCall, collective
 from runtime_manager.modules.initialise import Init
 from runtime_manager.modules.memory import relocate
 from runtime_manager.modules.non_dense import is_non_dense
@@ -33,9 +32,9 @@ from runtime_manager.state.inventory import (
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
-@collective
+@lockstep
 def place_module(
-    call: ModuleCall,
+    call: Lockstep,
     module: _Module,
     *,
     dtype: torch.dtype | None,
@@ -56,7 +55,7 @@ def place_module(
             _move(module, target, cast)
             return module
         entries = source.tensors(module, init)
-        call.require_same("name", call.all_gather(f"name={name!r}"))
+        call.require_same("name", f"name={name!r}")
         call.require_same_tensors(describe(entries, cast), source.rank)
         entries = source.fill(module, entries, init, undo)
         state = StateCopy(call, module, entries, source.rank)
@@ -76,9 +75,9 @@ def place_module(
     return module
 
 
-@collective
+@lockstep
 def broadcast_parameters(
-    call: ModuleCall, target: nn.Module | Tensor | Iterable[Tensor], *, src: int, key: object
+    call: Lockstep, target: nn.Module | Tensor | Iterable[Tensor], *, src: int, key: object
 ) -> None:
     """Overwrite a module's state, a tensor, or several, with `src`'s."""
     src = call.comm.require_rank("src", src)
@@ -98,14 +97,14 @@ def broadcast_parameters(
         undo.pop_all()
 
 
-def _check_broadcast(call: ModuleCall, entries: list[ModuleTensor], src: int) -> None:
+def _check_broadcast(call: Lockstep, entries: list[ModuleTensor], src: int) -> None:
     refuse_unfillable(entries)
     for entry in entries:
         if entry.tensor.is_meta:
             raise PlacementError(
                 f"{entry.name!r} is on meta, and has no memory to overwrite. Use place_module."
             )
-    call.require_same("src", call.all_gather(f"src={src}"))
+    call.require_same("src", f"src={src}")
     call.require_same_tensors(describe(entries), src, MismatchError)
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from runtime_manager.comm import Lockstep
 from runtime_manager.compat.torch_modules import is_scripted
-from runtime_manager.errors import PlacementError
-from runtime_manager.modules.agreement import ModuleCall, list_names
+from runtime_manager.errors import PlacementError, list_names
 from runtime_manager.modules.initialise import Init, initialise
 from runtime_manager.state.inventory import (
     ModuleTensor,
@@ -24,7 +24,6 @@ from runtime_manager.state.inventory import (
 class _Report(NamedTuple):
     """What the other ranks must know of this one's module."""
 
-    src: int
     on_meta: bool
     attributes: dict[str, str]  # The device type of each plain attribute that is off the CPU.
 
@@ -43,9 +42,9 @@ class Source:
     @classmethod
     def agree(
         cls,
-        call: ModuleCall,
+        call: Lockstep,
         module: object,
-        src: object,
+        src: int,
         init: object,
         allow_dtensors: bool = False,
     ) -> Source:
@@ -57,19 +56,19 @@ class Source:
         entries = survey(module)
         refuse_unplaceable((entry for entry in entries if entry.is_registered), allow_dtensors)
         plain = [e for e in entries if not e.is_registered and not e.tensor.is_cpu]
+        src = call.comm.require_rank("src", src)
         mine = _Report(
-            call.comm.require_rank("src", src),
             any(entry.tensor.is_meta for entry in entries),
             {entry.name: entry.tensor.device.type for entry in plain},
         )
+        call.require_same("src", f"src={src}")
         reports = [_Report(*report) for report in call.all_gather(mine[:])]
-        call.require_same("src", (f"src={report.src}" for report in reports))
         return cls(
-            mine.src,
-            mine.src == call.comm.rank,
+            src,
+            src == call.comm.rank,
             any(report.on_meta for report in reports),
             frozenset(n for r in reports for n, kind in r.attributes.items() if kind == "meta"),
-            frozenset(n for n, kind in reports[mine.src].attributes.items() if kind != "meta"),
+            frozenset(n for n, kind in reports[src].attributes.items() if kind != "meta"),
             allow_dtensors,
         )
 

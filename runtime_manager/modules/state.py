@@ -9,10 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from runtime_manager.comm import serialization
+from runtime_manager.comm import Lockstep, serialization
 from runtime_manager.errors import MismatchError, PlacementError
 from runtime_manager.modules import extra_state, modes, non_dense
-from runtime_manager.modules.agreement import ModuleCall
 from runtime_manager.state.inventory import ModuleTensor
 
 _Pickles = dict[str, tuple[bytes | int, list[Tensor]]]
@@ -31,7 +30,7 @@ class StateCopy:
 
     def __init__(
         self,
-        call: ModuleCall,
+        call: Lockstep,
         module: nn.Module,
         entries: Iterable[ModuleTensor],
         src: int,
@@ -71,7 +70,7 @@ class StateCopy:
         if not is_src:
             self._extra, self._non_dense = _unpickle(extra), _unpickle(others)
             extra_state.refuse_unloadable(module, self._extra)
-        call.all_gather(None)
+        call.barrier()
         if not is_src:
             undo.callback(modes.set_training_modes, module, modes.training_modes(module))
             modes.set_training_modes(module, training)
@@ -83,11 +82,10 @@ class StateCopy:
         """Write the rest. It comes last, since `set_extra_state` may read the weights."""
         if not self._loads:
             return
-        self._call.comm.prepare()
         for name, state in self._non_dense.items():
             non_dense.write(self._holders[name], state)
         extra_state.load_extra_state(self._module, self._extra)
-        self._call.all_gather(None)
+        self._call.barrier()
 
     def _describe(self) -> dict[str, str]:
         return self._kept(

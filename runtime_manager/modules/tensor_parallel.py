@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import nn
 
+from runtime_manager.comm import Lockstep
 from runtime_manager.compat.torch_fsdp import fsdp_units
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.errors import PlacementError
-from runtime_manager.modules.agreement import ModuleCall
 from runtime_manager.modules.state import StateCopy
 from runtime_manager.state.inventory import ModuleTensor, describe, registered, survey
 
@@ -55,7 +55,7 @@ def refuse_other_meshes(module: nn.Module, data_parallel: DeviceMesh) -> None:
             )
 
 
-def replicated_names(call: ModuleCall, module: nn.Module) -> set[str]:
+def replicated_names(call: Lockstep, module: nn.Module) -> set[str]:
     """Check that the tensor-parallel ranks have one model, and name what each holds whole."""
     entries = survey(module)
     call.require_same_tensors(describe(entry for entry in entries if entry.is_registered), 0)
@@ -65,7 +65,7 @@ def replicated_names(call: ModuleCall, module: nn.Module) -> set[str]:
     return {name for theirs in call.all_gather(names) for name in theirs}
 
 
-def copy_replicated(call: ModuleCall, module: nn.Module, names: Collection[str]) -> None:
+def copy_replicated(call: Lockstep, module: nn.Module, names: Collection[str]) -> None:
     """Give all tensor-parallel ranks the first one's copy of what each holds whole.
 
     Each has had a source of its own, and their weights may come from different seeds.

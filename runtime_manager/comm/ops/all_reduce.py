@@ -115,9 +115,7 @@ def all_reduce(
     )
     records = any(recordings)
     if records and any(inplaces):
-        comm.prepare()
-        problem = "inplace on one rank cannot record the graph that another rank's input does"
-        raise PayloadError from ValueError(problem)
+        comm.all_or_none(_refuse_recording)
     shares = None if weight is None else _shares(comm, weights)
 
     steps = plan.steps
@@ -146,10 +144,7 @@ def all_reduce(
         increment_version(tensors)  # They were written behind autograd's back.
         return value
     if plan.widened and any(inplaces):
-        comm.prepare()
-        if inplace:
-            _require_fit(tensors, results)
-        comm.confirm()
+        comm.all_or_none(lambda: _require_fit(tensors, results) if inplace else None)
     if inplace:
         _overwrite(plan, value, tensors, results)
         return value
@@ -174,6 +169,11 @@ def _shares(comm: Communicator, weights: Sequence[float]) -> list[float]:
 
 
 # In place
+
+
+def _refuse_recording() -> None:
+    problem = "inplace on one rank cannot record the graph that another rank's input does"
+    raise PayloadError from ValueError(problem)
 
 
 def _can_overwrite(

@@ -69,10 +69,7 @@ def deserialize(
     """Load objects. A class of the user's may fail to load on one rank, and all must learn that."""
     if not may_fail:
         return list(map(serialization.loads, pickles, tensors))
-    comm.prepare()
-    objects = list(map(serialization.loads, pickles, tensors))
-    comm.confirm()
-    return objects
+    return comm.all_or_none(lambda: list(map(serialization.loads, pickles, tensors)))
 
 
 def gather_object(comm: Communicator, key: object, obj: Any, dst: Any) -> Any:

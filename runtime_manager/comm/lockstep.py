@@ -1,22 +1,24 @@
-"""Making a function on modules one collective call, and comparing what the ranks hold."""
+"""`Lockstep`: a sequence of collectives and local work that succeeds on all ranks or on none."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from torch import Tensor
 
-from runtime_manager.comm import Communicator, Group, Signature, communicator_of, gradients
-from runtime_manager.comm.communicator import ModuleError
+from runtime_manager.comm import gradients
+from runtime_manager.comm.communicator import Communicator, LockstepError
+from runtime_manager.comm.group import Group, communicator_of
 from runtime_manager.comm.ops.broadcast import broadcast, broadcast_into
-from runtime_manager.comm.signature import Origin, tabulate
+from runtime_manager.comm.signature import Origin, Signature, tabulate
 from runtime_manager.errors import (
     DistributedRuntimeError,
     MismatchError,
     PlacementError,
     group_ranks,
+    list_names,
     outliers,
 )
 
@@ -31,37 +33,61 @@ class _Report(NamedTuple):
     value: Any
 
 
-class ModuleCall:
-    """One collective call on a module. Between its exchanges, it prepares."""
+class Lockstep:
+    """One public call, such as `place_module`, that is made of several collectives.
 
-    def __init__(self, group: Group, method: str, name: object = None, key: object = None) -> None:
+    The function that `run` is given does local work, and calls collectives of the group: those of
+    this class, or any other. A rank whose work raises joins its peers' next collective to say so,
+    and all raise from there. `run` ends with one more, so that the last work is covered too. Put a
+    `barrier` before work that no rank may begin unless all can.
+
+    Args:
+        group: The ranks that make the call.
+        method: The call's name in errors.
+        name: What the user calls its subject, for errors.
+        key: The user's label for the call.
+        error: What all ranks raise if work fails. A `TypeError` or `ValueError` is a bad argument,
+            as in any collective: it is raised as it is if all have one, and else is a mismatch.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        method: str,
+        name: object = None,
+        key: object = None,
+        error: type[DistributedRuntimeError] = PlacementError,
+    ) -> None:
         self.group = group
         self.comm = communicator_of(group)
         self.title = method if name is None else f"{method}({name!r})"
         self._method = method
         self._signature = Signature(f"{method}()")
         self._key = key
+        self._error = error
 
     def run(self, function: Callable[[], _T]) -> _T:
-        """Return `function()`, as an operation in which all ranks succeed or none."""
+        """Return `function()` on all ranks, or raise on all."""
 
-        def operation(comm: Communicator) -> _T:
+        def work() -> _T:
             try:
-                result = function()
+                return function()
             except Exception as error:
-                if comm.call or comm.is_in_step(error):
+                if self.comm.is_in_step(error):
                     raise
-                raise ModuleError from error
-            comm.confirm()
-            return result
+                bad_argument = isinstance(error, TypeError | ValueError)
+                raise LockstepError(MismatchError if bad_argument else self._error) from error
 
-        return self.comm.run(self.title, operation)
+        return self.comm.run(self.title, lambda comm: comm.all_or_none(work))
 
     def all_gather(self, report: Any) -> list[Any]:
         """Return each rank's plain data."""
-        reports = self.comm.exchange(self._signature, self._key, _Report(report))
-        self.comm.prepare()
-        return list(reports.value)
+        arguments = self._signature, self._key, _Report(report)
+        return list(self.comm.run(self.title, Communicator.exchange, *arguments).value)
+
+    def barrier(self) -> None:
+        """Raise unless the work so far has succeeded on every rank."""
+        self.all_gather(None)
 
     def broadcast(self, obj: Any, src: int) -> Any:
         origin = Origin(self.title, self._key)
@@ -73,12 +99,12 @@ class ModuleCall:
     def require_same(
         self,
         what: str,
-        values: Iterable[str],
+        value: str,
         advice: str = _SAME_CALL,
         kind: type[DistributedRuntimeError] = MismatchError,
     ) -> None:
-        """Raise on all ranks unless `values`, one for each rank, are equal."""
-        sides = group_ranks(zip(self.comm.ranks, values, strict=True))
+        """Raise on all ranks unless they all pass the same `value`."""
+        sides = group_ranks(zip(self.comm.ranks, self.all_gather(value), strict=True))
         if len(sides) > 1:
             error = kind(
                 f"ranks disagree on {what} in {self._method}\n{tabulate(sides)}\n{advice}",
@@ -112,23 +138,17 @@ class ModuleCall:
         raise self.comm.raised_by_all(error)
 
 
-def collective(
-    function: Callable[Concatenate[ModuleCall, _P], _T],
+def lockstep(
+    function: Callable[Concatenate[Lockstep, _P], _T],
 ) -> Callable[Concatenate[Group, _P], _T]:
-    """Run `function` as an operation of a group's communicator, so that all ranks succeed or none.
+    """Make `function` take a group, and run in a `Lockstep` of it that has the function's name.
 
     Its keywords `name` and `key`, if it has them, label the call.
     """
 
     @functools.wraps(function)
     def call_on(group: Group, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        call = ModuleCall(group, function.__name__, kwargs.get("name"), kwargs.get("key"))
+        call = Lockstep(group, function.__name__, kwargs.get("name"), kwargs.get("key"))
         return call.run(lambda: function(call, *args, **kwargs))
 
     return call_on
-
-
-def list_names(names: list[str], limit: int = 5) -> str:
-    """Return "'a', 'b' and 3 more"."""
-    listed = ", ".join(repr(name) for name in names[:limit])
-    return f"{listed} and {len(names) - limit} more" if len(names) > limit else listed
