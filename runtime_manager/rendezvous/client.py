@@ -2,13 +2,14 @@
 
 The leader puts the address of a fresh listener in the store, and the others report there. Only a
 live listener knows its token, so nothing left in the store by an earlier run can mislead.
+
+A *twin* is a second process that claims a rank, and the *roll call* is the leader's listener.
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import json
 import os
 import secrets
 import socket
@@ -26,6 +27,7 @@ from runtime_manager.cluster import Endpoint, RankInfo
 from runtime_manager.errors import StartupError
 from runtime_manager.rendezvous import membership, messages, network, store
 from runtime_manager.rendezvous.link import Link
+from runtime_manager.rendezvous.listener import Listener
 from runtime_manager.rendezvous.membership import Membership
 from runtime_manager.rendezvous.messages import Message
 from runtime_manager.rendezvous.server import LINKING_TIME, RendezvousServer
@@ -139,11 +141,14 @@ class RendezvousClient:
             self._deadline = min(self._deadline, time.monotonic() + _TWIN_TIME)
 
     def _left_out(self, found: dist.Store) -> StartupError | None:
-        """Asked only at the deadline: until then, that job may end and begin anew with this one."""
-        if not found.check([f"{self._key}/formed"]):
+        """The error for a job that has formed without this process, if one has.
+
+        Ask only at the deadline: until then, that job may end and start again with this process.
+        """
+        formed = messages.decode(_read(found, f"{self._key}/formed"))
+        if not isinstance(formed, messages.Formed):
             return None
-        processes = json.loads(found.get(f"{self._key}/formed"))
-        return membership.left_out_error(self._me, processes, self._where)
+        return membership.left_out_error(self._me, formed.processes, self._where)
 
     def _not_found(self, left_out: StartupError | None) -> StartupError:
         rank, waited = self._me.rank, f"within {self._timeout:.3g} s"
@@ -168,10 +173,9 @@ class RendezvousClient:
         )
 
     def _attend(self, found: dist.Store) -> Membership | None:
-        # Never deleted, so it cannot vanish between the two calls, which would block the second.
-        posted = found.get(self._key).decode() if found.check([self._key]) else ""
+        posted = _read(found, self._key)
         if isinstance(invitation := messages.decode(posted), messages.Invitation):
-            with self._finder.resting():
+            with self._finder.using(None):
                 if link := self._greet(found, invitation):
                     return self._follow(found, link, invitation)
         return self._lead(found, posted) if self._leads else None
@@ -204,13 +208,22 @@ class RendezvousClient:
         port = address.port if address else None
         return Membership(infos, tree, self._links, dist.PrefixStore(token, found), host, port)
 
-    def _lead(self, found: dist.Store, stale: str) -> Membership | None:
+    def _lead(self, found: dist.Store, stale: bytes) -> Membership | None:
         listener, hosts = self._listen(self._one_host), self._own_hosts(found)
         token = secrets.token_hex(16)
         port = listener.getsockname()[1]
         invitation = messages.encode(messages.Invitation(hosts, port, token, self._me))
-        if found.compare_set(self._key, stale, invitation).decode() != invitation:
+        if not _replace(found, self._key, stale, invitation):
             return None
+        address = self._finder.in_use
+
+        def repost() -> None:
+            """Replace junk that has overwritten the invitation, but not a rival's invitation."""
+            with self._finder.using(address), contextlib.suppress(RuntimeError):
+                posted = _read(found, self._key)
+                if not isinstance(messages.decode(posted), messages.Invitation):
+                    _replace(found, self._key, posted, invitation)
+
         place = f"on any port{self._where}"
         if hosts == [network.LOOPBACK]:
             place = (
@@ -218,14 +231,16 @@ class RendezvousClient:
                 "set LOCAL_WORLD_SIZE to the number of ranks on each"
             )
         try:
-            with self._finder.resting():
-                server = RendezvousServer(self._me, listener, token, place, self._deadline)
-                infos, self._links = server.gather(self._timeout)
+            with self._finder.using(None):
+                server = RendezvousServer(self._me, listener, token, place, self._deadline, repost)
+                members, self._links = server.gather(self._timeout)
         finally:
             with contextlib.suppress(RuntimeError):
                 found.compare_set(self._key, invitation, "{}")
+        infos = members.infos
         if self._serves:  # Any other store may outlive this job, and the record would mislead.
-            found.set(f"{self._key}/formed", json.dumps([info.process for info in infos]))
+            formed = messages.Formed([info.process for info in infos])
+            found.set(f"{self._key}/formed", messages.encode(formed))
         tree = Tree(len(infos), self._me.rank)
         for rank in self._links.keys() - tree.children(self._me.rank):
             self._links.pop(rank).close()
@@ -235,18 +250,22 @@ class RendezvousClient:
         # The leader is usually on the store's host, and this rank knows that it can reach that.
         address = store.address_of(found)
         near = [address.host] if address and invitation.hosts != [network.LOOPBACK] else []
-        problems = []
+        problems: list[str] = []
         for host in dict.fromkeys(near + invitation.hosts):
+            if problems and time.monotonic() > self._deadline + _GRACE:
+                break
             try:
                 link = Link(network.dial(host, invitation.port))
-            except OSError as error:
+            except (OSError, ValueError, OverflowError) as error:  # Or the address is junk.
                 problems.append(f"{host}:{invitation.port}: {error}")
                 continue
-            if _hello(link, invitation.token[:16]):
+            hello = link.receive(time.monotonic() + _GRACE, messages.LONGEST_HELLO)
+            if hello == messages.Hello(invitation.token[:16]):
                 return link
             problems.append(f"{host}:{invitation.port} does not answer")
             link.close()
-        self._finder.note(f"its roll call at {problems[0]}")
+        if problems:
+            self._finder.note(f"its roll call at {problems[0]}")
         return None
 
     def _follow(
@@ -259,7 +278,8 @@ class RendezvousClient:
             listener = self._listen(self._one_host or invitation.hosts == [network.LOOPBACK])
             me = replace(me, port=listener.getsockname()[1])
         link.send(messages.Hello(token, me))
-        # A twin that lost the port has only moments left, but the leader hears others out first.
+        # Not `_deadline`, which is only a second away for a twin that lost the port: the leader
+        # waits a little for other ranks before it reports a conflict.
         answer = self._await(leader, self._began + self._timeout)
         if not isinstance(answer, messages.Members):
             # That rendezvous is over, and this is a retry.
@@ -267,11 +287,11 @@ class RendezvousClient:
             return None
         infos = answer.infos
         tree = Tree(len(infos), leader.rank)
-        self._join_tree(tree, infos, token)
+        self._join_tree(tree, infos, answer.token)
         return self._membership(found, token, infos, tree)
 
     def _await(self, leader: RankInfo, deadline: float, linking: bool = False) -> Message:
-        """The leader's next word. At `deadline`, ask it who is missing."""
+        """The leader's next message. At `deadline`, ask it who is missing."""
         link = self._links[leader.rank]
         answer = link.receive(deadline)
         if answer is None and not link.ended:
@@ -297,19 +317,18 @@ class RendezvousClient:
         if parent != tree.root:
             self._links.pop(tree.root).close()
         # Every child has called by now, so nothing that befalls one can hold this up.
-        self._listener.settimeout(LINKING_TIME)
-        while awaited := set(tree.children(rank)) - self._links.keys():
-            try:
-                link = Link(self._listener.accept()[0])
-            except OSError as error:
-                raise membership.lost_error(infos[min(awaited)]) from error
-            if (hello := _hello(link, token)) and hello.info and hello.info.rank in awaited:
-                self._links[hello.info.rank] = link
-            else:
-                link.close()
+        deadline = time.monotonic() + LINKING_TIME
+        with contextlib.closing(Listener(self._listener, token, FAN_OUT)) as listener:
+            while awaited := set(tree.children(rank)) - self._links.keys():
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise membership.lost_error(infos[min(awaited)])
+                for link, info in listener.poll(left):
+                    if info and info.rank in awaited:
+                        listener.release(link)
+                        self._links[info.rank] = link
 
     def _call_parent(self, parent: RankInfo, token: str) -> Message:
-        """Return the report for the leader."""
+        """Connect to this rank's parent, and return the report of that for the leader."""
         try:
             link = Link(network.dial(parent.address, parent.port, LINKING_TIME - 1))
         except OSError as error:
@@ -320,7 +339,12 @@ class RendezvousClient:
         return messages.Linked()
 
 
-def _hello(link: Link, token: str) -> messages.Hello | None:
-    """The first words from the other end, if they have `token`."""
-    hello = link.receive(time.monotonic() + _GRACE)
-    return hello if isinstance(hello, messages.Hello) and hello.token == token else None
+def _read(found: dist.Store, key: str) -> bytes:
+    # We never delete a key, so it cannot vanish between the calls, which would block the second.
+    return found.get(key) if found.check([key]) else b""
+
+
+def _replace(found: dist.Store, key: str, old: bytes, new: str) -> bool:
+    """Set `key` if it still holds `old`, and return whether it did."""
+    # torch takes bytes too, and junk need not be text.
+    return found.compare_set(key, old, new) == new.encode()  # type: ignore[arg-type]

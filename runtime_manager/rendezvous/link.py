@@ -6,7 +6,7 @@ import select
 import socket
 import time
 
-from runtime_manager.rendezvous.messages import Message, decode, encode
+from runtime_manager.rendezvous.messages import LONGEST_MESSAGE, Message, decode, encode
 
 
 class Link:
@@ -15,7 +15,8 @@ class Link:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
         self.ended = False
-        self._inbox = b""
+        self._inbox = bytearray()
+        self._searched = 0  # The inbox has no newline before this, so no byte is searched twice.
         self._outbox = bytearray()
 
     def send(self, message: Message) -> None:
@@ -33,9 +34,15 @@ class Link:
             except OSError:  # The end is noticed by reading, after the peer's last words.
                 self._outbox.clear()
 
-    def receive(self, deadline: float = 0.0) -> Message | None:
-        """The next message; None if there is none by `deadline`, or if the link has `ended`."""
-        while b"\n" not in self._inbox and not self.ended:
+    def receive(self, deadline: float = 0.0, limit: int = LONGEST_MESSAGE) -> Message | None:
+        """The next message; None if there is none by `deadline`, or if the link has `ended`.
+
+        A line that is no message, or has more than `limit` bytes, ends the link.
+        """
+        while (end := self._inbox.find(b"\n", self._searched)) < 0 and not self.ended:
+            self._searched = len(self._inbox)
+            if self._searched > limit:
+                break
             try:
                 data = self.socket.recv(1 << 16)
             except BlockingIOError:
@@ -46,11 +53,11 @@ class Link:
                 data = b""
             self._inbox += data
             self.ended = not data
-        line, complete, self._inbox = self._inbox.partition(b"\n")
-        if complete and (message := decode(line)):
-            return message
-        self.ended, self._inbox = True, b""  # Closed, or not one of us.
-        return None
+        message = decode(self._inbox[:end]) if 0 <= end <= limit else None
+        del self._inbox[: end + 1 if message else None]
+        self._searched = 0
+        self.ended = self.ended or not message
+        return message
 
     def _wait(self, event: int, deadline: float) -> bool:
         """Wait a while for `event`, unless `deadline` has passed. Return whether it waited."""
@@ -71,7 +78,7 @@ class Link:
             return False
 
     def part(self, deadline: float) -> None:
-        """Before `close`: with unread data, that would reset the link and drop the last words."""
+        """Flush and drain. Closing with unread data would reset the link, and drop what we sent."""
         self.flush(deadline)
         while self.receive():
             pass

@@ -83,6 +83,16 @@ def left_out_error(me: RankInfo, processes: Sequence[str], place: str) -> Startu
     )
 
 
+def other_user_error(caller: RankInfo, leader: RankInfo, theirs: int, ours: int) -> StartupError:
+    return StartupError(
+        f"rank {caller.rank} ({caller.process}) was refused because it runs as another user (uid "
+        f"{theirs}) than rank {leader.rank} ({leader.process}, uid {ours}). A job on one host "
+        "takes only one user's processes. Start all ranks as the same user or, if these are two "
+        "jobs, give each its own MASTER_PORT.",
+        [caller.rank],
+    )
+
+
 def silent_error(silent: Iterable[RankInfo]) -> StartupError:
     processes = {info.rank: info.process for info in silent}
     return StartupError(

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-import selectors
+import secrets
 import socket
 import time
 from collections.abc import Callable
@@ -13,8 +12,9 @@ from dataclasses import replace
 
 from runtime_manager.cluster import RankInfo
 from runtime_manager.errors import StartupError
-from runtime_manager.rendezvous import membership, messages, network
+from runtime_manager.rendezvous import membership, messages, network, users
 from runtime_manager.rendezvous.link import Link
+from runtime_manager.rendezvous.listener import Listener
 from runtime_manager.rendezvous.messages import Message
 from runtime_manager.rendezvous.tree import Tree
 
@@ -23,19 +23,35 @@ LINKING_TIME = 5.0  # The least that ranks get to reach their parents, however l
 _LINGER = 3.0
 _HEARING = 1.5  # After a conflict, for more ranks to come and show which side is the odd one.
 _SEND_TIMEOUT = 10.0
+_TICK = 1.0
 
 
 class RendezvousServer:
-    """Takes every rank's call, so that it can name who is missing, repeated or different."""
+    """Takes every rank's call, so that it can name who is missing, repeated or different.
+
+    On loopback it takes only this user's processes. A port that other hosts can reach is open to
+    anyone in any case, and there a rank's call may arrive through another user's proxy.
+
+    Args:
+        place: Where the ranks are awaited, in words for an error.
+        tick: Called once a second while it waits.
+    """
 
     def __init__(
-        self, me: RankInfo, listener: socket.socket, token: str, place: str, deadline: float
+        self,
+        me: RankInfo,
+        port: socket.socket,
+        token: str,
+        place: str,
+        deadline: float,
+        tick: Callable[[], None],
     ) -> None:
         self._me = replace(me, address=network.LOOPBACK)
-        self._listener = listener
-        self._token = token
+        self._listener = Listener(port, token, me.world_size, messages.Hello(token[:16]))
+        self._own_user_only = port.getsockname()[0] == network.LOOPBACK
+        self._other_users: dict[int, StartupError] = {}  # By the rank that each claimed.
         self._place = place
-        self._selector = selectors.DefaultSelector()
+        self._tick = tick
         self._present: dict[Link, RankInfo] = {}
         self._told: list[RankInfo] = []
         self._ranks = {me.rank}
@@ -45,22 +61,17 @@ class RendezvousServer:
         self._error: StartupError | None = None
         self._deadline = deadline
 
-    def gather(self, timeout: float) -> tuple[list[RankInfo], dict[int, Link]]:
-        """Return every rank's info and the links to the others, or tell all why not."""
-        self._listener.setblocking(False)
-        self._selector.register(self._listener, selectors.EVENT_READ)
+    def gather(self, timeout: float) -> tuple[messages.Members, dict[int, Link]]:
+        """Return the members and the links to the others, or tell them all why the job failed."""
         kept: dict[int, Link] = {}
         try:
             self._await(self._someone_is_due, timeout)
-            infos = self._announce()
-            self._await_tree(Tree(len(infos), self._me.rank))
+            members = self._announce()
+            self._await_tree(Tree(len(members.infos), self._me.rank))
             kept = {info.rank: link for link, info in self._present.items()}
-            return infos, kept
+            return members, kept
         finally:
-            links = {key.data for key in self._selector.get_map().values() if key.data}
-            for link in links - set(kept.values()):
-                link.close()
-            self._selector.close()
+            self._listener.close(kept.values())
 
     def _await(self, due: Callable[[], bool], timeout: float) -> None:
         """Listen until nobody is `due`, or raise the fault once all who can be told have been."""
@@ -73,13 +84,16 @@ class RendezvousServer:
             raise self._error
 
     def _listen_while(self, due: Callable[[], bool], hearing: float = math.inf) -> None:
-        deadline = self._deadline
+        """Take calls while anyone is `due`, but for at most `hearing` seconds after a conflict."""
+        deadline, ticked = self._deadline, time.monotonic()
         while due() and (left := min(deadline, self._deadline) - time.monotonic()) > 0:
-            for key, _ in self._selector.select(min(left, 1.0)):
-                if key.data is None:
-                    self._accept()
-                elif key.data.socket.fileno() >= 0:
-                    self._hear(key.data)
+            if time.monotonic() - ticked >= _TICK:
+                self._tick()
+                ticked = time.monotonic()
+            for link, info in self._listener.poll(min(left, _TICK)):
+                if info and self._has_right_user(link, info):
+                    self._admit(link, info)
+                self._hear(link)
             self._check_descriptors()
             if self._in_conflict:
                 deadline = min(deadline, time.monotonic() + hearing)
@@ -90,16 +104,24 @@ class RendezvousServer:
     def _someone_is_due(self) -> bool:
         return 1 + len(self._present) + len(self._told) < self._largest_world
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            link = Link(self._listener.accept()[0])
-            self._selector.register(link.socket, selectors.EVENT_READ, link)
-            link.send(messages.Hello(self._token[:16]))
+    def _has_right_user(self, link: Link, info: RankInfo) -> bool:
+        """Else dismiss it. The job waits on, since a stranger must not be able to fail it."""
+        try:
+            ids = users.other_user(link.socket) if self._own_user_only else None
+        except OSError:
+            self._listener.dismiss(link)
+            return False
+        if ids:
+            error = membership.other_user_error(info, self._me, *ids)
+            if info.rank < self._me.world_size:
+                self._other_users[info.rank] = error
+            self._listener.dismiss(link, messages.Refusal(str(error), error.ranks))
+        return not ids
 
     def _check_descriptors(self) -> None:
-        """Without any, the store turns ranks away in silence, and they would seem missing."""
+        """With no descriptor left, the store turns ranks away in silence, as if missing."""
         try:
-            self._listener.dup().close()
+            self._listener.socket.dup().close()
         except OSError as error:
             me = self._me
             text = (
@@ -110,27 +132,22 @@ class RendezvousServer:
             self._deadline = 0.0
 
     def _hear(self, link: Link) -> None:
-        while link.socket.fileno() >= 0 and (message := link.receive()):
-            if link not in self._present:
-                if isinstance(message, messages.Hello) and message.token == self._token:
-                    assert message.info is not None
-                    self._admit(link, message.info)
-            elif isinstance(message, messages.Overdue):
-                if message.linking == (self._unlinked is not None):  # Else it has its answer.
+        while link in self._present and (message := link.receive()):
+            if isinstance(message, messages.Overdue):
+                if message.linking == (
+                    self._unlinked is not None
+                ):  # Else its answer is on the way.
                     self._give_up(message.waited)
             elif isinstance(message, messages.Refusal):
                 self._fail(StartupError(message.text, message.ranks))
             elif self._unlinked:
                 self._unlinked.discard(link)
-        if link.ended and link.socket.fileno() >= 0:
-            if link in self._present:
-                self._fail(self._conflict() or membership.lost_error(self._present[link]))
-            else:
-                self._dismiss(link, None)
+        if link.ended and link in self._present:
+            self._fail(self._conflict() or membership.lost_error(self._present[link]))
 
     def _admit(self, link: Link, info: RankInfo) -> None:
-        if self._unlinked is not None:  # The job is complete, and it will find that out.
-            self._dismiss(link, messages.Retry())
+        if self._unlinked is not None:  # The job is complete, as the caller will read in the store.
+            self._listener.dismiss(link, messages.Retry())
         elif self._error is None:
             self._present[link] = info
             self._largest_world = max(self._largest_world, info.world_size)
@@ -139,7 +156,7 @@ class RendezvousServer:
                 self._in_conflict = True
             self._ranks.add(info.rank)
         elif any((info.process, info.rank) == (old.process, old.rank) for old in self._told):
-            self._dismiss(link, messages.Retry())
+            self._listener.dismiss(link, messages.Retry())
         else:
             self._tell(link, info, self._error)
 
@@ -152,7 +169,10 @@ class RendezvousServer:
         elif conflict := self._conflict():
             self._fail(conflict)
         elif self._someone_is_due():
-            self._fail(membership.missing_error(self._infos(), waited, self._place))
+            error = membership.missing_error(self._infos(), waited, self._place)
+            if refused := self._other_users.keys() & error.ranks:
+                error = StartupError(f"{self._other_users[min(refused)]}\nSo {error}", error.ranks)
+            self._fail(error)
             self._deadline = 0.0  # The late have had their time.
 
     def _fail(self, error: StartupError) -> None:
@@ -162,15 +182,9 @@ class RendezvousServer:
 
     def _tell(self, link: Link, info: RankInfo, error: StartupError) -> None:
         self._told.append(info)
-        self._dismiss(link, messages.Refusal(str(error), error.ranks))
+        self._listener.dismiss(link, messages.Refusal(str(error), error.ranks))
 
-    def _dismiss(self, link: Link, farewell: Message | None) -> None:
-        if farewell:
-            link.send(farewell)
-        self._selector.unregister(link.socket)
-        link.close()
-
-    def _announce(self) -> list[RankInfo]:
+    def _announce(self) -> messages.Members:
         own_addresses = functools.cache(network.own_addresses)
 
         def is_here(info: RankInfo) -> bool:
@@ -185,8 +199,9 @@ class RendezvousServer:
             replace(info, terms={}, address=here if is_here(info) else info.address)
             for info in sorted(self._infos(), key=lambda info: info.rank)
         ]
-        self._tell_all(messages.Members(infos))
-        return infos
+        members = messages.Members(infos, secrets.token_hex(16))
+        self._tell_all(members)
+        return members
 
     def _await_tree(self, tree: Tree) -> None:
         """Until every rank has a parent, only the leader can tell all who is at fault."""

@@ -159,9 +159,9 @@ class Finder:
         self._clients.clear()
 
     @contextlib.contextmanager
-    def resting(self) -> Iterator[None]:
-        """For a block that makes no call to a store."""
-        address, self.in_use = self.in_use, None
+    def using(self, store: network.Address | None) -> Iterator[None]:
+        """For a block that calls only this store, or none."""
+        address, self.in_use = self.in_use, store
         try:
             yield
         finally:

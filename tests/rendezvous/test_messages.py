@@ -3,9 +3,11 @@
 import math
 import socket
 import time
+import typing
 
 import pytest
 
+from runtime_manager.rendezvous import messages
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.rendezvous.messages import Members, RankInfo, Refusal, Retry, decode, encode
 from runtime_manager.watchdog.messages import Status, Wait
@@ -41,10 +43,50 @@ def test_a_nested_message_comes_back_from_one_line(message):
         b'{"@": "Path"}',
         b'{"@": "Hello"}',
         b'{"@": []}',
+        b'{"@": "Hello", "token": 5}',
+        b'{"@": "Hello", "token": "", "info": {"@": "Retry"}}',
+        b'{"@": "Members", "infos": [{}]}',
+        b'{"@": "Refusal", "text": "", "ranks": "01"}',
+        b'{"@": "Refusal", "text": "", "ranks": [null]}',
+        b'{"@": "Overdue", "waited": "1", "linking": true}',
+        b'{"@": "Retry", "more": 1}',
+        pytest.param(b"[" * 5000, id="deep"),
+        pytest.param(b'["\\\\", "]]\\"]]", ' * 5000, id="deep behind strings"),
+        pytest.param(("[" * 5000).encode("utf-16"), id="deep in UTF-16"),
     ],
 )
 def test_a_line_that_is_not_ours_is_no_message(line):
     assert decode(line) is None
+
+
+def test_brackets_in_a_string_are_not_nesting():
+    message = Refusal('\\"[{' * 1000 + "\\", [1])
+    assert decode(encode(message)) == message
+
+
+def test_the_members_of_a_job_of_200_000_ranks_are_within_the_limit():
+    host, node = "h" * 64, "/tmp/" + "n" * 64
+    info = RankInfo(199_999, 200_000, host, 2**22, {}, node, 127, 128, "c" * 32, "f" * 39, 65535, 7)
+    assert len(encode(Members([info] * 1000))) * 200 < messages.LONGEST_MESSAGE
+
+
+def test_the_types_of_every_messages_fields_can_be_read():
+    import runtime_manager.runtime  # noqa: F401
+
+    for kind in messages.Message.__subclasses__():
+        typing.get_type_hints(kind)
+
+
+@pytest.mark.parametrize("end", [b"", b"\n"])
+def test_a_line_past_the_limit_ends_the_link(end):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        near = socket.create_connection(listener.getsockname())
+        far = Link(listener.accept()[0])
+    with near, far.socket:
+        line, deadline = encode(Refusal("x" * 1000, [1])).encode(), time.monotonic() + 20
+        near.sendall(line + b"\n" + b" " + line + end)
+        assert far.receive(deadline, len(line)) == Refusal("x" * 1000, [1])
+        assert far.receive(deadline, len(line)) is None and far.ended
 
 
 def test_a_link_never_blocks_the_sender_and_gives_the_last_words_before_its_end():
