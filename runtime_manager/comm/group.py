@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypedDict, TypeVar, overload
 
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
+from typing_extensions import Unpack
 
 from runtime_manager.comm import gradients, sharding
 from runtime_manager.comm.communicator import EVERY_RANK, Communicator
@@ -24,6 +25,7 @@ from runtime_manager.comm.signature import Signature
 from runtime_manager.compat.torch_autograd import eager_only
 
 Op = Literal["sum", "mean", "max", "min", "product"]
+_ExactOp = Literal["sum", "max", "min", "product"]  # Of ints, these give an int.
 _T = TypeVar("_T")
 _Number = TypeVar("_Number", bound=complex)
 # What keeps its type in a gather, where a number becomes a list.
@@ -34,6 +36,31 @@ _Concatenated = TypeVar(
 _Sliced = TypeVar("_Sliced", bound="Tensor | NDArray[Any] | list[Any] | range | str")
 
 _SYNC_ANY, _SYNC_ALL = Signature("sync_any()"), Signature("sync_all()")
+
+
+# The keywords of the methods that have overloads, written once for all of a method's.
+
+
+class _AllReduce(TypedDict, total=False):
+    weight: float | None
+    inplace: bool
+    key: object
+
+
+class _Reduce(TypedDict, total=False):
+    dst: int
+    weight: float | None
+    key: object
+
+
+class _AllGather(TypedDict, total=False):
+    dim: int
+    pad_value: float | None
+    key: object
+
+
+class _Gather(_AllGather, total=False):
+    dst: int
 
 
 class Collectives:
@@ -73,45 +100,13 @@ class Collectives:
         (self._comm or self._idle_comm()).run("barrier", barrier, key, timeout)
 
     @overload
-    def all_reduce(
-        self,
-        value: Tensor,
-        op: Op = ...,
-        *,
-        weight: float | None = ...,
-        inplace: bool = ...,
-        key: object = ...,
-    ) -> Tensor: ...
+    def all_reduce(self, value: Tensor, op: Op = ..., **options: Unpack[_AllReduce]) -> Tensor: ...
     @overload
-    def all_reduce(
-        self,
-        value: int,
-        op: Literal["sum", "max", "min", "product"] = ...,
-        *,
-        weight: float | None = ...,
-        inplace: bool = ...,
-        key: object = ...,
-    ) -> int: ...
+    def all_reduce(self, value: int, op: _ExactOp = ..., **options: Unpack[_AllReduce]) -> int: ...
     @overload
-    def all_reduce(
-        self,
-        value: float,
-        op: Op = ...,
-        *,
-        weight: float | None = ...,
-        inplace: bool = ...,
-        key: object = ...,
-    ) -> float: ...
+    def all_reduce(self, value: float, op: Op = ..., **options: Unpack[_AllReduce]) -> float: ...
     @overload
-    def all_reduce(
-        self,
-        value: _T,
-        op: Op = ...,
-        *,
-        weight: float | None = ...,
-        inplace: bool = ...,
-        key: object = ...,
-    ) -> _T: ...
+    def all_reduce(self, value: _T, op: Op = ..., **options: Unpack[_AllReduce]) -> _T: ...
     @eager_only
     def all_reduce(
         self,
@@ -160,45 +155,13 @@ class Collectives:
         )
 
     @overload
-    def reduce(
-        self,
-        value: Tensor,
-        op: Op = ...,
-        *,
-        dst: int = ...,
-        weight: float | None = ...,
-        key: object = ...,
-    ) -> Tensor | None: ...
+    def reduce(self, value: Tensor, op: Op = ..., **options: Unpack[_Reduce]) -> Tensor | None: ...
     @overload
-    def reduce(
-        self,
-        value: int,
-        op: Literal["sum", "max", "min", "product"] = ...,
-        *,
-        dst: int = ...,
-        weight: float | None = ...,
-        key: object = ...,
-    ) -> int | None: ...
+    def reduce(self, value: int, op: _ExactOp = ..., **options: Unpack[_Reduce]) -> int | None: ...
     @overload
-    def reduce(
-        self,
-        value: float,
-        op: Op = ...,
-        *,
-        dst: int = ...,
-        weight: float | None = ...,
-        key: object = ...,
-    ) -> float | None: ...
+    def reduce(self, value: float, op: Op = ..., **options: Unpack[_Reduce]) -> float | None: ...
     @overload
-    def reduce(
-        self,
-        value: _T,
-        op: Op = ...,
-        *,
-        dst: int = ...,
-        weight: float | None = ...,
-        key: object = ...,
-    ) -> _T | None: ...
+    def reduce(self, value: _T, op: Op = ..., **options: Unpack[_Reduce]) -> _T | None: ...
     @eager_only
     def reduce(
         self,
@@ -262,26 +225,13 @@ class Collectives:
         )
 
     @overload
-    def all_gather(
-        self, value: Tensor, *, dim: int = ..., pad_value: float | None = ..., key: object = ...
-    ) -> Tensor: ...
+    def all_gather(self, value: Tensor, **options: Unpack[_AllGather]) -> Tensor: ...
     @overload
-    def all_gather(
-        self, value: _Number, *, dim: int = ..., pad_value: float | None = ..., key: object = ...
-    ) -> list[_Number]: ...
+    def all_gather(self, value: _Number, **options: Unpack[_AllGather]) -> list[_Number]: ...
     @overload
-    def all_gather(
-        self,
-        value: _Concatenated,
-        *,
-        dim: int = ...,
-        pad_value: float | None = ...,
-        key: object = ...,
-    ) -> _Concatenated: ...
+    def all_gather(self, value: _Concatenated, **options: Unpack[_AllGather]) -> _Concatenated: ...
     @overload
-    def all_gather(
-        self, value: object, *, dim: int = ..., pad_value: float | None = ..., key: object = ...
-    ) -> Any: ...
+    def all_gather(self, value: object, **options: Unpack[_AllGather]) -> Any: ...
     @eager_only
     def all_gather(
         self, value: Any, *, dim: int = 0, pad_value: float | None = None, key: object = None
@@ -320,45 +270,13 @@ class Collectives:
         )
 
     @overload
-    def gather(
-        self,
-        value: Tensor,
-        *,
-        dst: int = ...,
-        dim: int = ...,
-        pad_value: float | None = ...,
-        key: object = ...,
-    ) -> Tensor | None: ...
+    def gather(self, value: Tensor, **options: Unpack[_Gather]) -> Tensor | None: ...
     @overload
-    def gather(
-        self,
-        value: _Number,
-        *,
-        dst: int = ...,
-        dim: int = ...,
-        pad_value: float | None = ...,
-        key: object = ...,
-    ) -> list[_Number] | None: ...
+    def gather(self, value: _Number, **options: Unpack[_Gather]) -> list[_Number] | None: ...
     @overload
-    def gather(
-        self,
-        value: _Concatenated,
-        *,
-        dst: int = ...,
-        dim: int = ...,
-        pad_value: float | None = ...,
-        key: object = ...,
-    ) -> _Concatenated | None: ...
+    def gather(self, value: _Concatenated, **options: Unpack[_Gather]) -> _Concatenated | None: ...
     @overload
-    def gather(
-        self,
-        value: object,
-        *,
-        dst: int = ...,
-        dim: int = ...,
-        pad_value: float | None = ...,
-        key: object = ...,
-    ) -> Any: ...
+    def gather(self, value: object, **options: Unpack[_Gather]) -> Any: ...
     @eager_only
     def gather(
         self,
