@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from runtime_manager.comm.tree import NUMBER_TYPES, replace_items
+from runtime_manager import nested
 from runtime_manager.compat.torch_modules import changes_state_dict
 from runtime_manager.state.inventory import registered
 from runtime_manager.state.leaves import has_state
@@ -17,7 +17,8 @@ from runtime_manager.state.leaves import has_state
 Route = tuple[str | int, ...]
 
 RESERVED = "_runtime_manager"
-_CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple)  # Subclasses may hold more than items.
+# The format takes only these apart. Any other container may hold more than its items.
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple)
 
 
 class Entry(NamedTuple):
@@ -67,17 +68,17 @@ def _entries(argument: str, state: object, prefix: Route) -> Iterator[Entry]:
     for key in state:
         if not isinstance(key, str) or key.startswith(RESERVED):
             raise TypeError(f"the keys of {argument} must be strings of your own, not {key!r}.")
+        # Stored as one value, a list of modules would come back as copies that nobody trains.
+        yield from _inside(state, key, (str(key),), prefix, _opener(state[key], is_trained))
 
-    def inside(holder: Any, route: Route) -> Iterator[Entry]:
-        for step, slot in _slots(holder):
-            # Stored as one value, a list of modules would come back as copies that nobody trains.
-            if _is_open(holder[slot], is_trained):
-                yield from inside(holder[slot], (*route, step))
-            else:
-                name = key_of((*route, step))
-                yield Entry(name, (*prefix, *route, step), holder, slot, bool(prefix))
 
-    yield from inside(state, ())
+def _inside(
+    holder: Any, slot: Any, route: Route, prefix: Route, opener: nested.Opener
+) -> Iterator[Entry]:
+    if (found := opener(holder[slot])) is None:
+        yield Entry(key_of(route), (*prefix, *route), holder, slot, bool(prefix))
+    for step, inner in _slots(found) if found else ():
+        yield from _inside(holder[slot], inner, (*route, step), prefix, opener)
 
 
 def is_trained(value: object) -> bool:
@@ -87,43 +88,62 @@ def is_trained(value: object) -> bool:
     return has_state(value)
 
 
-def _slots(container: Any) -> Iterator[tuple[str | int, Any]]:
-    if isinstance(container, Mapping):
-        return ((str(key), key) for key in container)
-    return ((index, index) for index in range(len(container)))
-
-
-def _is_open(value: Any, is_sought: Callable[[object], bool]) -> bool:
-    """Whether this is a container with something sought in it, at any depth."""
-    if type(value) not in _CONTAINERS:
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    if NUMBER_TYPES.issuperset(map(type, items)):  # Quick on a million of them.
-        return False
-    return any(is_sought(item) or _is_open(item, is_sought) for item in items)
-
-
-def map_leaves(
-    function: Callable[[Route, Any], Any], value: Any, sought: type = Tensor, route: Route = ()
-) -> Any:
-    """A copy of `value` with `function(route, leaf)` for each leaf.
-
-    A container is opened only if a `sought` object is in it. Any other is one leaf.
-    """
-    if not _is_open(value, lambda item: isinstance(item, sought)):
-        return function(route, value)
-    items = [
-        (slot, map_leaves(function, value[slot], sought, (*route, step)))
-        for step, slot in _slots(value)
-    ]
+def _slots(found: nested.Children) -> Iterator[tuple[str | int, Any]]:
+    """For each item of a container, its step in a route, and its key or index."""
+    kind, keys, items = found
     return (
-        replace_items(value, items)
-        if isinstance(value, dict)
-        else type(value)(dict(items).values())
+        zip(map(str, keys), keys, strict=True)
+        if kind == nested.MAPPING
+        else enumerate(range(len(items)))
     )
 
 
-def leaves_by_route(value: Any, sought: type = Tensor) -> dict[Route, Any]:
+def _children(value: Any) -> nested.Children | None:
+    return nested.children(value) if type(value) in _CONTAINERS else None
+
+
+def _opener(value: Any, is_sought: Callable[[object], bool]) -> nested.Opener:
+    """What opens the containers of `value` that have something sought in them, at any depth."""
+
+    def if_sought(part: Any) -> nested.Children | None:
+        return _children(part) if any(map(is_sought, nested.parts(part, _children))) else None
+
+    def unless_in_cycle(part: Any) -> nested.Children | None:
+        in_cycle = any(each is part for each in nested.parts(part, _children))
+        return None if in_cycle else if_sought(part)
+
+    try:
+        nested.require_tree(value, if_sought)
+    except nested.CycleError:  # Routes cannot describe it, but one pickle can.
+        nested.require_tree(value, unless_in_cycle)
+        return unless_in_cycle
+    return if_sought
+
+
+def map_leaves(
+    function: Callable[[Route, Any], Any],
+    value: Any,
+    sought: type | None = Tensor,
+    route: Route = (),
+) -> Any:
+    """A copy of `value` with `function(route, leaf)` for each leaf.
+
+    A container is one leaf unless a `sought` object is in it. With None, all are opened.
+    """
+    opener = _opener(value, lambda part: isinstance(part, sought)) if sought else _children
+    return _map(function, value, route, opener)
+
+
+def _map(
+    function: Callable[[Route, Any], Any], value: Any, route: Route, opener: nested.Opener
+) -> Any:
+    if (found := opener(value)) is None:
+        return function(route, value)
+    items = [_map(function, value[slot], (*route, step), opener) for step, slot in _slots(found)]
+    return nested.rebuild(value, found[0], found[1], items)
+
+
+def leaves_by_route(value: Any, sought: type | None = Tensor) -> dict[Route, Any]:
     leaves: dict[Route, Any] = {}
     map_leaves(leaves.__setitem__, value, sought)
     return leaves

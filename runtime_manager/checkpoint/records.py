@@ -90,6 +90,8 @@ class Items:
             if not is_stored_as_tensor(leaf):
                 return self.add(route, leaf, not has_state(entry.value)) if whole else ""
             require_storage(local_tensor(leaf))
+            if leaf.is_neg():  # A load's cast between float16 and float32 would lose its sign.
+                leaf = leaf.resolve_neg()
             key = self.add(route, (local_tensor(leaf) if entry.per_rank else leaf).detach())
             tensors[key] = list(leaf.shape), leaf.dtype, not leaf.is_cpu
             return key
@@ -142,10 +144,10 @@ class Saved:
     def __init__(self, reader: Reader, entry: Entry) -> None:
         (record,) = reader.read_objects([key_of(record_route(entry))]).values()
         skeleton, tensors = record["skeleton"], record["tensors"]
-        keys = leaves_by_route(skeleton, str).values()
+        keys = leaves_by_route(skeleton, None).values()
         leaves = reader.read_objects([key for key in keys if key not in tensors])
         leaves |= {key: StoredTensor(key, *fields) for key, fields in tensors.items()}
-        self.value: Any = map_leaves(lambda _, key: leaves[key], skeleton, str)
+        self.value: Any = map_leaves(lambda _, key: leaves[key], skeleton, None)
         self.details: dict[str, Any] = record["details"]
         self.targets: dict[str, Tensor] = {}
         self._reader = reader
@@ -163,6 +165,8 @@ class Saved:
             for saved, given in (leaf.shape, chosen), (self._reader.shape(leaf.key), target):
                 require_shape(self.name_of(leaf), saved, given)
             require_storage(local_tensor(target))
+            if target.is_neg() and target.dtype != leaf.dtype:  # torch's cast may lose the sign.
+                raise ValueError(f"{self.name_of(leaf)!r} is a negated view. Clone it first")
             self.targets[leaf.key] = target
             return chosen
 

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runtime_manager.comm import caches
 from runtime_manager.comm.tensors import CPU, TensorSpec, dense_strides
 
 BUCKET_BYTES = 4 << 20
@@ -44,6 +45,7 @@ class Piece(NamedTuple):
     position: int
     block: Index
     shape: tuple[int, ...]
+    dense: bool
 
 
 def staging_allocator(
@@ -79,13 +81,16 @@ class Bucket:
         self.nbytes = sum(self.lengths) * wire.dtype.itemsize
         self._strides = [dense_strides(piece.shape) for piece in pieces]
         self._allocate = staging_allocator(sum(self.lengths), *wire)
+        # Else a piece may be a negated view, whose sign `copy_` loses between float16 and float32.
+        self._dense = all(piece.dense for piece in pieces)
         # That of the tensor which is the buffer as it is, with no need even to index or detach it.
         as_it_is = self.direct and spec and not (pieces[0].block or spec.requires_grad)
         self.position = pieces[0].position if as_it_is else None
+        caches.count(1024 + 256 * len(pieces))  # A plan has a bucket for each block of a tensor.
 
     @classmethod
     def whole(cls, position: int, spec: TensorSpec, wire: Wire) -> Bucket:
-        return cls([Piece(position, (), tuple(spec.shape))], wire, spec)
+        return cls([Piece(position, (), tuple(spec.shape), spec.dense)], wire, spec)
 
     def buffer(self, tensors: Sequence[Tensor]) -> Tensor:
         """Where to receive the pieces of `tensors`. `unpack` must follow."""
@@ -101,18 +106,18 @@ class Bucket:
         buffer = self.buffer(tensors)
         if not self.direct:
             for part, piece in self._pairs(buffer, tensors):
-                part.copy_(piece)
+                part.copy_(piece if self._dense else piece.resolve_neg())
         return buffer
 
     def unpack(self, buffer: Tensor, tensors: Sequence[Tensor]) -> None:
         if not self.direct:
             for part, piece in self._pairs(buffer, tensors):
-                piece.copy_(part)
+                piece.copy_(part if self._dense else part.to(piece.dtype))
 
     def _pairs(self, buffer: Tensor, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         # One `as_strided` takes half the time of a split and a view.
         offset, layout = buffer.storage_offset(), (self.pieces, self._strides, self.lengths)
-        for (position, block, shape), strides, length in zip(*layout, strict=True):
+        for (position, block, shape, _), strides, length in zip(*layout):
             tensor = tensors[position]
             if tensor.requires_grad:
                 tensor = tensor.detach()
@@ -149,14 +154,14 @@ def make_buckets(
         room = capacity // wire.dtype.itemsize
         groups, small = [], []
         for index in kinds[wire]:
-            shape = tuple(specs[index].shape)
+            shape, dense = tuple(specs[index].shape), specs[index].dense
             if math.prod(shape) * wire.dtype.itemsize < min(alone, capacity):
-                small.append(Piece(first + index, (), shape))
+                small.append(Piece(first + index, (), shape, dense))
             else:
                 # On an accelerator, each further call would cost more than the memory saves.
                 cut = wire.device == CPU and index not in whole
                 blocks = _blocks(shape, room) if cut else [((), shape)]
-                groups += [[Piece(first + index, *block)] for block in blocks]
+                groups += [[Piece(first + index, *block, dense)] for block in blocks]
         groups += [small[run] for run in runs([math.prod(piece.shape) for piece in small], room)]
         for pieces in groups:
             spec = specs[pieces[0].position - first] if len(pieces) == 1 else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, Subset
 
-from runtime_manager.comm.tree import replace_items
+from runtime_manager import nested
 
 
 def bounds(length: int, rank: int, size: int) -> tuple[int, int]:
@@ -41,5 +41,6 @@ def _shard_columns(columns: Any, rank: int, size: int) -> Any:
     lengths = {key: _length(column, f" under {key!r}") for key, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"shard needs equally long columns, and their lengths are {lengths}")
-    shares = {key: shard(column, rank, size) for key, column in columns.items()}
-    return replace_items(columns, shares.items()) if isinstance(columns, MutableMapping) else shares
+    shares = [shard(columns[key], rank, size) for key in lengths]
+    holder = columns if isinstance(columns, MutableMapping) else {}
+    return nested.rebuild(holder, nested.MAPPING, lengths, shares)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from runtime_manager import errors
-from runtime_manager.comm.tree import label_of
+from runtime_manager.comm.caches import cached
 from runtime_manager.errors import (
     DistributedRuntimeError,
     MismatchError,
@@ -19,6 +19,7 @@ from runtime_manager.errors import (
     name_ranks,
     outliers,
 )
+from runtime_manager.nested import label_of
 
 DIGEST_BYTES = 16
 
@@ -49,7 +50,7 @@ class Origin(NamedTuple):
     key: object = None
 
 
-@functools.lru_cache(maxsize=256, typed=True)
+@functools.partial(cached, typed=True)
 def with_key(signature: Signature, key: object) -> Signature:
     """Keys stay out of plans, so that a new one at each step costs no new plan."""
     call = signature.call

@@ -1,15 +1,9 @@
-"""Taking a nested value apart into leaves and a spec, and putting it together again.
-
-torch's pytree does not fit: the order of a dict's keys changes its spec, and subclasses are leaves.
-"""
+"""Taking a collective's value apart into leaves and a spec, and putting it together again."""
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-import functools
 import numbers
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from itertools import islice
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -17,14 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Size, Tensor
 
+from runtime_manager import nested
 from runtime_manager.comm import autograd
+from runtime_manager.comm.caches import cached
 from runtime_manager.comm.tensors import TensorSpec, describe, from_numpy, new
+from runtime_manager.nested import FIELDS, MAPPING, SET, children, label_of, rebuild
 
 NUMBER = "number"
 NUMBER_TYPES = frozenset((float, int, bool, complex))
 ARRAY_TYPES = (np.ndarray, np.memmap)  # Other subclasses hold more than their values.
-
-_FIELDS = "<>"  # The brackets of a dataclass.
+_NEVER_PLAIN = nested.SCALARS - NUMBER_TYPES
 
 
 class TreeSpec(NamedTuple):
@@ -43,10 +39,13 @@ def flatten(
     tensors: list[Tensor],
     others: list[Any],
     classify: Callable[[Any], str | None] | None = None,
+    depth: int = 0,
+    seen: Any = None,
 ) -> Spec:
     """Append the tensors and arrays of `value` to one list, and its other leaves to the other.
 
     `classify` may name the kind of any part, which makes that part a leaf among `others`.
+    `depth` and `seen` are for its calls of itself, as `nested.enter` takes them.
     """
     kind = type(value)
     if kind is Tensor and classify is None:
@@ -64,16 +63,24 @@ def flatten(
     if kind in ARRAY_TYPES:
         tensors.append(from_numpy(value))
         return describe(tensors[-1])._replace(numpy=True)
-    if (opened := _open(value)) is None:
+    if (found := children(value)) is None or found[0] == SET:
         others.append(_as_number(value))
         return NUMBER
-    brackets, keys, items = opened
+    if depth:
+        nested.enter(value, depth, seen)
+    brackets, keys, items = found
+    if brackets == MAPPING:
+        if kind is not dict and not isinstance(value, MutableMapping):
+            raise _not_a_value(value)
+        keys, get_items = _sorted_keys(keys)
+        items = get_items(value)
     if NUMBER_TYPES.issuperset(map(type, items)):
-        others += items
-        children: tuple[Spec, ...] = (NUMBER,) * len(items)
+        others.extend(items)
+        specs: tuple[Spec, ...] = (NUMBER,) * len(items)
     else:
-        children = tuple([flatten(item, tensors, others, classify) for item in items])
-    return new(TreeSpec, (brackets, keys, children))
+        depth, seen = depth + 1, seen if depth else {id(value): value}
+        specs = tuple([flatten(x, tensors, others, classify, depth, seen) for x in items])
+    return new(TreeSpec, (brackets, keys, specs))
 
 
 def unflatten(spec: Spec, value: Any, tensors: Iterator[Any], others: Iterator[Any]) -> Any:
@@ -83,75 +90,14 @@ def unflatten(spec: Spec, value: Any, tensors: Iterator[Any], others: Iterator[A
             return next(others)
         tensor = next(tensors)
         return tensor.numpy() if spec.numpy and tensor is not None else tensor
-    if spec.children.count(NUMBER) == len(spec.children):
-        items = list(islice(others, len(spec.children)))
+    brackets, keys, specs = spec
+    if specs.count(NUMBER) == len(specs):
+        items = list(islice(others, len(specs)))
     else:
-        pairs = zip(spec.children, _items(value, spec.brackets, spec.keys), strict=True)
+        old = map(value.__getitem__, keys) if brackets == MAPPING else value
+        pairs = zip(specs, [getattr(value, name) for name in keys] if brackets == FIELDS else old)
         items = [unflatten(child, item, tensors, others) for child, item in pairs]
-    if spec.brackets == "{}":
-        return replace_items(value, zip(spec.keys, items))
-    if spec.brackets == _FIELDS:
-        # Copied, not constructed: `__post_init__` must not run twice, and fields may be frozen.
-        result = copy.copy(value)
-        for name, item in zip(spec.keys, items, strict=True):
-            object.__setattr__(result, name, item)
-        return result
-    if hasattr(value, "_make"):
-        return value._make(items)
-    return tuple(items) if type(value) is Size else type(value)(items)
-
-
-def replace_items(mapping: Any, items: Iterable[tuple[Any, Any]]) -> Any:
-    """A copy of a mutable mapping with other values. It keeps what a constructor would lose."""
-    result: Any
-    if type(mapping) is dict:
-        result = mapping.copy()
-        result.update(items)
-        return result
-    result = _copy_mapping(mapping)
-    if type(mapping).__dictoffset__ and vars(mapping) is mapping:  # Its items are its attributes.
-        object.__setattr__(result, "__dict__", result)
-    for key, item in items:
-        result[key] = item
-    return result
-
-
-def _copy_mapping(mapping: Any) -> Any:
-    kind: Any = type(mapping)
-    if hasattr(kind, "__copy__"):
-        return copy.copy(mapping)
-    is_dict = isinstance(mapping, dict)  # Else a shallow copy might share the original's store.
-    values = {} if is_dict else {id(value): value for value in mapping.values()}
-    try:
-        return copy.copy(mapping) if is_dict else copy.deepcopy(mapping, values)
-    except KeyError:  # From a `__getattr__` that looks for `copy`'s optional methods as items.
-        result = kind.__new__(kind)
-    vars(result).update(vars(mapping) if is_dict else copy.deepcopy(vars(mapping), values))
-    for key in mapping if is_dict else ():
-        result[key] = mapping[key]
-    return result
-
-
-def _open(value: Any) -> tuple[str, tuple[Any, ...], Sequence[Any]] | None:
-    """A container's brackets, keys and items; None for anything else."""
-    if isinstance(value, list):
-        return "[]", (), value
-    if isinstance(value, tuple):
-        return "()", getattr(value, "_fields", ()), value
-    if isinstance(value, (dict, MutableMapping)):
-        keys, get_items = _sorted_keys(tuple(value))
-        return "{}", keys, get_items(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = (field.name for field in dataclasses.fields(value))
-        keys = tuple(name for name in names if hasattr(value, name))
-        return _FIELDS, keys, _items(value, _FIELDS, keys)
-    return None
-
-
-def _items(value: Any, brackets: str, keys: tuple[Any, ...]) -> Any:
-    if brackets == "{}":
-        return list(map(value.__getitem__, keys))
-    return [getattr(value, name) for name in keys] if brackets == _FIELDS else value
+    return tuple(items) if type(value) is Size else rebuild(value, brackets, keys, items)
 
 
 def _as_number(value: Any) -> Any:
@@ -161,36 +107,25 @@ def _as_number(value: Any) -> Any:
     for kind in (int, float, complex):
         if isinstance(value, kind):
             return kind(value)
-    raise TypeError(
+    raise _not_a_value(value)
+
+
+def _not_a_value(value: object) -> TypeError:
+    return TypeError(
         f"a collective cannot take a {type(value).__name__}: a value is a tensor, a NumPy array, a "
         "number, or mappings, dataclasses, lists and tuples of them. For any other object use "
         "all_gather_object."
     )
 
 
-def label_of(key: object) -> str:
-    """A key as text that is the same on all ranks wherever the keys are equal."""
-    if isinstance(key, str):
-        return str.__repr__(key)
-    if isinstance(key, tuple):
-        return f"({', '.join(map(label_of, key))},)"
-    if isinstance(key, frozenset):
-        return f"{{{', '.join(sorted(map(label_of, key)))}}}"
-    if isinstance(key, numbers.Integral):
-        return str(int(key))
-    if isinstance(key, numbers.Real) and (number := float(key)) == key:
-        return str(int(number) if number.is_integer() else number)
-    return repr(key)
-
-
-@functools.lru_cache(maxsize=256)
+@cached
 def _sorted_keys(keys: tuple[Any, ...]) -> tuple[tuple[Any, ...], Callable[[Any], Sequence[Any]]]:
     """The keys in an order that all ranks share, and what gets a mapping's items in that order."""
     by_label = {label_of(key): key for key in keys}
     if len(by_label) != len(keys):
         raise TypeError("a dict has different keys that print alike, so they cannot be matched")
     keys = tuple(by_label[label] for label in sorted(by_label))
-    return keys, itemgetter(*keys) if len(keys) > 1 else lambda value: _items(value, "{}", keys)
+    return keys, itemgetter(*keys) if len(keys) > 1 else lambda value: [value[key] for key in keys]
 
 
 def walk(spec: Spec) -> Iterator[Spec]:
@@ -211,7 +146,7 @@ def render(spec: Spec, render_tensor: Callable[[TensorSpec], str]) -> str:
         return render_tensor(spec)
     items = [render(child, render_tensor) for child in spec.children]
     if spec.keys:
-        labels = map(label_of, spec.keys) if spec.brackets == "{}" else spec.keys
+        labels = map(label_of, spec.keys) if spec.brackets == MAPPING else spec.keys
         items = [f"{label}: {item}" for label, item in zip(labels, items, strict=True)]
     return spec.brackets[0] + ", ".join(items) + spec.brackets[1]
 
@@ -222,9 +157,12 @@ def classify_array(part: Any) -> str | None:
 
 
 def _classify_plain(part: Any) -> str | None:
-    if isinstance(part, (dict, list, tuple, numbers.Number, np.bool_)):
-        return None
-    if kind := classify_array(part):
+    """Raises at the first sign of an object, before a large dict's keys have been sorted."""
+    if isinstance(part, (dict, list, tuple)):
+        kinds = map(type, dict.values(part) if isinstance(part, dict) else part)
+        if _NEVER_PLAIN.isdisjoint(kinds):
+            return None
+    elif (kind := classify_array(part)) or isinstance(part, (numbers.Number, np.bool_)):
         return kind
     raise TypeError
 
@@ -241,10 +179,10 @@ def plain_leaves(obj: Any) -> list[Any] | None:
     leaves: list[Any] = []
     try:
         flatten(obj, [], leaves, _classify_plain)
-    except (TypeError, RecursionError):
+    except TypeError:  # Also for a cycle, which pickle keeps.
         return None
     return leaves
 
 
 def replace_plain_leaves(value: Any, leaves: list[Any]) -> Any:
-    return unflatten(flatten(value, [], [], _classify_plain), value, iter(()), iter(leaves))
+    return unflatten(flatten(value, [], [], classify_array), value, iter(()), iter(leaves))

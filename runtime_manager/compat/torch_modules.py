@@ -86,3 +86,4 @@ def graph_constants(module: Any) -> Iterator[Any]:
         for node in graph.findAllNodes("prim::Constant"):
             if node.output().type().kind() in ("TensorType", "ClassType", "BoolType"):
                 yield node.output().toIValue()
+        yield from (node.t("value") for node in graph.findAllNodes("prim::ConstantMKLDNNTensor"))

@@ -1,75 +1,78 @@
-"""Move the tensors of a batch to a device, whatever holds them."""
+"""Moving the tensors of a batch to a device, whatever holds them."""
 
 from __future__ import annotations
 
 import copy
-import dataclasses
-from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any, cast
+import operator
+from collections import ChainMap, UserDict
+from collections.abc import Mapping, MutableMapping
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from runtime_manager.comm.tree import replace_items
+from runtime_manager import nested
+
+# A packed sequence is a named tuple, but its batch sizes must stay on the CPU.
+_TENSORS: Any = (Tensor, PackedSequence)
+_DICTS = (dict, UserDict, ChainMap)  # These are opened even if they have a `to`, which may do less.
 
 
-def to_device(item: Any, device: torch.device, non_blocking: bool = False) -> Any:
-    """Return `item` with its tensors on `device`. Types are kept, and `item` is not changed."""
-    if isinstance(item, torch.Tensor):
-        # A copy to the CPU that is not waited for could be read before it has arrived.
-        return item.to(device, non_blocking=non_blocking and device.type != "cpu")
-    if item is None or isinstance(item, (str, bytes, int, float, type, torch.nn.Module)):
-        return item
-    if isinstance(item, PackedSequence):  # a named tuple whose batch_sizes must stay on the CPU
-        return cast(Any, item).to(device, non_blocking=non_blocking and device.type != "cpu")
-    if type(item) is dict:  # without `copy`, which torch.compile cannot trace
-        return {key: to_device(value, device, non_blocking) for key, value in item.items()}
-    if type(item) is list:
-        return [to_device(value, device, non_blocking) for value in item]
-    if isinstance(item, (dict, UserDict, ChainMap)):
-        values = {key: to_device(value, device, non_blocking) for key, value in item.items()}
-        try:
-            # A copy keeps what a constructor would lose: a default factory, a tokenizer's offsets.
-            return replace_items(item, values.items())
-        except (TypeError, NotImplementedError):  # immutable
-            return type(item)(values)
-    if dataclasses.is_dataclass(item) or isinstance(item, SimpleNamespace):
-        return _move_attributes(item, device, non_blocking)
-    if isinstance(item, (list, deque, UserList)):
-        moved = copy.copy(item)
-        moved.clear()
-        moved.extend(to_device(value, device, non_blocking) for value in item)
-        return moved
-    if isinstance(item, (tuple, set, frozenset)):
-        members = [to_device(value, device, non_blocking) for value in item]
-        if all(new is old for new, old in zip(members, item, strict=True)):
-            return item
-        return getattr(type(item), "_make", type(item))(members)
-    if callable(getattr(type(item), "to", None)):  # graph batches and the like: often in place
-        return copy.copy(item).to(device)  # Blocking: not every `to` takes the option.
-    return _move_mapping(item, device, non_blocking) if isinstance(item, Mapping) else item
-
-
-def _move_mapping(mapping: Any, device: torch.device, non_blocking: bool) -> Any:
-    """Never assign to a copy: one of an unknown mapping may share its store with the original."""
-    values = {key: to_device(value, device, non_blocking) for key, value in mapping.items()}
+def to_device(batch: Any, device: torch.device, non_blocking: bool = False) -> Any:
+    """Return `batch` with its tensors on `device`. Types are kept, and `batch` is not changed."""
+    # A copy to the CPU that is not waited for could be read before it has arrived.
+    non_blocking = non_blocking and device.type != "cpu"
+    seen = {} if torch.compiler.is_compiling() else {id(batch): batch}  # It cannot trace `id`.
     try:
-        return type(mapping)(values)
-    except TypeError:
-        if not hasattr(mapping, "__dict__"):
-            raise
-    return _move_attributes(mapping, device, non_blocking)
+        return _move(batch, device, non_blocking, _children, 0, seen)
+    except nested.NestingError:  # It does no harm in a part that has nothing to move.
+        nested.require_tree(batch, _children_to_move)
+        return _move(batch, device, non_blocking, _children_to_move, 0, {})
 
 
-def _move_attributes(holder: Any, device: torch.device, non_blocking: bool) -> Any:
-    """Copy rather than construct: `__post_init__` must not run twice, and fields may be frozen."""
-    names = dict.fromkeys(getattr(holder, "__dict__", ()))
-    if dataclasses.is_dataclass(holder):
-        names.update(dict.fromkeys(field.name for field in dataclasses.fields(holder)))
-    moved = copy.copy(holder)
-    for name in names:
-        if hasattr(holder, name):
-            object.__setattr__(moved, name, to_device(getattr(holder, name), device, non_blocking))
-    return moved
+def _move(
+    item: Any,
+    device: torch.device,
+    non_blocking: bool,
+    opener: nested.Opener,
+    depth: int,
+    seen: dict[int, Any],
+) -> Any:
+    if isinstance(item, _TENSORS):
+        return item.to(device, non_blocking=non_blocking)
+    if type(item) in nested.SCALARS:
+        return item
+    if (found := opener(item)) is None:
+        # An object's own `to` often works in place, and may not take `non_blocking`.
+        return copy.copy(item).to(device) if _has_to(item) else item
+    if depth and seen:
+        nested.enter(item, depth, seen, opener)
+    kind, keys, items = found
+    moved = [_move(each, device, non_blocking, opener, depth + 1, seen) for each in items]
+    if kind in (nested.TUPLE, nested.SET) and all(map(operator.is_, moved, items)):
+        return item
+    return nested.rebuild(item, kind, keys, moved)
+
+
+def _has_to(item: object) -> bool:
+    """Whether this has a `to` that is meant for batches, as a batch of graphs does."""
+    return callable(getattr(type(item), "to", None)) and not isinstance(item, nn.Module)
+
+
+def _children(item: Any) -> nested.Children | None:
+    if type(item) is dict or type(item) is list:
+        return nested.children(item)
+    is_other_mapping = isinstance(item, Mapping) and not isinstance(item, _DICTS)
+    if isinstance(item, (nn.Module, *_TENSORS)) or (is_other_mapping and _has_to(item)):
+        return None
+    if is_other_mapping and not isinstance(item, MutableMapping) and hasattr(item, "__dict__"):
+        return nested.attributes(item, vars(item))  # The only way into one that is read-only.
+    found = nested.children(item)
+    if found is not None and found[0] == nested.FIELDS:  # `__post_init__` may have set others.
+        return nested.attributes(item, {*found[1], *getattr(item, "__dict__", ())})
+    return found
+
+
+def _children_to_move(item: Any) -> nested.Children | None:
+    return _children(item) if any(map(_has_to, nested.parts(item, _children))) else None

@@ -8,11 +8,13 @@ from __future__ import annotations
 import inspect
 import pickle
 from collections.abc import Mapping
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from runtime_manager import nested
 from runtime_manager.comm.tensors import is_plain
 from runtime_manager.compat import torch_modules
 from runtime_manager.compat.torch_modules import EXTRA_STATE_KEY, overrides
@@ -114,14 +116,17 @@ def _require_equal(keys: list[str], own: Mapping[str, Any], state: Mapping[str, 
         )
 
 
-def _equal(first: Any, second: Any) -> bool:
-    """Whether two values are known to be the same."""
+def _equal(first: Any, second: Any, met: dict[tuple[int, int], Any] | None = None) -> bool:
+    """Whether two values are known to be the same. `met` keeps it from going round a cycle."""
     if type(first) is not type(second):
         return False
-    if isinstance(first, Mapping):
-        return first.keys() == second.keys() and all(_equal(first[k], second[k]) for k in first)
-    if isinstance(first, (list, tuple)):
-        return len(first) == len(second) and all(map(_equal, first, second))
+    mine, theirs, met = nested.children(first), nested.children(second), met or {}
+    if mine and theirs and mine[0] not in (nested.SET, nested.FIELDS):
+        if (id(first), id(second)) in met:
+            return True
+        met[id(first), id(second)] = first, second
+        left, right = (dict(zip(f[1] or count(), f[2], strict=False)) for f in (mine, theirs))
+        return left.keys() == right.keys() and all(_equal(left[k], right[k], met) for k in left)
     try:
         if isinstance(first, Tensor):
             return first.dtype == second.dtype and torch.equal(first.cpu(), second.cpu())

@@ -6,10 +6,7 @@ quantized layers and TorchScript modules hold without saving it.
 
 from __future__ import annotations
 
-import dataclasses
-import hashlib
 import numbers
-import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,11 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from runtime_manager.comm.tensors import byte_view, dtype_name
+from runtime_manager import nested
+from runtime_manager.comm.tensors import dtype_name
 from runtime_manager.compat import torch_modules, torch_tensors
 from runtime_manager.compat.torch_modules import is_scripted
 from runtime_manager.compat.torch_tensors import is_dtensor, swap_contents
+from runtime_manager.state.fingerprints import describe_values, digest
 from runtime_manager.state.inventory import ModuleTensor, qualified
+from runtime_manager.state.leaves import leaves_of
 
 # torch's quantized activations leave these out of their state dicts.
 _QUANTIZATION = frozenset(("scale", "zero_point", "output_scale", "output_zero_point", "weight"))
@@ -89,7 +89,8 @@ def write(holder: Tensor | nn.Module, state: Tensor | Mapping[str, Any]) -> None
 def describe_graphs(module: nn.Module, path: str = "") -> Iterator[tuple[str, str]]:
     """Yield a digest of each traced graph's constants, which can be compared but not set.
 
-    Tracing makes a constant of a training mode, and freezing of the weights too.
+    Tracing makes a constant of a training mode, and freezing of the weights too. The code is left
+    out, since in a healthy job it may name the rank's device, or the length of its own example.
     """
     if is_scripted(module):  # Its graph holds those of its children.
         yield qualified(path, "forward"), _describe_constants(torch_modules.graph_constants(module))
@@ -103,25 +104,16 @@ def describe_graphs(module: nn.Module, path: str = "") -> Iterator[tuple[str, st
 
 
 def _describe_constants(constants: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for constant in constants:
-        for part in _contents(constant):
-            digest.update(part)
-    return f"graph constants {digest.hexdigest()[:8]} (trace or freeze it after this call)"
+    leaves = leaves_of({"constants": _unpacked([*constants])})
+    text = digest(describe_values([leaf.value for leaf in leaves]))
+    return f"graph constants {text[:8]} (trace or freeze it after this call)"
 
 
-def _contents(value: Any) -> Iterator[bytes]:
-    """Not the pickle of a tensor, which holds the address of its memory."""
-    if isinstance(value, Tensor):
-        dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
-        yield byte_view(dense.cpu().resolve_conj().contiguous()).numpy().tobytes()
-    elif torch_modules.is_script_object(value):
-        yield from _contents(value.__getstate__())
-    elif isinstance(value, (list, tuple)):
-        for item in value:
-            yield from _contents(item)
-    else:
-        yield pickle.dumps(value)
+def _unpacked(value: Any) -> Any:
+    """With the state of each C++ object, such as a packed weight, in that object's place."""
+    if torch_modules.is_script_object(value):
+        return _unpacked(value.__getstate__())
+    return list(map(_unpacked, value)) if isinstance(value, (list, tuple)) else value
 
 
 def _is_sparse_or_quantized(tensor: Tensor) -> bool:
@@ -138,11 +130,8 @@ def _subclass_attributes(tensor: Tensor) -> dict[str, Any]:
 
 def _is_data(value: object) -> bool:
     """Not a function, a module or an optimizer, which belong to this rank."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return all(_is_data(getattr(value, field.name)) for field in dataclasses.fields(value))
-    if isinstance(value, (dict, list, tuple)):
-        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, _DATA)
+    parts = value, *nested.parts(value)
+    return all(isinstance(part, _DATA) or nested.children(part) for part in parts)
 
 
 def _unsaved_attributes(module: nn.Module) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from runtime_manager.cluster import require_device
 from runtime_manager.comm import Lockstep, autograd, lockstep
-from runtime_manager.comm.tree import label_of
 from runtime_manager.compat.torch_modules import convert_tensors
 from runtime_manager.errors import MismatchError, PlacementError
 from runtime_manager.modules.initialise import Init
@@ -19,6 +18,7 @@ from runtime_manager.modules.memory import relocate
 from runtime_manager.modules.non_dense import is_non_dense
 from runtime_manager.modules.source import Source
 from runtime_manager.modules.state import StateCopy
+from runtime_manager.nested import label_of
 from runtime_manager.state.inventory import (
     Cast,
     ModuleTensor,

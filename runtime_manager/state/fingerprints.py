@@ -10,16 +10,56 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import reprlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from runtime_manager.comm.tensors import byte_view
+from runtime_manager.comm.tensors import byte_view, dtype_name
+from runtime_manager.compat import torch_ddp
+from runtime_manager.compat.torch_tensors import is_dtensor
+from runtime_manager.state.leaves import plain_parts
 
 _BLOCK = 1 << 14  # Words. Their keys stay in a CPU's cache.
 _BLOCKS_ON_DEVICE = 256  # At once. Their products take 32 MiB.
+
+
+def describe_values(values: Sequence[Any]) -> list[str]:
+    """For each value, a short text that is equal only where the bits are."""
+    parts = [plain_parts(value) if isinstance(value, Tensor) else [] for value in values]
+    digests = iter(fingerprints([part for own in parts for part in own]))
+    texts = []
+    for value, own in zip(values, parts, strict=True):
+        if isinstance(value, Tensor):
+            bits = "".join(next(digests).hex()[:12] for _ in own)
+            texts.append(f"{outline_of(value)}, fingerprint {bits}")
+        elif len(text := repr(value)) > 80:
+            texts.append(f"{reprlib.repr(value)}, fingerprint {digest(text)[:12]}")
+        else:
+            texts.append(text)
+    return texts
+
+
+def digest(data: object) -> str:
+    return hashlib.blake2b(repr(data).encode(), digest_size=16).hexdigest()
+
+
+def outline_of(value: object) -> str:
+    """A tensor's dtype, shape and placements, as text; nothing for any other value."""
+    if not isinstance(value, Tensor):
+        return ""
+    if nn.parameter.is_lazy(value) or value.is_nested or torch_ddp.hidden_layout(value):
+        return dtype_name(value.dtype)
+    text = f"{dtype_name(value.dtype)}{list(value.shape)}"
+    spread: Any = value
+    return (
+        f"{text} as {spread.placements} on {spread.device_mesh.shape}"
+        if is_dtensor(value)
+        else text
+    )
 
 
 def fingerprints(tensors: Sequence[Tensor]) -> list[bytes]:

@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from runtime_manager import nested
 from runtime_manager.comm.tensors import dtype_name, is_plain
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.errors import PlacementError
@@ -85,18 +86,21 @@ def plain_attributes(module: nn.Module) -> Iterator[tuple[str, Tensor, Kind]]:
             if name in _MODULE_INTERNALS or (isinstance(owner, nn.RNNBase) and name[0] == "_"):
                 continue
             derived = f"{name}_orig" in parameters or {f"{name}_g", f"{name}_v"} <= parameters
-            for found, tensor in _tensors_in(value, qualified(path, name), set()):
+            for found, tensor in _tensors_in(value, qualified(path, name)):
                 yield found, tensor, "derived" if derived else "attribute"
 
 
-def _tensors_in(value: object, name: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, (dict, list, tuple)) and id(value) not in seen:
-        seen.add(id(value))
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, (Tensor, dict, list, tuple)):
-                yield from _tensors_in(item, f"{name}[{key}]", seen)
+def _tensors_in(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
+    """Other containers stay shut, since a mapping that a module holds may be a file."""
+    opened, pending = set(), [(name, value)]
+    while pending:
+        name, part = pending.pop()
+        if isinstance(part, Tensor):
+            yield name, part
+        elif isinstance(part, (dict, list, tuple)) and id(part) not in opened:
+            opened.add(id(part))
+            if (found := nested.children(part)) and not nested.are_scalars(found[2]):
+                pending += [(name + suffix, item) for suffix, item in nested.named(found)][::-1]
 
 
 def survey(module: nn.Module, attributes: Collection[str] | None = None) -> list[ModuleTensor]:

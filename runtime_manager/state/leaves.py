@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import enum
 import numbers
 import pathlib
@@ -15,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from runtime_manager import nested
 from runtime_manager.comm import autograd
 from runtime_manager.comm.tensors import from_numpy, is_plain, require_storage
-from runtime_manager.comm.tree import label_of
 from runtime_manager.compat import torch_fsdp, torch_tensors
 from runtime_manager.compat.torch_tensors import is_dtensor
 from runtime_manager.state import wrappers
@@ -46,6 +45,7 @@ class Unreadable(NamedTuple):
     """In place of an object that has no bits to compare."""
 
     type_name: str
+    problem: str = ""  # If it is a container, why it cannot be walked.
 
 
 def leaves_of_arguments(method: str, targets: Sequence[object]) -> list[Leaf]:
@@ -60,6 +60,8 @@ def leaves_of_arguments(method: str, targets: Sequence[object]) -> list[Leaf]:
         named[name] = list(target) if isinstance(target, Iterator | ValuesView) else target
     leaves = leaves_of(named)
     for name, value, kind, _ in leaves:
+        if isinstance(value, Unreadable) and value.problem:
+            raise TypeError(f"{method} cannot look into {name}: {value.problem}.")
         if kind == "value" and isinstance(value, Unreadable):  # Else it would pass, unseen.
             raise TypeError(
                 f"{method} cannot look into {name}, a {value.type_name}. Pass modules, optimizers, "
@@ -89,44 +91,49 @@ def leaves_of(targets: Mapping[str, object]) -> list[Leaf]:
     }
     leaves: dict[str, Leaf] = {}
     for name, target in targets.items():
-        for leaf in _walk(name, target, "value", names):
+        for leaf in _leaves(name, target, "value", names):
             while leaf.name in leaves:  # As under keys that print alike.
                 leaf = leaf._replace(name=f"{leaf.name}'")
             leaves[leaf.name] = leaf
     return list(leaves.values())
 
 
+def _leaves(name: str, value: Any, kind: Kind, names: Mapping[Tensor, str]) -> Iterator[Leaf]:
+    try:
+        nested.require_tree(value, _children)
+    except nested.NestingError as error:
+        return iter([Leaf(name, Unreadable(type(value).__name__, str(error)), kind)])
+    return _walk(name, value, kind, names)
+
+
+def _children(value: Any) -> nested.Children | None:
+    """As `nested.children`, but any other sequence is read as a list, since none is rebuilt."""
+    if isinstance(value, (Tensor, *_ATOMS)) or has_state(value):
+        return None
+    return (nested.LIST, (), value) if isinstance(value, Sequence) else nested.children(value)
+
+
 def _walk(name: str, value: Any, kind: Kind, names: Mapping[Tensor, str]) -> Iterator[Leaf]:
-    children: Any
     if isinstance(value, Tensor):
         yield Leaf(name, autograd.wait(value), kind)
-        return
-    if isinstance(value, _ATOMS) or (isinstance(value, list | tuple) and _all_atoms(value)):
+    elif isinstance(value, _ATOMS) or (isinstance(value, list | tuple) and _all_atoms(value)):
         yield Leaf(name, value, kind)
-        return
-    if isinstance(value, nn.Module):
+    elif isinstance(value, nn.Module):
         yield from _of_module(name, value)
-        return
-    if isinstance(value, Optimizer):
+    elif isinstance(value, Optimizer):
         yield from _of_optimizer(name, value, names)
-        return
-    if isinstance(value, np.ndarray):
-        children = [("", from_numpy(value) if value.dtype.kind in "biufc" else value.tolist())]
+    elif isinstance(value, np.ndarray):
+        data = from_numpy(value) if value.dtype.kind in "biufc" else value.tolist()
+        yield from _leaves(name, data, kind, names)
     elif has_state(value):
-        children, kind = [("", value.state_dict())], "object"
-    elif isinstance(value, Mapping):
-        children = [(f"[{label_of(key)}]", item) for key, item in value.items()]
+        yield from _leaves(name, value.state_dict(), "object", names)
     elif isinstance(value, Set) and _all_atoms(value):
-        children = [("", sorted(value, key=label_of))]
-    elif isinstance(value, Sequence):
-        children = [(f"[{index}]", item) for index, item in enumerate(value)]
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        children = [(f".{f.name}", getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    else:
+        yield Leaf(name, sorted(value, key=nested.label_of), kind)
+    elif (found := _children(value)) is None or found[0] == nested.SET:
         yield Leaf(name, Unreadable(type(value).__name__), kind)
-        return
-    for suffix, child in children:
-        yield from _walk(name + suffix, child, kind, names)
+    else:
+        for suffix, item in nested.named(found):
+            yield from _walk(name + suffix, item, kind, names)
 
 
 def _all_atoms(values: Any) -> bool:
@@ -149,14 +156,13 @@ def _of_module(name: str, module: nn.Module) -> Iterator[Leaf]:
 
 def _of_optimizer(name: str, optimizer: Optimizer, names: Mapping[Tensor, str]) -> Iterator[Leaf]:
     for number, group in enumerate(optimizer.param_groups):
-        for key, setting in group.items():
-            if key != "params":
-                yield from _walk(f"{name}.param_groups[{number}][{key!r}]", setting, "setting", {})
+        settings = {key: setting for key, setting in group.items() if key != "params"}
+        yield from _leaves(f"{name}.param_groups[{number}]", settings, "setting", {})
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     for index, parameter in enumerate(parameters):
         for key, state in optimizer.state.get(parameter, {}).items():
             where = f"{name}.state[{names.get(parameter, index)!r}][{key!r}]"
-            for leaf in _walk(where, state, "step" if key == "step" else "state", {}):
+            for leaf in _leaves(where, state, "step" if key == "step" else "state", {}):
                 yield leaf._replace(parameter=parameter)
 
 
@@ -173,6 +179,8 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
         return [tensor.dequantize()]
     if tensor.is_nested:
         return list(tensor.detach().unbind())
+    if tensor.is_mkldnn:
+        return [tensor.detach().to_dense()]
     if tensor.layout is not torch.strided:
         sparse = tensor.detach().to_sparse_coo().coalesce()
         return [sparse.indices(), sparse.values()]

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import collections
-import hashlib
-import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast, get_args
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from runtime_manager.comm.tensors import dtype_name, is_plain
+from runtime_manager.comm.tensors import is_plain
 from runtime_manager.compat import torch_ddp
 from runtime_manager.compat.torch_tensors import is_dtensor
 from runtime_manager.errors import group_ranks, name_ranks, outliers
-from runtime_manager.state.fingerprints import fingerprints
-from runtime_manager.state.leaves import Kind, Leaf, plain_parts
+from runtime_manager.state.fingerprints import describe_values, digest, outline_of
+from runtime_manager.state.leaves import Kind, Leaf
 
 _SHOWN = 3
 _CAUSES: dict[str, str] = {
@@ -101,7 +99,7 @@ def compare(
     if len(ranks) == 1:
         return Comparison([], len(leaves))
     shards = _shards(leaves)
-    outline = _digest(sorted((leaf.name, _outline(leaf.value)) for leaf in leaves))
+    outline = digest(sorted((leaf.name, outline_of(leaf.value)) for leaf in leaves))
     reports = all_gather((outline, tuple(set(shards))))
     alike = all(theirs == outline for theirs, _ in reports)
     holders = collections.Counter(shard for _, held in reports for shard in held)
@@ -110,17 +108,17 @@ def compare(
     shared = [
         pair for pair in zip(leaves, shards, strict=True) if holders[pair[1]] > 1 or not alike
     ]
-    texts = _describe([leaf.value for leaf, _ in shared])
+    texts = describe_values([leaf.value for leaf, _ in shared])
     by_shard: dict[_Shard, list[tuple[str, str]]] = {}
     for (leaf, shard), text in zip(shared, texts, strict=True):
         by_shard.setdefault(shard, []).append((leaf.name, text))
-    digests = all_gather([(shard, _digest(sorted(held))) for shard, held in by_shard.items()])
+    digests = all_gather([(shard, digest(sorted(held))) for shard, held in by_shard.items()])
     distinct = {pair for theirs in digests for pair in theirs}
     if alike and len(distinct) == len(dict(distinct)):
         return Comparison([], len(leaves))
 
     mine = {
-        leaf.name: _Held(leaf.kind, _outline(leaf.value), place, text, _number(leaf.value))[:]
+        leaf.name: _Held(leaf.kind, outline_of(leaf.value), place, text, _number(leaf.value))[:]
         for (leaf, (_, place)), text in zip(shared, texts, strict=True)
     }
     everyone = dict(zip(ranks, all_gather(mine), strict=True))
@@ -152,7 +150,7 @@ def _shards(leaves: Sequence[Leaf]) -> list[_Shard]:
     for leaf, layout in zip(leaves, layouts, strict=True):
         names.setdefault(layout, []).append(leaf.name)
     # Meshes have no name that all ranks share, so a layout goes by the leaves that have it.
-    shards = {layout: (_digest(sorted(names[layout])), _place(layout)) for layout in names}
+    shards = {layout: (digest(sorted(names[layout])), _place(layout)) for layout in names}
     return [shards[layout] for layout in layouts]
 
 
@@ -175,40 +173,6 @@ def _place(layout: Any) -> tuple[int, ...]:
     return tuple(index for index, placement in pairs if not placement.is_replicate())
 
 
-def _outline(value: object) -> str:
-    if not isinstance(value, Tensor):
-        return ""
-    if nn.parameter.is_lazy(value) or value.is_nested or torch_ddp.hidden_layout(value):
-        return dtype_name(value.dtype)
-    text = f"{dtype_name(value.dtype)}{list(value.shape)}"
-    spread: Any = value
-    return (
-        f"{text} as {spread.placements} on {spread.device_mesh.shape}"
-        if is_dtensor(value)
-        else text
-    )
-
-
 def _number(value: object) -> str:
     single = isinstance(value, Tensor) and is_plain(value) and value.is_cpu and value.numel() == 1
     return f"{cast(Tensor, value).item()}, " if single else ""
-
-
-def _describe(values: Sequence[Any]) -> list[str]:
-    """For each value, a short text that is equal only where the bits are."""
-    parts = [plain_parts(value) if isinstance(value, Tensor) else [] for value in values]
-    digests = iter(fingerprints([part for own in parts for part in own]))
-    texts = []
-    for value, own in zip(values, parts, strict=True):
-        if isinstance(value, Tensor):
-            bits = "".join(next(digests).hex()[:12] for _ in own)
-            texts.append(f"{_outline(value)}, fingerprint {bits}")
-        elif len(text := repr(value)) > 80:
-            texts.append(f"{reprlib.repr(value)}, fingerprint {_digest(text)[:12]}")
-        else:
-            texts.append(text)
-    return texts
-
-
-def _digest(data: object) -> str:
-    return hashlib.blake2b(repr(data).encode(), digest_size=16).hexdigest()

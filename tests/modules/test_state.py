@@ -163,6 +163,19 @@ def test_what_cannot_be_copied_is_named_before_any_change(manager, method):
     assert fill(manager, method, equal)(INPUT).isfinite().all()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@two_ranks
+def test_graphs_differ_by_their_constants_and_not_by_their_code(manager):
+    for _ in range(1 + manager.rank):  # torch numbers the classes of each trace anew.
+        traced = torch.jit.trace(nn.Sequential(nn.Linear(4, 4)), torch.ones(1 + manager.rank, 4))
+    manager.broadcast_parameters(traced)
+    manager.check_replicas(traced)
+
+    layer = build(lambda: nn.Conv2d(3, 3, 3).eval(), seed=manager.rank)
+    with pytest.raises(MismatchError, match="'forward' differs"):
+        manager.broadcast_parameters(torch.jit.optimize_for_inference(torch.jit.script(layer)))
+
+
 @two_ranks
 @each_method
 def test_hooks_that_round_or_rename_do_not_reach_the_weights(manager, method):
@@ -192,7 +205,7 @@ def test_an_error_in_set_extra_state_reaches_all(manager, method):
 
 
 @pytest.mark.distributed(world_size=[1, 2], config={"device": "cpu"})
-def test_ddp_takes_unusual_tensors_or_names_them(manager):
+def test_ddp_takes_non_dense_tensors_or_names_them(manager):
     model = build(NOT_DENSE["coo"])
     assert torch.equal(manager.wrap_ddp(model)(INPUT), model(INPUT))
     assert not hasattr(model, "_ddp_params_and_buffers_to_ignore")

@@ -17,11 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runtime_manager import nested
 from runtime_manager.comm import tree
 from runtime_manager.comm.autograd import Backward
 from runtime_manager.comm.buckets import ALONE_BYTES, Bucket, Index, in_rounds, join, make_buckets
+from runtime_manager.comm.caches import cached
 from runtime_manager.comm.communicator import EVERY_RANK, Communicator
-from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import TensorSpec, decode_spec, encode_spec, new, require_dim
 
@@ -45,7 +46,7 @@ def _is_placeholder(spec: TensorSpec) -> bool:
     return spec.shape == (0,) and spec.dtype is torch.get_default_dtype() and not spec.numpy
 
 
-@cached_plan
+@cached
 class _Plan:
     """What this rank's own value settles."""
 
@@ -53,7 +54,9 @@ class _Plan:
         self, comm: Communicator, spec: tree.Spec, dim: int, pad_value: Any, dst: int | None
     ) -> None:
         for part in (part for part in tree.walk(spec) if isinstance(part, tree.TreeSpec)):
-            if part.brackets == "[]" and all(child == tree.NUMBER for child in part.children):
+            if part.brackets == nested.LIST and all(
+                child == tree.NUMBER for child in part.children
+            ):
                 raise TypeError(
                     "a list of bare numbers could mean one value or many: use all_gather_object "
                     "for a list from each rank, or make it a tensor to concatenate"
@@ -75,7 +78,7 @@ class _Plan:
         self.described = marshal.dumps([*zip(described, axes, strict=True)], 2)
 
         options = [f"dst={dst}"] * (dst is not None)
-        options += [f"pad_value={tree.label_of(pad_value)}"] * (pad_value is not None)
+        options += [f"pad_value={nested.label_of(pad_value)}"] * (pad_value is not None)
         texts = [self.render(comm, *pair) for pair in zip(self.inputs, axes, strict=True)]
         nesting = tree.render(spec, lambda leaf: "tensor").encode(errors="backslashreplace")
         self.signature = Signature(f"{self.name}({', '.join(options)})", self.text(texts), nesting)
@@ -115,7 +118,7 @@ class _Disagreement(Exception):
     """The ranks' tensors do not fit together. Its text describes this rank's."""
 
 
-@cached_plan
+@cached
 class _Layout:
     """Where each rank's tensors go in the results, and by which transfers.
 

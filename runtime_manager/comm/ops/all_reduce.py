@@ -15,8 +15,8 @@ from torch import Tensor
 from runtime_manager.comm import tree
 from runtime_manager.comm.autograd import Backward
 from runtime_manager.comm.buckets import Bucket, make_buckets
+from runtime_manager.comm.caches import cached
 from runtime_manager.comm.communicator import EVERY_RANK, Communicator, PayloadError
-from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.reduction import (
     Reduction,
     dtypes_for,
@@ -39,7 +39,7 @@ class _Metadata(NamedTuple):
     uncut: bool  # Whether this rank could take its plan's `uncut_steps`.
 
 
-@cached_plan
+@cached
 class _Plan:
     def __init__(
         self, comm: Communicator, spec: tree.Spec, op: str, weighted: bool, dst: int | None

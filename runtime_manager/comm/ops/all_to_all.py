@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from runtime_manager.comm import autograd
+from runtime_manager.comm.caches import cached
 from runtime_manager.comm.communicator import Communicator
 from runtime_manager.comm.ops.routing import Sends, transfer
-from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import CPU, TensorSpec, describe, new
 
@@ -27,7 +27,7 @@ class _Metadata(NamedTuple):
     records: bool
 
 
-@cached_plan
+@cached
 class _Plan:
     def __init__(self, comm: Communicator, specs: tuple[TensorSpec, ...]) -> None:
         if len(specs) != comm.size:

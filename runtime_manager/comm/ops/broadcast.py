@@ -11,10 +11,10 @@ from torch import Tensor
 
 from runtime_manager.comm import autograd, tree
 from runtime_manager.comm.buckets import make_buckets, runs
+from runtime_manager.comm.caches import cached
 from runtime_manager.comm.communicator import Communicator
 from runtime_manager.comm.ops.objects import FOR_ALL, deserialize, plan_objects, serialize
 from runtime_manager.comm.ops.routing import transfer
-from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import CPU, TensorSpec, describe, new, require_writable
 from runtime_manager.compat.torch_tensors import increment_version
@@ -73,7 +73,7 @@ class _Placement(NamedTuple):
     accelerated: bool
 
 
-@cached_plan
+@cached
 class _Plan:
     def __init__(self, comm: Communicator, specs: tuple[TensorSpec, ...], src: int) -> None:
         # The device is left out: src may well hold on the CPU what the others hold on a GPU.

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from runtime_manager.comm import autograd, serialization, tree
+from runtime_manager.comm.caches import cached
 from runtime_manager.comm.communicator import EVERY_RANK, Communicator, PayloadError
 from runtime_manager.comm.ops.routing import Sends, transfer
-from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import TensorSpec, describe, new
 
@@ -24,7 +24,7 @@ class _Metadata(NamedTuple):
     may_fail: bool
 
 
-@cached_plan
+@cached
 def plan_objects(
     comm: Communicator,
     name: str,

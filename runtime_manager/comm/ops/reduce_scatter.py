@@ -12,8 +12,8 @@ from torch import Tensor
 
 from runtime_manager.comm import autograd
 from runtime_manager.comm.buckets import Bucket, in_rounds, join, make_buckets
+from runtime_manager.comm.caches import cached
 from runtime_manager.comm.communicator import Communicator
-from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.reduction import Reduction, dtypes_for, require_op
 from runtime_manager.comm.signature import Signature
 from runtime_manager.comm.tensors import TensorSpec, describe, new, require_dim
@@ -24,7 +24,7 @@ class _Metadata(NamedTuple):
     direct: bool  # The input's memory is the ranks' parts end to end, ready to send.
 
 
-@cached_plan
+@cached
 class _Plan:
     def __init__(
         self,

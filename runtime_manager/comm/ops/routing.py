@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from runtime_manager.comm.buckets import Bucket, Wire, make_buckets
+from runtime_manager.comm.caches import cached
 from runtime_manager.comm.communicator import Communicator
-from runtime_manager.comm.plans import cached_plan
 from runtime_manager.comm.tensors import CPU, TensorSpec, decode_spec, encode_spec, require_eager
 from runtime_manager.compat import torch_autograd
 
@@ -63,7 +63,7 @@ class _Round(list[Any]):
         return [bucket and bucket.buffer(tensors) for bucket in self]
 
 
-@cached_plan
+@cached
 class Sends:
     """What one rank sends.
 
@@ -109,7 +109,7 @@ class Sends:
         self.manifest = marshal.dumps(manifest[:], 2) if specs else b""
 
 
-@cached_plan
+@cached
 class Receives:
     """What one rank receives, given every rank's manifest, and the rounds of the transfer.
 
