@@ -73,7 +73,7 @@ def faulty_rank(fault, place, ours):
 def detect(server, fault, place, ours):
     others = [rank for rank in range(RANKS) if rank != VICTIM]
     with server.start(faulty_rank, fault, place, ours, nproc=RANKS, print_errors=False) as job:
-        job.wait_until(lambda: all(job.ranks[rank].report for rank in others), 60)
+        job.wait_until(lambda: all(job.ranks[rank].left_function for rank in others), 60)
         outcomes = job.finish()
     seconds, named = zip(*(outcomes[rank].value for rank in others), strict=True)
     return max(seconds), all(named)

@@ -73,7 +73,9 @@ class Trial:
         call = (self.library, self.option, self.timeout, work, *args)
         with self.server.start(on_rank, *call, nproc=nproc, env=env, quick_exit=True) as job:
             awaited = [each for r, each in enumerate(job.ranks) if not frozen or r != ODD_RANK]
-            job.wait_until(lambda: all(each.report or not each.alive for each in awaited), DEADLINE)
+            job.wait_until(
+                lambda: all(each.left_function or not each.alive for each in awaited), DEADLINE
+            )
             return job.finish()
 
     def result(self, work: Callable[..., object], *args: object, nproc: int = RANKS) -> Any:

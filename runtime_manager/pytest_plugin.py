@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from runtime_manager.errors import PeerError
+from runtime_manager.errors import CollectiveTimeoutError, PeerError
 
 if TYPE_CHECKING:
     from runtime_manager.spawn import Outcome, RankServer
@@ -102,20 +102,22 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
             pytest.fail(_NO_MANAGER, pytrace=False)
         return None
 
-    from runtime_manager.spawn import managed
+    from runtime_manager.spawn import launching
 
     options = _read(marker)
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    size = managed.checked_count(
+    size = launching.checked_count(
         "world_size", parameters.get(_SIZE_ARGUMENT, options["world_size"])
     )
-    server = _server(item.config)  # First, so that it imports torch while we do.
-    config = managed.checked_config(options["config"], size)
-    seconds = managed.checked_seconds(options["timeout"])
-    outcomes = managed.run_managed(
-        server, _Test(item).run, (), size, config, seconds, quick_exit=True
-    )
-    _conclude(item, outcomes, seconds)
+    server, test = _server(item.config), _Test(item)
+    try:
+        outcomes = launching.run_in_runtime(
+            server, test.run, (), size, options["config"], options["timeout"], quick_exit=True
+        )
+    except CollectiveTimeoutError as error:
+        item.stash[_FAILURE] = f"{type(error).__name__}: {error}"
+        raise
+    _conclude(item, outcomes)
     return True
 
 
@@ -140,27 +142,19 @@ def _server(config: pytest.Config) -> RankServer:
     return server
 
 
-def _conclude(item: pytest.Function, outcomes: list[Outcome], seconds: float | None) -> None:
-    from runtime_manager.spawn.outcome import failure_error, first_cause, timeout_error
+def _conclude(item: pytest.Function, outcomes: list[Outcome]) -> None:
+    from runtime_manager.spawn.outcome import failure_error, first_cause
 
     __tracebackhide__ = True
-    error: BaseException
     if cause := first_cause(outcomes):
         if isinstance(cause.error, _Excused):
             # A rank that skips excuses those who waited for it, but not one that failed by itself.
             rest = [o for o in outcomes if not isinstance(o.error, _Excused | PeerError)]
             outcome_name, reason = cause.error.args
             cause = first_cause(rest) or getattr(pytest, outcome_name)(reason)
-        text = str(failure_error(cause, outcomes))
+        text = item.stash[_FAILURE] = str(failure_error(cause, outcomes))
         # The rank's own exception, for `xfail(raises=...)`.
-        error = cause.error if isinstance(cause.error, Exception) else PeerError(text)
-    elif seconds is not None and any(outcome.unfinished for outcome in outcomes):
-        error = timeout_error(seconds, outcomes)
-        text = f"{type(error).__name__}: {error}"
-    else:
-        return
-    item.stash[_FAILURE] = text
-    raise error
+        raise cause.error if isinstance(cause.error, Exception) else PeerError(text)
 
 
 def _pack(what: str, value: object) -> bytes:

@@ -1,4 +1,4 @@
-"""Decisions: config, process group and environment in; who and where this rank is out."""
+"""Decides this rank's identity, device and backend, and where the ranks meet."""
 
 from runtime_manager.cluster.devices import (
     backend_for,

@@ -1,7 +1,6 @@
-"""One small reader a launcher: environment in, identity out."""
+"""For each launcher, a function that reads its variables and returns this process's identity."""
 
 from runtime_manager.launchers.base import Environment, Launch, Number, token
-from runtime_manager.launchers.hostlist import HostList
 from runtime_manager.launchers.mpi import launcher_process
 from runtime_manager.launchers.nesting import (
     detect,
@@ -11,7 +10,6 @@ from runtime_manager.launchers.nesting import (
 
 __all__ = [
     "Environment",
-    "HostList",
     "Launch",
     "Number",
     "detect",

@@ -10,14 +10,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
-
-from typing_extensions import Self
 
 from runtime_manager.environ import CALLERS_TERMINAL
 from runtime_manager.errors import StartupError
-from runtime_manager.spawn import serialization, wire
+from runtime_manager.spawn import protocol, serialization
 from runtime_manager.spawn.job import Job
 from runtime_manager.spawn.outcome import Outcome
 
@@ -45,7 +43,7 @@ _OUTER_NAMES = {
 _OUTER_PREFIXES = ("TORCHELASTIC_", "_RUNTIME_MANAGER_")
 
 
-class RankServer:
+class RankServer(AbstractContextManager["RankServer"]):
     """A process that has imported `preload`, and forks ranks for any number of jobs.
 
     A rank has the caller's variables, directory, `sys.path` and output as they are when its job
@@ -55,15 +53,15 @@ class RankServer:
     def __init__(self, preload: Sequence[str] = (*RUNTIME_MODULES, *TRAINING_MODULES)) -> None:
         if not hasattr(os, "fork"):
             raise StartupError("local ranks need fork, which Windows lacks: use WSL or one rank.")
-        self._control, theirs = wire.socket_pair()
-        self._log = wire.nameless_file()
+        self._control, theirs = protocol.socket_pair()
+        self._log = protocol.nameless_file()
         self._ready = False
         self._lock = threading.Lock()
         self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
         flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode
         flags += [f"-W{option}" for option in sys.warnoptions]
         arguments = [str(theirs.fileno()), str(os.getpid()), " ".join(preload)]
-        home = str(Path(__file__).parents[2])  # In case it was found through a former directory.
+        home = str(Path(__file__).parents[2])  # `sys.path` may name it by a relative path.
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, *flags, "-c", _BOOTSTRAP, *arguments, *_search_path(), home],
@@ -76,9 +74,6 @@ class RankServer:
                 # Out of reach of a signal to the caller's group, so that it can clean up after it.
                 start_new_session=True,
             )
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -131,7 +126,7 @@ class RankServer:
         reservation = resources.enter_context(socket.socket())
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("127.0.0.1", 0))
-        spec = wire.JobSpec(
+        spec = protocol.JobSpec(
             environments=_environments(nproc, reservation.getsockname()[1], env),
             cwd=os.getcwd(),
             path=_search_path(),
@@ -170,9 +165,10 @@ class RankServer:
                     self._ready = bool(self._control.recv(1))
                 self._control.settimeout(None)
         if not (self._ready and self.alive):
+            log = protocol.read_text(self._log)
             raise StartupError(
                 "the process that forks the ranks has died, or is stuck importing. Check that "
-                f"`{sys.executable} -c 'import torch'` works.\n{wire.read_text(self._log)}".strip()
+                f"`{sys.executable} -c 'import torch'` works.\n{log}".strip()
             )
 
 

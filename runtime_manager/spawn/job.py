@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import os
 import pickle
 import signal
@@ -10,14 +11,11 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from typing import IO
 
-from typing_extensions import Self
-
 from runtime_manager.errors import StartupError
-from runtime_manager.spawn import wire
+from runtime_manager.spawn import protocol
 from runtime_manager.spawn.outcome import Outcome
 from runtime_manager.spawn.output import Output
 
@@ -26,50 +24,39 @@ _KILL_SECONDS = 30.0
 _STACK_SECONDS = 1.0
 
 
-@dataclass
-class RankState:
-    inbox: wire.Inbox
-    stacks: IO[bytes]
-    report: wire.Report | None = None
-    exit_code: int | None = None
-    exited_at: float = 0.0
-    unfinished: bool = False
-
-    @property
-    def alive(self) -> bool:
-        return self.exit_code is None
-
-
-class Job:
+class Job(AbstractContextManager["Job"]):
     """Running ranks. Leaving its `with` block, or `end`, kills them and all that they started.
 
     The ranks share a process group of their own, whose id is `pids[0]`.
     """
 
-    def __init__(self, control: socket.socket, spec: wire.JobSpec, resources: ExitStack) -> None:
-        self.pids: list[int] = []
-        self.ranks: list[RankState] = []
+    def __init__(
+        self, control: socket.socket, spec: protocol.JobSpec, resources: ExitStack
+    ) -> None:
+        self.ranks = [Outcome(rank) for rank in range(len(spec.environments))]
         self._resources = resources
-        self._ended = False
-        self._outputs = [Output(sys.stdout), Output(sys.stderr)]
-        for output in self._outputs:
-            resources.callback(output.close)
-        link, their_link = wire.socket_pair()
-        self._supervisor = wire.Inbox(resources.enter_context(link))
+        self._ended = self._supervisor_ended = False
+        self._files: list[list[IO[bytes]]] = []  # Each rank's reports and stacks.
+        streams = sys.stdout, sys.stderr
+        self._outputs = [resources.enter_context(closing(Output(each))) for each in streams]
+        self._events, events = os.pipe()
+        for fd in (self._events, events):
+            resources.callback(os.close, fd)
+        # The supervisor never writes to this. Either side closes it to end the job.
+        self._link, their_link = protocol.socket_pair()
+        resources.enter_context(self._link)
         try:
-            with their_link, wire.nameless_file() as file:
+            with their_link, protocol.nameless_file() as file:
                 pickle.dump(spec, file, pickle.HIGHEST_PROTOCOL)
                 file.seek(0)
-                streams = [output.fd for output in self._outputs]
-                socket.send_fds(control, [b"j"], [their_link.fileno(), file.fileno(), *streams])
-            for _ in spec.environments:
-                ours, theirs = wire.socket_pair()
-                stacks = resources.enter_context(wire.nameless_file())
-                self.ranks.append(RankState(wire.Inbox(resources.enter_context(ours)), stacks))
-                with theirs:
-                    socket.send_fds(link, [b"r"], [theirs.fileno(), stacks.fileno()])
-            self.wait_until(lambda: bool(self.pids) or self._supervisor.ended, _FORK_SECONDS)
-            if not self.pids:
+                fds = [their_link.fileno(), file.fileno(), events]
+                socket.send_fds(control, [b"j"], fds + [output.fd for output in self._outputs])
+            for _ in self.ranks:
+                files = [resources.enter_context(protocol.nameless_file()) for _ in range(2)]
+                self._files.append(files)
+                socket.send_fds(self._link, [b"r"], [file.fileno() for file in files])
+            self.wait_until(lambda: self.ranks[-1].pid > 0 or self._supervisor_ended, _FORK_SECONDS)
+            if not self.ranks[-1].pid:
                 raise ChildProcessError("their supervisor did not answer")
         except BaseException as error:
             self.end()
@@ -80,18 +67,19 @@ class Job:
                 ) from error
             raise
 
-    def __enter__(self) -> Self:
-        return self
+    @property
+    def pids(self) -> list[int]:
+        return [rank.pid for rank in self.ranks if rank.pid]
 
     def __exit__(self, *_: object) -> None:
         self.end()
 
     def signal(self, number: int, ranks: Iterable[int] | None = None) -> None:
         """Send a signal to those of `ranks`, by default all, that are alive."""
-        for rank in range(len(self.pids)) if ranks is None else ranks:
-            if self.ranks[rank].alive:
+        for rank in self.ranks if ranks is None else [self.ranks[rank] for rank in ranks]:
+            if rank.alive:
                 with suppress(ProcessLookupError):
-                    os.kill(self.pids[rank], number)
+                    os.kill(rank.pid, number)
 
     def wait(self, timeout: float | None = None, ranks: Iterable[int] | None = None) -> bool:
         """Wait until `ranks`, by default all, have exited. Return whether they have."""
@@ -111,90 +99,64 @@ class Job:
 
     def collect_stacks(self) -> None:
         """Have each living rank write down where it is, for `Outcome.stack`."""
-        self.signal(wire.STACK_SIGNAL)
+        self.signal(protocol.STACK_SIGNAL)
         self.wait_until(
-            lambda: all("<module>" in wire.read_text(r.stacks) for r in self.ranks if r.alive),
+            lambda: all("<module>" in self._stack(r.rank) for r in self.ranks if r.alive),
             _STACK_SECONDS,
         )
 
     def finish(self) -> list[Outcome]:
         """End what still runs, and return each rank's outcome."""
-        stacks = [_tidy(wire.read_text(rank.stacks)) for rank in self.ranks]
         self.end()
-        return [self._outcome(rank, stack) for rank, stack in enumerate(stacks)]
+        return self.ranks
 
     def end(self) -> None:
         if self._ended:
             return
         try:
             self._pump(0)
-            for rank in self.ranks:
-                rank.unfinished = rank.alive
+            for rank in self.ranks[: len(self._files)]:
+                rank.record_end(_tidy(self._stack(rank.rank)))
             with suppress(OSError):
-                self._supervisor.channel.shutdown(socket.SHUT_WR)
-            # It closes its end by exiting, which it does when it has no descendant left.
-            self.wait_until(lambda: self._supervisor.ended, _KILL_SECONDS)
+                self._link.shutdown(socket.SHUT_WR)
+            # The supervisor exits, which closes its end, once it has no descendant left.
+            self.wait_until(lambda: self._supervisor_ended, _KILL_SECONDS)
         finally:
             self._ended = True
             self._resources.close()
 
+    def _stack(self, rank: int) -> str:
+        return protocol.read_text(self._files[rank][1])
+
     def _pump(self, seconds: float) -> None:
+        """Take in the output and the events that have come, or that come within `seconds`."""
         if self._ended:
             return
-        inboxes = [self._supervisor, *(rank.inbox for rank in self.ranks)]
-        sockets = [inbox.channel.fileno() for inbox in inboxes if not inbox.ended]
         pipes = [output.source for output in self._outputs if output.source is not None]
-        wire.readable(sockets + pipes, seconds)
-        # Exits first: whatever a rank sent before it exited is then already in its inbox.
-        self._read_exits()
-        for rank in self.ranks:
-            for report in rank.inbox.read():
-                if not rank.unfinished:  # Else it only saw a peer being ended before it.
-                    rank.report = report
-        for output in self._outputs:
-            output.copy()
-
-    def _read_exits(self) -> None:
-        for message in self._supervisor.read():
-            if isinstance(message, list):
-                self.pids = message
-            else:
-                rank = self.ranks[message[0]]
-                rank.exit_code, rank.exited_at = message[1:]
-        if self._supervisor.ended and (lost := [rank for rank in self.ranks if rank.alive]):
+        link = [] if self._supervisor_ended else [self._link.fileno()]
+        has_ended = self._link.fileno() in protocol.readable([self._events, *link, *pipes], seconds)
+        while protocol.readable([self._events], 0):
+            self._record(*protocol.EVENT.unpack(os.read(self._events, protocol.EVENT.size)))
+        self._supervisor_ended |= has_ended
+        if has_ended and (lost := [rank for rank in self.ranks if rank.alive]):
             if self.pids and not all(rank.unfinished for rank in lost):
                 with suppress(OSError):  # The supervisor itself was killed.
                     os.killpg(self.pids[0], signal.SIGKILL)
             for rank in lost:
-                rank.exit_code, rank.exited_at = -signal.SIGKILL, time.monotonic()
+                rank.record_exit(-signal.SIGKILL, time.monotonic())
+        for output in self._outputs:
+            output.copy()
 
-    def _outcome(self, index: int, stack: str) -> Outcome:
-        rank = self.ranks[index]
-        report = rank.report or wire.Report(rank.exited_at, final=False)
-        raised, summary, text = report.raised, report.summary, report.traceback
-        value = None
-        try:
-            value = None if report.payload is None else pickle.loads(report.payload)
-        except Exception as error:
-            if not raised:
-                raised = True
-                summary = text = f"TypeError: its result cannot be unpickled here ({error!r})"
-        if raised and not isinstance(value, BaseException):
-            value = RuntimeError(summary)
-        return Outcome(
-            rank=index,
-            pid=self.pids[index],
-            exit_code=rank.exit_code,
-            returned=report.final and not raised,
-            value=None if raised else value,
-            error=value if raised else None,
-            summary=summary,
-            traceback=text,
-            stack=stack,
-            unfinished=rank.unfinished,
-            left_function=rank.report is not None,
-            at=report.at if raised else rank.exited_at,
-        )
+    def _record(self, kind: int, rank: int, number: int, at: float) -> None:
+        outcome = self.ranks[rank]
+        if kind == protocol.FORKED:
+            outcome.record_fork(number)
+        elif kind == protocol.EXITED:
+            outcome.record_exit(number, at)
+        elif not outcome.unfinished:  # Else it reports only that a peer was ended before it.
+            # Mapped, since a read would move the offset that we share with the rank.
+            with mmap.mmap(self._files[rank][0].fileno(), 0, access=mmap.ACCESS_READ) as reports:
+                outcome.record_report(pickle.loads(reports[number:]), at)
 
 
 def _tidy(stack: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,16 +16,19 @@ from runtime_manager.errors import (
     group_ranks,
     name_ranks,
 )
+from runtime_manager.spawn.protocol import Report
 
 # A dying process closes its sockets before it is reaped, so its peers can fail before it is seen.
 _DEATH_HEAD_START = 0.25
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
+    """What the caller knows of one rank. Its job fills this in as the events come."""
+
     rank: int
-    pid: int
-    exit_code: int | None  # Negative for a signal; `None` while the process lives.
+    pid: int = 0
+    exit_code: int | None = None  # Negative for a signal; `None` while the process lives.
     returned: bool = False
     value: Any = None
     error: BaseException | None = None  # A `RuntimeError` stands in for one that cannot travel.
@@ -33,14 +37,42 @@ class Outcome:
     stack: str = field(default="", repr=False)  # Where it was, if it crashed or ran out of time.
     unfinished: bool = False  # It was still running, and the caller ended it.
     left_function: bool = False  # Its function had returned or raised.
-    at: float = 0.0  # When it raised, else when it exited, on the monotonic clock.
+    at: float = 0.0  # When it first raised, else when it exited, on the monotonic clock.
+
+    @property
+    def alive(self) -> bool:
+        return self.exit_code is None
 
     @property
     def failed(self) -> bool:
         """Whether it went wrong by itself, as opposed to being ended by the caller."""
-        if self.error is not None:
-            return True
-        return not self.unfinished and (self.exit_code != 0 or not self.returned)
+        ended_badly = not self.alive and (self.exit_code != 0 or not self.returned)
+        return self.error is not None or (ended_badly and not self.unfinished)
+
+    def record_fork(self, pid: int) -> None:
+        self.pid = pid
+
+    def record_report(self, report: Report, at: float) -> None:
+        self.at = at if self.error is None else self.at
+        self.left_function, self.summary, self.traceback = True, report.summary, report.traceback
+        value = None
+        try:
+            value = None if report.payload is None else pickle.loads(report.payload)
+        except Exception as error:
+            if not self.summary:
+                self.summary = f"TypeError: its result cannot be unpickled here ({error!r})"
+                self.traceback = self.summary
+        if self.summary:
+            self.error = value if isinstance(value, BaseException) else RuntimeError(self.summary)
+        else:
+            self.value, self.returned = value, report.final
+
+    def record_exit(self, code: int, at: float) -> None:
+        self.exit_code, self.at = code, at if self.error is None else self.at
+
+    def record_end(self, stack: str) -> None:
+        """The caller is about to end the job."""
+        self.stack, self.unfinished = stack, self.alive
 
     def headline(self) -> str:
         if self.error is not None:
@@ -58,7 +90,7 @@ class Outcome:
 
 
 def first_cause(outcomes: Sequence[Outcome]) -> Outcome | None:
-    """Return the failure that started it, passing over ranks that only fell over another."""
+    """Return the failure that started it, and not one that merely followed from another's."""
 
     def moment(outcome: Outcome) -> float:
         # gloo aborts innocent ranks, so an abort gets no head start.

@@ -5,15 +5,14 @@ from __future__ import annotations
 import faulthandler
 import importlib
 import os
+import pickle
 import signal
-import socket
 import sys
-import time
 import traceback
 from contextlib import suppress
 from typing import NoReturn
 
-from runtime_manager.spawn import serialization, wire
+from runtime_manager.spawn import protocol, serialization
 
 RELAYED_SIGNALS = [s for s in signal.Signals if s.name[3:] in ("TERM", "HUP", "USR1", "USR2")]
 
@@ -24,18 +23,18 @@ current: Rank | None = None
 
 
 class Rank:
-    def __init__(
-        self, spec: wire.JobSpec, rank: int, channel: int, stacks: int, stdout: int, stderr: int
-    ) -> None:
+    """This process, as a rank.
+
+    `fds` are its files for reports and for stacks, and the job's event pipe, stdout and stderr.
+    """
+
+    def __init__(self, spec: protocol.JobSpec, rank: int, *fds: int) -> None:
         self.spec = spec
         self.loading = True
         self.exit_code: int | None = None
         self._rank = rank
         self._pid = os.getpid()
-        self._channel = socket.socket(fileno=channel)
-        self._stacks = stacks
-        self._streams = {1: stdout, 2: stderr}
-        self._left_at: float | None = None
+        self._reports, self._stacks, self._events, *self._streams = fds
 
     def run(self) -> NoReturn:
         global current
@@ -57,7 +56,7 @@ class Rank:
 
     def report_return(self) -> None:
         """Tell the caller that the user's function is done, though the rank is not."""
-        self._send(wire.Report(time.monotonic(), final=False))
+        self._send(protocol.Report(final=False))
 
     def report_error(self, error: BaseException, *, final: bool = True) -> None:
         frames = error.__traceback__
@@ -67,8 +66,7 @@ class Rank:
         payload = None
         with suppress(Exception):
             payload = serialization.dump_result(error)
-        self._left_at = self._left_at or time.monotonic()
-        self._send(wire.Report(self._left_at, payload, True, summarize(error), text, final))
+        self._send(protocol.Report(payload, summarize(error), text, final))
 
     def _report_value(self, value: object) -> None:
         try:
@@ -77,27 +75,30 @@ class Rank:
             raise TypeError(
                 f"the result cannot be pickled ({error}). Return tensors, arrays or plain data."
             ) from None
-        self._send(wire.Report(time.monotonic(), payload))
+        self._send(protocol.Report(payload))
 
-    def _send(self, report: wire.Report) -> None:
+    def _send(self, report: protocol.Report) -> None:
         if os.getpid() == self._pid:  # A fork made by the user's function may end up here too.
             _flush()
-            with suppress(OSError):
-                wire.send(self._channel, report)
+            with open(self._reports, "ab", closefd=False) as file:
+                offset = file.tell()
+                pickle.dump(report, file, pickle.HIGHEST_PROTOCOL)
+            with suppress(OSError):  # The caller is gone.
+                protocol.post(self._events, protocol.REPORTED, self._rank, offset)
 
     def _become_callers_child(self) -> None:
-        for target, source in self._streams.items():
+        for target, source in enumerate(self._streams, 1):
             os.dup2(source, target)
             os.close(source)
         # Line buffers keep the ranks' lines whole, and lose none to a kill.
         for name, fd in (("stdout", 1), ("stderr", 2)):
             stream = open(fd, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
             setattr(sys, name, stream)
-        self._channel.set_inheritable(False)
-        os.set_inheritable(self._stacks, False)
+        for fd in (self._reports, self._stacks, self._events):
+            os.set_inheritable(fd, False)
 
         faulthandler.enable(self._stacks, all_threads=False)
-        faulthandler.register(wire.STACK_SIGNAL, self._stacks, all_threads=False)
+        faulthandler.register(protocol.STACK_SIGNAL, self._stacks, all_threads=False)
         for number in (*RELAYED_SIGNALS, signal.SIGALRM):
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -23,7 +23,7 @@ from typing import NoReturn
 
 import psutil
 
-from runtime_manager.spawn import wire
+from runtime_manager.spawn import protocol
 from runtime_manager.spawn.rank import RELAYED_SIGNALS, Rank, skip_teardown_if_asked
 
 _POLL_SECONDS = 0.2
@@ -52,9 +52,9 @@ def _serve(control: socket.socket, caller: int, preload: list[str]) -> Rank:
     server = os.getpid()
     while True:
         supervisors -= _reap().keys()
-        if not wire.readable([control.fileno()], _POLL_SECONDS):
+        if not protocol.readable([control.fileno()], _POLL_SECONDS):
             continue
-        request, fds, _, _ = socket.recv_fds(control, 1, 4)
+        request, fds, _, _ = socket.recv_fds(control, 1, 5)
         if not request:
             break
         if (pid := _fork()) == 0:
@@ -69,7 +69,11 @@ def _serve(control: socket.socket, caller: int, preload: list[str]) -> Rank:
 
 
 def _end_with(caller: int) -> None:
-    """Poll on a timer: it works during imports too, and if a fork of the caller has our socket."""
+    """Exit when the caller does.
+
+    A timer checks that, since it works during imports too. The socket's end would not tell if a
+    fork of the caller still held it open.
+    """
 
     def check(*_: object) -> None:
         if os.getppid() != caller:
@@ -80,7 +84,7 @@ def _end_with(caller: int) -> None:
     signal.setitimer(signal.ITIMER_REAL, _POLL_SECONDS, _POLL_SECONDS)
 
 
-def _supervise(server: int, link_fd: int, spec_fd: int, stdout: int, stderr: int) -> Rank:
+def _supervise(server: int, link_fd: int, spec_fd: int, events: int, *streams: int) -> Rank:
     """Fork the ranks and report their exits. End all that is left once the caller lets go."""
     supervisor = os.getpid()
     link = socket.socket(fileno=link_fd)
@@ -90,25 +94,25 @@ def _supervise(server: int, link_fd: int, spec_fd: int, stdout: int, stderr: int
         _relay_signals(alive)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans of ranks become our children.
         with open(spec_fd, "rb") as file:
-            spec: wire.JobSpec = pickle.load(file)
+            spec: protocol.JobSpec = pickle.load(file)
         # A rank unblocks these once it has handlers of its own.
         signal.pthread_sigmask(signal.SIG_SETMASK, {*RELAYED_SIGNALS, *spec.held_signals})
         for rank in range(len(spec.environments)):
-            channel, stacks = socket.recv_fds(link, 1, 2)[1]
+            files = socket.recv_fds(link, 1, 2)[1]
             if (pid := _fork()) == 0:
                 link.close()
                 os.setpgid(0, pids[0] if pids else 0)
                 _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-                return Rank(spec, rank, channel, stacks, stdout, stderr)
+                return Rank(spec, rank, *files, events, *streams)
             pids.append(pid)
             alive.add(pid)
             with suppress(OSError):  # Both sides set it, so it holds whichever runs first.
                 os.setpgid(pid, pids[0])
-            os.close(channel)
-            os.close(stacks)
+            for fd in files:
+                os.close(fd)
+            protocol.post(events, protocol.FORKED, rank, pid)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        wire.send(link, pids)
-        _report_exits(server, link, pids, alive)
+        _report_exits(server, link_fd, events, pids, alive)
     except BaseException:
         traceback.print_exc()
         if os.getpid() != supervisor:
@@ -117,7 +121,7 @@ def _supervise(server: int, link_fd: int, spec_fd: int, stdout: int, stderr: int
     os._exit(0)
 
 
-def _report_exits(server: int, link: socket.socket, pids: list[int], alive: set[int]) -> None:
+def _report_exits(server: int, link: int, events: int, pids: list[int], alive: set[int]) -> None:
     wakeup, waker = os.pipe()
     os.set_blocking(waker, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -126,9 +130,9 @@ def _report_exits(server: int, link: socket.socket, pids: list[int], alive: set[
         for pid, code in _reap().items():
             if pid in alive:
                 alive.remove(pid)
-                wire.send(link, (pids.index(pid), code, time.monotonic()))
-        ready = wire.readable([link.fileno(), wakeup], _POLL_SECONDS)
-        if link.fileno() in ready:
+                protocol.post(events, protocol.EXITED, pids.index(pid), code)
+        ready = protocol.readable([link, wakeup], _POLL_SECONDS)
+        if link in ready:
             return
         if ready:
             os.read(wakeup, 4096)
@@ -149,7 +153,7 @@ def _end_descendants(pids: list[int]) -> None:
 
 
 def _relay_signals(children: Collection[int]) -> None:
-    """A scheduler signals every process of a job; what that means is for the ranks to decide."""
+    """Pass signals on. A scheduler signals every process of a job, and only ranks should react."""
 
     def relay(number: int, _: object) -> None:
         for pid in children:
@@ -158,7 +162,7 @@ def _relay_signals(children: Collection[int]) -> None:
 
     for number in RELAYED_SIGNALS:
         signal.signal(number, relay)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller forwards it, and twice is fatal.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller forwards it; a second aborts.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 

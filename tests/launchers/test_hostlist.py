@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from runtime_manager.errors import ConfigError
-from runtime_manager.launchers import HostList
+from runtime_manager.launchers.hostlist import HostList
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "hostlists.json").read_text())
 EXPECTED = {case["nodelist"]: case["hosts"] for case in RECORDED} | {

@@ -24,7 +24,7 @@ from runtime_manager import (
     StartupError,
     launch,
 )
-from runtime_manager.spawn import RankServer, managed
+from runtime_manager.spawn import RankServer, launching
 from runtime_manager.spawn.client import RUNTIME_MODULES
 
 pytestmark = pytest.mark.slow
@@ -39,8 +39,8 @@ def server():
 @pytest.fixture
 def warm(server, monkeypatch):
     """Make `launch` borrow the module's server, which spares each test an import of torch."""
-    monkeypatch.setattr(managed, "RankServer", lambda _: contextlib.nullcontext(server))
-    monkeypatch.setattr(managed, "_NOTICE_SECONDS", 2.0)
+    monkeypatch.setattr(launching, "RankServer", lambda _: contextlib.nullcontext(server))
+    monkeypatch.setattr(launching, "_NOTICE_SECONDS", 2.0)
 
 
 def rank():

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from runtime_manager.errors import ConfigError
 from runtime_manager.spawn import rank as this_rank
 from runtime_manager.spawn.client import RUNTIME_MODULES, RankServer
-from runtime_manager.spawn.job import Job
 from runtime_manager.spawn.outcome import Outcome, failure_error, first_cause, timeout_error
 
 if TYPE_CHECKING:
@@ -68,14 +67,9 @@ def launch(
         )
     nproc = checked_count("nproc", nproc)
     with RankServer(RUNTIME_MODULES) as server:
-        # These may import torch, which the server is doing meanwhile.
-        checked = checked_config(config, nproc)
-        seconds = checked_seconds(timeout)
-        outcomes = run_managed(server, fn, args, nproc, checked, seconds)
+        outcomes = run_in_runtime(server, fn, args, nproc, config, timeout)
     if cause := first_cause(outcomes):
         raise failure_error(cause, outcomes)
-    if seconds is not None and any(outcome.unfinished for outcome in outcomes):
-        raise timeout_error(seconds, outcomes)
     return [outcome.value for outcome in outcomes]
 
 
@@ -85,16 +79,13 @@ def checked_count(name: str, count: Any) -> int:
     return operator.index(count)
 
 
-def checked_seconds(timeout: float | timedelta | str | None) -> float | None:
+def _checked(
+    config: RuntimeConfig | Mapping[str, Any] | None, timeout: object, nproc: int
+) -> tuple[RuntimeConfig, list[int], float | None]:
+    """Return the config, the numbers of its stop signals, and the timeout in seconds."""
+    # Late, so that this process imports torch while the server does.
     from runtime_manager.config import RuntimeConfig
-
-    if timeout is None:
-        return None
-    return RuntimeConfig.model_validate({"timeout": timeout}).timeout.total_seconds()
-
-
-def checked_config(config: RuntimeConfig | Mapping[str, Any] | None, nproc: int) -> RuntimeConfig:
-    from runtime_manager.config import RuntimeConfig
+    from runtime_manager.config.variables import effective_config
 
     if not isinstance(config, RuntimeConfig):
         config = RuntimeConfig.model_validate({} if config is None else config)
@@ -106,21 +97,29 @@ def checked_config(config: RuntimeConfig | Mapping[str, Any] | None, nproc: int)
                 f"the config has {name}={value}, but it is for all of {nproc} local ranks. "
                 f"Leave {name} unset: each rank is given its own identity."
             )
-    return config
+    seconds = None
+    if timeout is not None:
+        seconds = RuntimeConfig.model_validate({"timeout": timeout}).timeout.total_seconds()
+    names = effective_config(config, os.environ).stop_signals
+    return config, [signal.Signals[name] for name in names], seconds
 
 
-def run_managed(
+def run_in_runtime(
     server: RankServer,
     fn: Callable[..., object],
     args: Sequence[object],
     nproc: int,
-    config: RuntimeConfig,
-    timeout: float | None,
+    config: RuntimeConfig | Mapping[str, Any] | None,
+    timeout: object,
     *,
     quick_exit: bool = False,
 ) -> list[Outcome]:
-    """Run `fn(manager, *args)` on each rank, until all are done, one fails or time is up."""
-    stop_signals = _stop_signals(config)
+    """Run `fn(manager, *args)` on each rank, until all are done or one fails.
+
+    Raises:
+        CollectiveTimeoutError: The time was up before that.
+    """
+    config, stop_signals, seconds = _checked(config, timeout, nproc)
     with (
         _caught(stop_signals) as caught,
         server.start(
@@ -136,34 +135,25 @@ def run_managed(
         def over() -> bool:
             while caught:
                 job.signal(caught.pop(0))
-            return _has_failed(job) or not any(rank.alive for rank in job.ranks)
+            return any(rank.failed for rank in job.ranks) or not any(
+                rank.alive for rank in job.ranks
+            )
 
         try:
-            in_time = job.wait_until(over, timeout)
+            in_time = job.wait_until(over, seconds)
         except KeyboardInterrupt:
-            job.signal(signal.SIGINT)  # The terminal's does not reach them.
+            job.signal(signal.SIGINT)  # Ctrl-C does not reach the ranks' process group.
             job.wait(_NOTICE_SECONDS)
             raise
         if not in_time:
             job.collect_stacks()
         elif not job.wait(_NOTICE_SECONDS):
-            leaving = [index for index, rank in enumerate(job.ranks) if rank.report]
-            job.wait(min(_HOOK_SECONDS, timeout or _HOOK_SECONDS), leaving)
-        return job.finish()
-
-
-def _has_failed(job: Job) -> bool:
-    return any(
-        (rank.report and rank.report.raised)
-        or (not rank.alive and (rank.exit_code or not (rank.report and rank.report.final)))
-        for rank in job.ranks
-    )
-
-
-def _stop_signals(config: RuntimeConfig) -> list[int]:
-    from runtime_manager.config.variables import effective_config
-
-    return [signal.Signals[name] for name in effective_config(config, os.environ).stop_signals]
+            leaving = [rank.rank for rank in job.ranks if rank.left_function]
+            job.wait(min(_HOOK_SECONDS, seconds or _HOOK_SECONDS), leaving)
+        outcomes = job.finish()
+    if seconds and any(rank.unfinished for rank in outcomes) and not first_cause(outcomes):
+        raise timeout_error(seconds, outcomes)
+    return outcomes
 
 
 @contextmanager

@@ -1,22 +1,29 @@
-"""The messages between the caller, a job's supervisor and its ranks."""
+"""What passes between the caller, a job's supervisor and its ranks.
+
+Any of them may freeze or die in the middle of a write, and the caller must not block then. So large
+values go through files. Only small events go through a pipe, which the supervisor and the ranks
+share: it takes each event whole, and keeps a rank's last report ahead of its exit.
+"""
 
 from __future__ import annotations
 
 import os
-import pickle
 import select
 import signal
 import socket
 import struct
 import tempfile
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 # Asks a rank for its stack. Nothing else uses it, and by default it is ignored.
 STACK_SIGNAL = getattr(signal, "SIGURG", 0)  # Windows has none, and must import this.
 
-_LENGTH = struct.Struct("!Q")
+# The kinds of event. Their numbers are a pid, the offset of a `Report` in its file, an exit code.
+FORKED, REPORTED, EXITED = range(3)
+EVENT = struct.Struct("=iiqd")  # The kind, the rank, the number and the monotonic time.
 
 
 @dataclass(frozen=True)
@@ -36,48 +43,20 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class Report:
-    """How a rank's function ended. `payload` is the pickled value, or exception if it `raised`."""
+    """How a rank's function ended.
 
-    at: float
+    `payload` is the pickled result or, if there is a `summary` of one, the exception. A report is
+    not `final` while the runtime has yet to shut down, since that may raise too.
+    """
+
     payload: bytes | None = None
-    raised: bool = False
     summary: str = ""
     traceback: str = ""
     final: bool = True
 
 
-def send(channel: socket.socket, message: object) -> None:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    channel.sendall(_LENGTH.pack(len(data)))
-    channel.sendall(data)
-
-
-class Inbox:
-    """Reads what `send` wrote without blocking, since the sender may freeze halfway."""
-
-    def __init__(self, channel: socket.socket) -> None:
-        self.channel = channel
-        self.ended = False
-        self._buffer = bytearray()
-
-    def read(self) -> list[Any]:
-        while not self.ended:
-            try:
-                chunk = self.channel.recv(1 << 18, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                break
-            except ConnectionError:
-                chunk = b""
-            self._buffer += chunk
-            self.ended = not chunk
-        messages = []
-        while len(self._buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
-            if len(self._buffer) < end:
-                break
-            messages.append(pickle.loads(self._buffer[_LENGTH.size : end]))
-            del self._buffer[:end]
-        return messages
+def post(pipe: int, kind: int, rank: int, number: int) -> None:
+    os.write(pipe, EVENT.pack(kind, rank, number, time.monotonic()))
 
 
 def readable(fds: Iterable[int], seconds: float) -> list[int]:
