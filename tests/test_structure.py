@@ -15,7 +15,7 @@ FOREIGN = {
     "job/default_group.py": {"sys"},
     "process/exits.py": {"sys"},
     "process/logs.py": {"record"},
-    "modules/ddp.py": {"ddp"},
+    "modules/ddp_hook.py": {"ddp"},
     "modules/memory.py": {"tensor"},
     "modules/modes.py": {"submodule"},
     "process/precision.py": {"torch.backends.cudnn"},

@@ -78,7 +78,8 @@ class Lockstep:
                 bad_argument = isinstance(error, TypeError | ValueError)
                 raise LockstepError(MismatchError if bad_argument else self._error) from error
 
-        return self.comm.run(self.title, lambda comm: comm.all_or_none(work))
+        result: _T = self.comm.run(self.title, Communicator.all_or_none, work)
+        return result
 
     def all_gather(self, report: Any) -> list[Any]:
         """Return each rank's plain data."""

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from runtime_manager.compat.torch_autograd import in_backward
+
 _IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 
 
@@ -30,7 +32,7 @@ def ddp_has_hook(ddp: Any) -> bool:
 
 
 def ignored_by_ddp(module: nn.Module) -> set[str]:
-    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    return set(getattr(module, _IGNORED_BY_DDP, ()))
 
 
 def flatten_as_ddp(tensor: Tensor) -> None:
@@ -80,6 +82,13 @@ def free_group_after_reducer(attributes: dict[str, Any]) -> None:
     for name in ("reducer", "logger"):  # The logger owns the reducer too.
         if type(owner := attributes.get(name)) in (dist.Reducer, dist.Logger):
             weakref.finalize(owner, lambda group: None, attributes.get("process_group"))
+
+
+def replace_group(ddp: Any, replacement: Callable[[Any], Any]) -> None:
+    # A signal handler may get here within backward, whose thread holds the reducer's lock.
+    if not in_backward() and (group := replacement(ddp.process_group)) is not ddp.process_group:
+        ddp.process_group = group
+        ddp.reducer._update_process_group(group)
 
 
 def before_buffer_broadcast(ddp: Any, callback: Callable[[], None]) -> None:

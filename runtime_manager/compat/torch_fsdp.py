@@ -53,6 +53,15 @@ def fsdp_meshes(module: nn.Module) -> list[Any]:
     return list({id(mesh): mesh for mesh in meshes}.values())
 
 
+def replace_groups(unit: nn.Module, replacement: Callable[[Any], Any]) -> None:
+    """Put `replacement(process_group)` wherever this unit keeps a process group."""
+    for group in _groups_of([unit]):
+        for info in filter(None, (group.mesh_info, group.post_forward_mesh_info)):
+            for name, value in list(vars(info).items()):
+                if name.endswith("_process_group") and value is not None:
+                    setattr(info, name, replacement(value))
+
+
 @contextlib.contextmanager
 def fsdp_no_sync(module: nn.Module) -> Iterator[None]:
     """`set_requires_gradient_sync(False)` for a block. FSDP has no way to read that setting."""
@@ -80,11 +89,11 @@ def before_fsdp_collectives(module: nn.Module, callback: Callable[[str, Any], No
 
         return Announced()
 
-    for attribute, base, name in (
-        ("_all_gather_comm", _fsdp_collectives.DefaultAllGather, "all-gather"),
-        ("_reduce_scatter_comm", _fsdp_collectives.DefaultReduceScatter, "reduce-scatter"),
-    ):
-        replacement = announced(base, name)
-        for group in _fsdp_parameter_groups(module):
-            if type(getattr(group, attribute, None)) is base:
-                setattr(group, attribute, replacement)
+    gather = announced(_fsdp_collectives.DefaultAllGather, "all-gather")
+    scatter = announced(_fsdp_collectives.DefaultReduceScatter, "reduce-scatter")
+    for unit in fsdp_units(module):
+        if len(groups := _groups_of([unit])) == 1:  # The setters refuse a unit on several meshes.
+            if type(groups[0]._all_gather_comm) is _fsdp_collectives.DefaultAllGather:
+                unit.set_custom_all_gather(gather)
+            if type(groups[0]._reduce_scatter_comm) is _fsdp_collectives.DefaultReduceScatter:
+                unit.set_custom_reduce_scatter(scatter)

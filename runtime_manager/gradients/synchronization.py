@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from runtime_manager.comm import Communicator, Group
 from runtime_manager.compat import torch_fsdp
 from runtime_manager.errors import name_ranks
+from runtime_manager.modules import stale
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -53,7 +54,9 @@ def averaging_group(groups: Groups, model: nn.Module) -> Group:
     """The ranks over which DDP or FSDP averages the gradients of `model`."""
     if groups.world.world_size == 1:
         return groups.world
-    found = [groups.find(ddp.process_group) for ddp in ddp_modules(model)]
+    wrappers = ddp_modules(model)
+    stale.refuse(model.modules())
+    found = [groups.find(ddp.process_group) for ddp in wrappers]
     found += map(groups.of_mesh, torch_fsdp.fsdp_meshes(model))
     distinct = {frozenset(group.ranks): group for group in found if group is not None}
     if not distinct:

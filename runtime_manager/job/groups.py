@@ -19,6 +19,7 @@ from runtime_manager.job.communicators import Communicators
 from runtime_manager.job.connections import gloo_settings
 from runtime_manager.job.default_group import DefaultGroup, torch_timeout
 from runtime_manager.job.meshes import mesh_shape
+from runtime_manager.modules import stale
 from runtime_manager.rendezvous.network import LOOPBACK
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Groups:
         self._wrapped: dict[dist.ProcessGroup | tuple[int, ...], Group] = {}
         self._meshes: dict[tuple[tuple[str, int], ...], DeviceMesh] = {}
         self._made: list[dist.ProcessGroup] = []
+        stale.disconnect()  # The user may have destroyed a group that an earlier run adopted.
         everyone = tuple(range(topology.world_size))
         self.world = self._add("world", everyone, "", dist.group.WORLD)
         self.comm = communicator_of(self.world)

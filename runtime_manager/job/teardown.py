@@ -15,6 +15,7 @@ import torch.distributed as dist
 from runtime_manager.compat import torch_ddp, torch_groups
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import CollectiveTimeoutError
+from runtime_manager.modules import stale
 
 _AFTER_FAILURE = 2.0  # The groups have been aborted, and the job's error is waiting to be raised.
 _SHORTEST, _LONGEST = 5.0, 60.0
@@ -31,6 +32,7 @@ def destroy(groups: Sequence[dist.ProcessGroup], config: RuntimeConfig, *, faile
     """
     if not groups:
         return
+    stale.disconnect(groups)
     _guard_unseen_models(groups)
     rank, with_default = dist.get_rank(), dist.group.WORLD in groups
     on_accelerator = any(map(torch_groups.can_abort, groups))

@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from runtime_manager.comm import Communicator, Group, Lockstep, Signature
 from runtime_manager.comm.buckets import runs
 from runtime_manager.comm.signature import Origin
-from runtime_manager.compat.torch_fsdp import before_fsdp_collectives
+from runtime_manager.compat.torch_fsdp import before_fsdp_collectives, fsdp_units
 from runtime_manager.compat.torch_modules import convert_tensors, is_scripted
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.errors import PlacementError
-from runtime_manager.modules import tensor_parallel
+from runtime_manager.modules import stale, tensor_parallel
 from runtime_manager.modules.initialise import Init
 from runtime_manager.modules.memory import lend, relocate
 from runtime_manager.modules.source import Source
@@ -149,6 +149,7 @@ def _shard(
                 _keep_shard(cast("DTensor", module.get_parameter(entry.name)), value, entry.tensor)
         state.load()
         undo.pop_all()
+    stale.track(*fsdp_units(module))
     if kwargs.get("reshard_after_forward") is None:
         module.register_forward_hook(_reshard_without_backward)
     if mesh.ndim == 1 and call.comm.size > 1:

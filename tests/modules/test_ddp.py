@@ -209,3 +209,53 @@ def test_unused_parameters_beside_a_collective_in_the_model(manager):
         torch.manual_seed(0)
         results.append(train(wrap(Branching(), find_unused_parameters=True), [torch.ones(2, 4)]))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.distributed(world_size=2, config=cpu)
+def test_the_run_outlives_an_error_in_torchs_constructor(manager):
+    with pytest.raises(ValueError, match="SyncBatchNorm layers only work with GPU"):
+        manager.wrap_ddp(nn.SyncBatchNorm(2))
+    with pytest.raises(ValueError, match="need to be set at the same time"):
+        manager.wrap_ddp(model(), delay_all_reduce_named_params=[])
+    with pytest.raises(PlacementError, match="Only 1D device mesh"):
+        manager.wrap_ddp(model(), device_mesh=manager.device_mesh(a=1, b=2))
+    module = model(manager.rank)
+    with pytest.raises(MismatchError, match="rank 1: ValueError") as caught:
+        manager.wrap_ddp(module, device_ids=[0] * manager.rank)
+    assert caught.value.ranks == (1,)
+    torch.testing.assert_close(module.state_dict(), model(manager.rank).state_dict())
+    expected = train(model(), [torch.cat([batch(0), batch(1)])])
+    torch.testing.assert_close(train(manager.wrap_ddp(module), [batch(manager.rank)]), expected)
+
+
+@pytest.mark.distributed(world_size=2, config=cpu)
+def test_the_run_outlives_an_error_in_fully_shard(manager):
+    with pytest.raises(ValueError, match="reshard_after_forward"):
+        manager.wrap_fsdp(model(), reshard_after_forward=3)
+    with pytest.raises(MismatchError, match="rank 1: ValueError"):
+        manager.wrap_fsdp(model(), shard_placement_fn=lambda _: "x" if manager.rank else None)
+    assert manager.all_reduce(1) == 2
+
+
+@pytest.mark.distributed(world_size=2, config=cpu)
+def test_parameters_in_different_memory_formats_are_refused(manager):
+    layout = [torch.contiguous_format, torch.channels_last][manager.rank]
+    with pytest.raises(PlacementError, match=r"(?s)'weight' differs.*strides"):
+        manager.wrap_ddp(nn.Conv2d(2, 2, 2).to(memory_format=layout))
+
+
+class Logged(torch.Tensor):
+    """A subclass that sees every operation, and has memory of its own."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        with torch._C._DisableTorchDispatch():
+            return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.distributed(world_size=2, config=cpu)
+def test_a_subclass_with_its_own_memory_is_copied(manager):
+    module = model()
+    module.register_buffer("seen", torch.full((2,), manager.rank + 1.0).as_subclass(Logged))
+    manager.wrap_ddp(module)
+    assert module.seen.sum().item() == 2
