@@ -41,7 +41,7 @@ def full_state_dict(world: Group, model: nn.Module) -> dict[str, Any] | None:
         }
         call.require_same_tensors(outline, 0, MismatchError)
 
-        copies = call.comm.run(call.title, _gather_all, [tensor for _, tensor in spread])
+        copies = call.comm.run(call.title, _gather, [tensor for _, tensor in spread])
         whole = map_leaves(lambda _, leaf: _copy(leaf, copies), state) if world.is_main else None
         await_devices(call)
         return whole
@@ -49,20 +49,17 @@ def full_state_dict(world: Group, model: nn.Module) -> dict[str, Any] | None:
     return call.run(export)
 
 
-def _gather_all(comm: Communicator, tensors: list[DTensor]) -> dict[Hashable, Tensor | None]:
+def _gather(comm: Communicator, tensors: list[DTensor]) -> dict[Hashable, Tensor | None]:
     """The main rank's copies, made one at a time so that no device ever holds the whole model."""
     comm.exchange(_GATHER)  # torch's collectives follow, so an error from here fails the job.
     copies: dict[Hashable, Tensor | None] = {}
     for tensor in tensors:
         if (memory := memory_of(tensor)) not in copies:
-            copies[memory] = _gather(tensor, comm.rank == 0)
+            on_mesh: Any = tensor.to(tensor.device_mesh.device_type)  # FSDP may offload to the CPU.
+            whole = on_mesh.full_tensor()
+            copies[memory] = _on_cpu(whole) if comm.rank == 0 else None
+            del on_mesh, whole
     return copies
-
-
-def _gather(tensor: DTensor, keep: bool) -> Tensor | None:
-    on_mesh: Any = tensor.to(tensor.device_mesh.device_type)  # FSDP may offload to the CPU.
-    whole: Tensor = on_mesh.full_tensor()
-    return _on_cpu(whole) if keep else None
 
 
 def _copy(leaf: Any, copies: dict[Hashable, Tensor | None]) -> Any:

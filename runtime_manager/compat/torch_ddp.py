@@ -91,6 +91,11 @@ def replace_group(ddp: Any, replacement: Callable[[Any], Any]) -> None:
         ddp.reducer._update_process_group(group)
 
 
+def forget_backward(ddp: Any) -> None:
+    """After an error in backward, the reducer's hooks fail any later one over its parameters."""
+    ddp.reducer._reset_state()
+
+
 def before_buffer_broadcast(ddp: Any, callback: Callable[[], None]) -> None:
     """Call `callback` whenever DDP is about to broadcast its buffers, on a joined rank too."""
     ddp._default_broadcast_coalesced = _BufferBroadcast(ddp, callback)

@@ -108,12 +108,9 @@ def _clip(
     for sharded_over, parameters in by_groups.items():
         norm = _local_norm(parameters, order)
         for comm in map(communicator_of, sharded_over):
-            gather = _NAME, norm[None], 0, None, EVERY_RANK, of_all_gather
-            shares = (
-                all_gather(comm, *gather)
-                if comm is entered
-                else comm.run(_NAME, all_gather, *gather)
-            )
+            args = _NAME, norm[None], 0, None, EVERY_RANK, of_all_gather
+            inside = comm is entered
+            shares = all_gather(comm, *args) if inside else comm.run(_NAME, all_gather, *args)
             norm = torch.linalg.vector_norm(shares, order)
         norms.append(norm)
     total = norms[0] if len(norms) == 1 else nn.utils.get_total_norm(norms, order)

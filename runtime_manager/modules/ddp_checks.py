@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from runtime_manager.cluster import backend_for
 from runtime_manager.comm.tensors import is_expanded
@@ -59,7 +57,6 @@ def check_module(module: object, kwargs: dict[str, Any]) -> dict[str, str]:
         raise TypeError(f"module must be an nn.Module, not a {type(module).__name__}.")
     if "process_group" in kwargs:
         raise TypeError("pass the process group as group=.")
-    inspect.signature(DistributedDataParallel).bind(module, **kwargs)
     ignored, entries = torch_ddp.ignored_by_ddp(module), registered(module)
     shared = [entry for entry in entries if ignored.isdisjoint(entry.names)]
     refuse_unplaceable(shared, allow_dtensors=True)

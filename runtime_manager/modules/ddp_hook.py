@@ -101,16 +101,12 @@ class _GradientRouter:
         by_active = torch_ddp.ddp_averages_active_ranks(ddp)
         # A model may outlive the run, on a process group that the runtime only adopted.
         running = self._comm in _routers
-        if (
-            running
-            and (by_active or self.in_shared_memory)
-            and self._user is None
-            and not buffer.is_sparse
-        ):
+        is_ours = self._user is None and not buffer.is_sparse
+        if running and is_ours and (by_active or self.in_shared_memory):
             # A rank that has joined only shadows the backward.
             weight = float(torch_autograd.in_backward()) if by_active else None
             arguments = buffer.detach(), "mean", weight, True, EVERY_RANK, gradients.of_all_reduce
-            self._run(bucket.index(), all_reduce, *arguments)
+            self._run(bucket.index(), all_reduce, self._origin, *arguments)
             done: torch.futures.Future[Tensor] = torch.futures.Future()
             done.set_result(buffer)
             return done
@@ -122,16 +118,13 @@ class _GradientRouter:
             future = work.get_future().then(lambda done: done.value()[0])
         if running and len(_routers[self._comm]) > 1 and bucket.is_last():
             # At the end of backward, the one point that all ranks reach in the same order.
-            check = functools.partial(self._run, bucket.index(), _check_model)
+            exchange = Communicator.exchange, _BACKWARD, self._origin
+            check = functools.partial(self._run, bucket.index(), *exchange)
             torch_autograd.after_backward(check) if torch_autograd.in_backward() else check()
         return future
 
     def _run(self, index: int, operation: Callable[..., object], *args: object) -> None:
         try:
-            self._comm.run(self._origin.text, operation, self._origin, *args)
+            self._comm.run(self._origin.text, operation, *args)
         except (PeerError, CollectiveTimeoutError) as error:
             raise error from RuntimeError(f"DDP could not reduce bucket {index}")
-
-
-def _check_model(comm: Communicator, origin: Origin) -> None:
-    comm.exchange(_BACKWARD, origin)

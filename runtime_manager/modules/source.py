@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -19,13 +18,6 @@ from runtime_manager.state.inventory import (
     refuse_unplaceable,
     survey,
 )
-
-
-class _Report(NamedTuple):
-    """What the other ranks must know of this one's module."""
-
-    on_meta: bool
-    attributes: dict[str, str]  # The device type of each plain attribute that is off the CPU.
 
 
 @dataclass(frozen=True)
@@ -57,18 +49,16 @@ class Source:
         refuse_unplaceable((entry for entry in entries if entry.is_registered), allow_dtensors)
         plain = [e for e in entries if not e.is_registered and not e.tensor.is_cpu]
         src = call.comm.require_rank("src", src)
-        mine = _Report(
-            any(entry.tensor.is_meta for entry in entries),
-            {entry.name: entry.tensor.device.type for entry in plain},
-        )
         call.require_same("src", f"src={src}")
-        reports = [_Report(*report) for report in call.all_gather(mine[:])]
+        on_meta = any(entry.tensor.is_meta for entry in entries)
+        types = {entry.name: entry.tensor.device.type for entry in plain}
+        metas, all_types = zip(*call.all_gather((on_meta, types)), strict=True)
         return cls(
             src,
             src == call.comm.rank,
-            any(report.on_meta for report in reports),
-            frozenset(n for r in reports for n, kind in r.attributes.items() if kind == "meta"),
-            frozenset(n for n, kind in reports[src].attributes.items() if kind != "meta"),
+            any(metas),
+            frozenset(n for theirs in all_types for n, kind in theirs.items() if kind == "meta"),
+            frozenset(n for n, kind in all_types[src].items() if kind != "meta"),
             allow_dtensors,
         )
 

@@ -27,11 +27,15 @@ _ENDED = (
 
 _models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _disconnected: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_has_raised: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def track(*models: nn.Module) -> None:
     """Remember DDP modules and FSDP units, for `disconnect`."""
     _models.update(models)
+    for model in _has_raised:  # Its module may be the one that has been wrapped again.
+        if isinstance(model, DistributedDataParallel):
+            torch_ddp.forget_backward(model)
 
 
 def disconnect(doomed: Collection[dist.ProcessGroup] = ()) -> None:
@@ -59,7 +63,8 @@ def _replacement(
 
     def make_error() -> NotStartedError:
         # After a broken backward, DDP would blame unused parameters, and FSDP would not reduce.
-        if (module := reference()) is not None:
+        if (module := reference()) is not None and module not in _has_raised:
+            _has_raised.add(module)
             module.register_forward_pre_hook(_refuse_training, prepend=True)
         return NotStartedError(_ENDED)
 

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from runtime_manager import CheckpointError, DistributedRuntime, MismatchError, PeerError
+from runtime_manager.comm import communicator_of
 from tests import checkpoint_kills
 from tests.accelerator.jobs import die
 from tests.devices import on_simulator
@@ -290,3 +291,11 @@ def test_torchrun_restarts_a_job_that_lost_a_rank(runtime, quick_start, tmp_path
     loader = runtime.data_loader(texts(10), 4, shuffle=True)
     expected = train_alone([batch for _ in range(3) for batch in loader])
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), expected)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_save_makes_few_exchanges(manager, tmp_path):
+    state, comm = new_state(0), communicator_of(manager.group(manager.process_group))
+    before = comm.calls
+    manager.save_checkpoint(tmp_path, state)
+    assert comm.calls - before <= 14
