@@ -177,14 +177,14 @@ class Communicator:
         Args:
             signature: What this rank asks for.
             key: The user's label for the call.
-            metadata: A named tuple of plain numbers, strings, bytes and containers.
+            metadata: A tuple of plain numbers, strings, bytes and containers.
             sends: The buckets of `tensors` that it will go on to send, in order, each to one rank
                 or to all. Where an exchange is slow and they are small, they travel with it.
             timeout: The limit of the wait, in place of the run's.
             synchronize: Whether to wait for this rank's device first.
 
         Returns:
-            A named tuple like `metadata`, of which each field is a tuple with every rank's value.
+            A tuple like `metadata`, of which each field is a tuple with every rank's value.
         """
         if key is not None:
             signature = with_key(signature, key)

@@ -11,7 +11,7 @@ import itertools
 import marshal
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,15 +24,9 @@ from runtime_manager.comm.buckets import ALONE_BYTES, Bucket, Index, in_rounds, 
 from runtime_manager.comm.caches import cached
 from runtime_manager.comm.communicator import EVERY_RANK, Communicator
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import TensorSpec, decode_spec, encode_spec, new, require_dim
+from runtime_manager.comm.tensors import TensorSpec, decode_spec, encode_spec, require_dim
 
 _NONE, _STRINGS = "None", "strings"
-
-
-class _Metadata(NamedTuple):
-    tensors: bytes  # The spec and the axis of each.
-    others: list[Any]
-    recording: tuple[int, ...]
 
 
 def _classify(part: Any) -> str | None:
@@ -48,7 +42,12 @@ def _is_placeholder(spec: TensorSpec) -> bool:
 
 @cached
 class _Plan:
-    """What this rank's own value settles."""
+    """What this rank's own value settles.
+
+    Attributes:
+        described: The spec and the axis of each tensor, for the peers.
+        recording: The positions of the tensors that record a graph.
+    """
 
     def __init__(
         self, comm: Communicator, spec: tree.Spec, dim: int, pad_value: Any, dst: int | None
@@ -224,7 +223,7 @@ def all_gather(
         others = [type(x)(map(str.__str__, x)) if type(x) in (list, tuple) else x for x in others]
     recording = plan.recording if plan.recording and torch.is_grad_enabled() else ()
 
-    mine = new(_Metadata, (plan.described, others, recording))
+    mine = plan.described, others, recording
     described, rows, recordings = comm.exchange(plan.signature, key, mine, plan.sends, tensors)
     results: list[Any] = tensors
     if tensors:

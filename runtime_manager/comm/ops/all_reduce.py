@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,22 +25,21 @@ from runtime_manager.comm.reduction import (
     require_weight,
 )
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import TensorSpec, allocate, new, require_writable
+from runtime_manager.comm.tensors import TensorSpec, allocate, require_writable
 from runtime_manager.compat.torch_tensors import increment_version
 
 _ALONE = 1 << 20  # A reduction takes more rounds than a message, so packing pays for longer.
 
 
-class _Metadata(NamedTuple):
-    numbers: list[Any]
-    weight: float | None
-    recording: tuple[int, ...]  # The positions of the tensors that record a graph.
-    inplace: bool
-    uncut: bool  # Whether this rank could take its plan's `uncut_steps`.
-
-
 @cached
 class _Plan:
+    """What a value's spec settles.
+
+    Attributes:
+        recording: The positions of the tensors that record a graph.
+        uncut_steps: Steps that are faster on gloo, if every rank can take them.
+    """
+
     def __init__(
         self, comm: Communicator, spec: tree.Spec, op: str, weighted: bool, dst: int | None
     ) -> None:
@@ -109,7 +108,7 @@ def all_reduce(
     if tensors and not overwrites:
         results = allocate(plan.allocators) if plan.keeps else [None] * len(tensors)
 
-    mine = new(_Metadata, (numbers, weight, recording, bool(inplace), bool(plan.uncut_steps)))
+    mine = numbers, weight, recording, bool(inplace), bool(plan.uncut_steps)
     rows, weights, recordings, inplaces, uncut = comm.exchange(
         plan.signature, key, mine, plan.sends, tensors
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,16 +15,11 @@ from runtime_manager.comm.caches import cached
 from runtime_manager.comm.communicator import Communicator
 from runtime_manager.comm.ops.routing import Sends, transfer
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import CPU, TensorSpec, describe, new
+from runtime_manager.comm.tensors import CPU, TensorSpec, describe
 
 _ONLY = operator.itemgetter(0)
 _ONLY_TENSORS = {Tensor}
 _ANY_TENSORS = Signature("all_to_all()")
-
-
-class _Metadata(NamedTuple):
-    manifest: bytes
-    records: bool
 
 
 @cached
@@ -73,7 +68,7 @@ def _send(
     tensors: list[Tensor],
     backward: autograd.Backward,
 ) -> list[list[Tensor]]:
-    mine = new(_Metadata, (sends.manifest, sends.requires_grad and torch.is_grad_enabled()))
+    mine = sends.manifest, sends.requires_grad and torch.is_grad_enabled()
     manifests, records = comm.exchange(signature, key, mine, sends.buckets, tensors)
     received = transfer(comm, sends, tensors, manifests)
     if not any(records):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,16 +16,8 @@ from runtime_manager.comm.communicator import Communicator
 from runtime_manager.comm.ops.objects import FOR_ALL, deserialize, plan_objects, serialize
 from runtime_manager.comm.ops.routing import transfer
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import CPU, TensorSpec, describe, new, require_writable
+from runtime_manager.comm.tensors import CPU, TensorSpec, describe, require_writable
 from runtime_manager.compat.torch_tensors import increment_version
-
-
-class _Metadata(NamedTuple):
-    pickle: bytes | int
-    manifest: bytes
-    may_fail: bool
-    leaves: int  # How many this rank's argument has, if it is a value.
-    recording: list[int]  # The positions of those that record a graph.
 
 
 def broadcast(
@@ -38,12 +30,12 @@ def broadcast(
         data, tensors, specs, may_fail, leaves = 0, [], (), False, tree.plain_leaves(obj)
     signature, sends = plan_objects(comm, "broadcast", src, specs, None, leaves is not None)
     leaves = leaves or []
-    recording = []
+    recording = []  # The positions of the leaves that record a graph.
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor) and leaf.requires_grad and torch.is_grad_enabled():
             recording.append(index)
 
-    mine = new(_Metadata, (data, sends.manifest, may_fail, len(leaves), recording))
+    mine = data, sends.manifest, may_fail, len(leaves), recording
     heard = comm.exchange(signature, key, mine, sends.buckets, tensors)
     pickles, manifests, risks, counts, recordings = heard
     received = transfer(comm, sends, tensors, manifests, src)
@@ -69,10 +61,6 @@ def broadcast(
     return tree.replace_plain_leaves(result, results)
 
 
-class _Placement(NamedTuple):
-    accelerated: bool
-
-
 @cached
 class _Plan:
     def __init__(self, comm: Communicator, specs: tuple[TensorSpec, ...], src: int) -> None:
@@ -93,7 +81,7 @@ def broadcast_into(comm: Communicator, key: object, tensors: Sequence[Tensor], s
     plan = _Plan(comm, tuple(map(describe, tensors)), src)
     if comm.rank != src:
         require_writable(tensors)
-    accelerated = any(comm.exchange(plan.signature, key, _Placement(plan.accelerated)).accelerated)
+    accelerated = any(comm.exchange(plan.signature, key, (plan.accelerated,))[0])
     for batch in plan.batches[accelerated] if comm.size > 1 else ():
         backend = comm.backend(accelerated)
         if comm.rank == src:

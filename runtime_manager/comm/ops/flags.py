@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from torch import Tensor
 
 from runtime_manager.comm.communicator import Communicator
@@ -12,13 +10,6 @@ from runtime_manager.comm.tensors import require_storage
 from runtime_manager.config.durations import to_duration
 
 _BARRIER = Signature("barrier()")
-
-
-class _Flag(NamedTuple):
-    value: bool
-
-
-_FALSE, _TRUE = _Flag(False), _Flag(True)
 
 
 def barrier(comm: Communicator, key: object, timeout: object) -> None:
@@ -32,4 +23,4 @@ def any_equals(
     """Whether the truth of any rank's flag is `sought`."""
     if type(flag) is not bool and isinstance(flag, Tensor):
         require_storage(flag)
-    return sought in comm.exchange(signature, key, _TRUE if flag else _FALSE).value
+    return sought in comm.exchange(signature, key, (True,) if flag else (False,))[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +16,7 @@ from runtime_manager.comm.caches import cached
 from runtime_manager.comm.communicator import Communicator
 from runtime_manager.comm.reduction import Reduction, dtypes_for, require_op
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import TensorSpec, describe, new, require_dim
-
-
-class _Metadata(NamedTuple):
-    records: bool
-    direct: bool  # The input's memory is the ranks' parts end to end, ready to send.
+from runtime_manager.comm.tensors import TensorSpec, describe, require_dim
 
 
 @cached
@@ -51,6 +46,7 @@ class _Plan:
         # A step is what to send, each rank's share of that in bytes, and where this rank's goes.
         whole, part = Bucket.whole(0, spec, wire), Bucket.whole(0, mine, wire)
         self.sends = [(None, whole)] if whole.nbytes else []
+        # Whether the input's memory is the ranks' parts end to end, ready to send.
         self.direct = whole.direct and math.prod(spec.shape[:axis]) == 1
         sizes = [math.prod(shape) * working.itemsize for shape in shapes]
         self.direct_steps = [(whole, sizes, part)] if whole.nbytes else []
@@ -82,7 +78,7 @@ def reduce_scatter(
     results = [plan.allocate()]
     inputs = [tensor] if plan.direct else tensor.split_with_sizes(plan.lengths, plan.axis)
 
-    mine = new(_Metadata, (spec.requires_grad and torch.is_grad_enabled(), plan.direct))
+    mine = spec.requires_grad and torch.is_grad_enabled(), plan.direct
     records, direct = comm.exchange(plan.signature, key, mine, plan.sends, inputs)
     steps = plan.direct_steps if all(direct) else plan.staged_steps
     if plan.direct and not all(direct):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -13,14 +13,6 @@ from runtime_manager.comm.communicator import Communicator, PayloadError
 from runtime_manager.comm.ops.objects import FOR_ONE, deserialize, plan_objects, serialize
 from runtime_manager.comm.ops.routing import transfer
 from runtime_manager.comm.tensors import TensorSpec
-
-
-class _Metadata(NamedTuple):
-    pickles: list[bytes | int]
-    manifest: bytes
-    may_fail: bool
-    values: list[bool]  # Whether each item is a value, and so can carry a graph.
-    records: bool
 
 
 def scatter(
@@ -36,19 +28,20 @@ def scatter(
             data, lifted, described, risk, leaves = serialize(item, FOR_ONE, as_value=True)
             pickles.append(data)
             counts.append(len(lifted))
-            values.append(leaves is not None)
+            values.append(leaves is not None)  # Only a value can carry a graph.
             tensors, specs, may_fail = tensors + lifted, specs + described, may_fail or risk
             own += leaves or ()
     else:
         own = tree.plain_leaves(items) or []
     signature, sends = plan_objects(comm, "scatter", src, specs, (*counts,) or None, all(values))
 
-    mine = _Metadata(pickles, sends.manifest, may_fail, values, any(map(autograd.records, own)))
-    heard = comm.exchange(signature, key, mine, sends.buckets, tensors)
-    received = transfer(comm, sends, tensors, heard.manifest)
-    data = heard.pickles[src][comm.rank]
-    (result,) = deserialize(comm, heard.may_fail[src], [data], [received[src]])
-    if not any(heard.records) or not heard.values[src][comm.rank]:
+    mine = pickles, sends.manifest, may_fail, values, any(map(autograd.records, own))
+    sent, manifests, risks, are_values, records = comm.exchange(
+        signature, key, mine, sends.buckets, tensors
+    )
+    received = transfer(comm, sends, tensors, manifests)
+    (result,) = deserialize(comm, risks[src], [sent[src][comm.rank]], [received[src]])
+    if not any(records) or not are_values[src][comm.rank]:
         return result
 
     results = tree.plain_leaves(result) or []
