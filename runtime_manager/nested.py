@@ -15,8 +15,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, M
 from types import SimpleNamespace
 from typing import Any
 
-# The kinds of container, by the brackets in which errors show them.
-LIST, TUPLE, MAPPING, FIELDS, SET = "[]", "()", "{}", "<>", "||"
+# The kinds of container. Signatures show all but a set, between these brackets.
+LIST, TUPLE, MAPPING, FIELDS, SET = "[]", "()", "{}", "<>", "set"
 
 # A container's kind, its keys or the names of its fields if it has any, and its items.
 Children = tuple[str, tuple[Any, ...], Collection[Any]]

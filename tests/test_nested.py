@@ -143,6 +143,25 @@ def test_a_checkpoint_keeps_cycles_and_sharing(runtime, tmp_path):
             runtime.save_checkpoint(tmp_path, {"value": make(torch.ones(1))})
 
 
+class Callback:
+    def __init__(self, step):
+        self.step, self.peers = step, [self]
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        self.step = state["step"]
+
+
+def test_a_state_that_leads_back_to_its_owner(runtime, tmp_path):
+    runtime.save_checkpoint(tmp_path, {"callback": Callback(1)})
+    runtime.load_checkpoint(tmp_path, {"callback": (loaded := Callback(0))})
+    assert loaded.step == 1
+    with pytest.raises(TypeError, match=r"Callback\['peers'\]\[0\]: its state has a cycle"):
+        runtime.check_finite(loaded)
+
+
 class Remembering(nn.Linear):
     def get_extra_state(self):
         return self.notes

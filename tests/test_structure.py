@@ -17,9 +17,9 @@ FOREIGN = {
     "process/logs.py": {"record"},
     "modules/ddp_hook.py": {"ddp"},
     "modules/memory.py": {"tensor"},
-    "modules/modes.py": {"submodule"},
     "process/precision.py": {"torch.backends.cudnn"},
     "pytest_plugin.py": {"report", "test.hypothesis", "warnings"},
+    "state/modes.py": {"submodule"},
 }
 PUBLIC = {"_exit", "_replace", "_make", "_fields", "_asdict"}  # Of `os` and of named tuples.
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from runtime_manager.comm import Lockstep, serialization
 from runtime_manager.errors import MismatchError, PlacementError
-from runtime_manager.modules import extra_state, modes, non_dense
+from runtime_manager.modules import extra_state, non_dense
+from runtime_manager.state import modes
 from runtime_manager.state.inventory import ModuleTensor
 
 _Pickles = dict[str, tuple[bytes | int, list[Tensor]]]

@@ -21,6 +21,7 @@ from runtime_manager.compat import torch_fsdp, torch_tensors
 from runtime_manager.compat.torch_tensors import is_dtensor
 from runtime_manager.state import wrappers
 from runtime_manager.state.inventory import qualified, registered
+from runtime_manager.state.modes import training_modes
 
 Kind = Literal[
     "setting", "mode", "step", "parameter", "buffer", "state", "gradient", "object", "value"
@@ -98,12 +99,15 @@ def leaves_of(targets: Mapping[str, object]) -> list[Leaf]:
     return list(leaves.values())
 
 
-def _leaves(name: str, value: Any, kind: Kind, names: Mapping[Tensor, str]) -> Iterator[Leaf]:
+def _leaves(
+    name: str, value: Any, kind: Kind, names: Mapping[Tensor, str], owners: Sequence[object] = ()
+) -> Iterator[Leaf]:
+    """`owners` are the objects whose state `value` is a part of."""
     try:
         nested.require_tree(value, _children)
     except nested.NestingError as error:
         return iter([Leaf(name, Unreadable(type(value).__name__, str(error)), kind)])
-    return _walk(name, value, kind, names)
+    return _walk(name, value, kind, names, owners)
 
 
 def _children(value: Any) -> nested.Children | None:
@@ -113,7 +117,9 @@ def _children(value: Any) -> nested.Children | None:
     return (nested.LIST, (), value) if isinstance(value, Sequence) else nested.children(value)
 
 
-def _walk(name: str, value: Any, kind: Kind, names: Mapping[Tensor, str]) -> Iterator[Leaf]:
+def _walk(
+    name: str, value: Any, kind: Kind, names: Mapping[Tensor, str], owners: Sequence[object]
+) -> Iterator[Leaf]:
     if isinstance(value, Tensor):
         yield Leaf(name, autograd.wait(value), kind)
     elif isinstance(value, _ATOMS) or (isinstance(value, list | tuple) and _all_atoms(value)):
@@ -122,18 +128,20 @@ def _walk(name: str, value: Any, kind: Kind, names: Mapping[Tensor, str]) -> Ite
         yield from _of_module(name, value)
     elif isinstance(value, Optimizer):
         yield from _of_optimizer(name, value, names)
+    elif any(value is owner for owner in owners):
+        yield Leaf(name, Unreadable(type(value).__name__, "its state has a cycle back to it"), kind)
     elif isinstance(value, np.ndarray):
         data = from_numpy(value) if value.dtype.kind in "biufc" else value.tolist()
-        yield from _leaves(name, data, kind, names)
+        yield from _leaves(name, data, kind, names, [*owners, value])
     elif has_state(value):
-        yield from _leaves(name, value.state_dict(), "object", names)
+        yield from _leaves(name, value.state_dict(), "object", names, [*owners, value])
     elif isinstance(value, Set) and _all_atoms(value):
         yield Leaf(name, sorted(value, key=nested.label_of), kind)
     elif (found := _children(value)) is None or found[0] == nested.SET:
         yield Leaf(name, Unreadable(type(value).__name__), kind)
     else:
         for suffix, item in nested.named(found):
-            yield from _walk(name + suffix, item, kind, names)
+            yield from _walk(name + suffix, item, kind, names, owners)
 
 
 def _all_atoms(values: Any) -> bool:
@@ -144,7 +152,7 @@ def _of_module(name: str, module: nn.Module) -> Iterator[Leaf]:
     wrappers.refuse_fsdp1(module)
     shards = torch_fsdp.fsdp_shards()  # During and after a forward, it has whole copies.
     plain_name = wrappers.prefix_remover(module)
-    modes = {plain_name(path): submodule.training for path, submodule in module.named_modules()}
+    modes = {plain_name(path): training for path, training in training_modes(module).items()}
     for path, training in modes.items():
         yield Leaf(f"{name}.{qualified(path, 'training')}", training, "mode")
     for entry in registered(module):

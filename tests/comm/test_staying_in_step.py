@@ -6,12 +6,14 @@ import random
 import signal
 import tracemalloc
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from runtime_manager import DistributedRuntime, DistributedRuntimeError, MismatchError
+from runtime_manager.comm import caches
 from tests.comm.jobs import on_each_backend
 from tests.watchdog.faults import values
 
@@ -120,8 +122,10 @@ def test_the_caches_stay_flat(manager):
         manager.all_gather(manager.all_reduce(torch.ones(2, requires_grad=True))).sum().backward()
 
     def held_after(call, steps):
-        for step in steps:
-            call(step)
+        # Caches that had been emptied would seem to grow as they fill again.
+        with mock.patch.object(caches, "_MOST_BYTES", float("inf")):
+            for step in steps:
+                call(step)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

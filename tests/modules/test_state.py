@@ -169,7 +169,7 @@ def test_graphs_differ_by_their_constants_and_not_by_their_code(manager):
     for _ in range(1 + manager.rank):  # torch numbers the classes of each trace anew.
         traced = torch.jit.trace(nn.Sequential(nn.Linear(4, 4)), torch.ones(1 + manager.rank, 4))
     manager.broadcast_parameters(traced)
-    manager.check_replicas(traced)
+    manager.check_replicas(traced, torch.jit.freeze(traced.eval()))
 
     layer = build(lambda: nn.Conv2d(3, 3, 3).eval(), seed=manager.rank)
     with pytest.raises(MismatchError, match="'forward' differs"):
