@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
 
@@ -27,10 +27,6 @@ _T = TypeVar("_T")
 
 _SAME_CALL = "Every rank must make the same call, for the same module."
 _SAME_TENSORS = "Every rank needs the same names, shapes, dtypes and ties; nothing was changed."
-
-
-class _Report(NamedTuple):
-    value: Any
 
 
 class Lockstep:
@@ -83,8 +79,8 @@ class Lockstep:
 
     def all_gather(self, report: Any) -> list[Any]:
         """Return each rank's plain data."""
-        arguments = self._signature, self._key, _Report(report)
-        return list(self.comm.run(self.title, Communicator.exchange, *arguments).value)
+        exchange = Communicator.exchange, self._signature, self._key, (report,)
+        return list(self.comm.run(self.title, *exchange)[0])
 
     def barrier(self) -> None:
         """Raise unless the work so far has succeeded on every rank."""

@@ -235,7 +235,7 @@ def data_loader(
         warnings.warn(
             f"with drop_last, {position.length} samples make no batch of {batching.global_size}, "
             "so every epoch is empty.",
-            stacklevel=10,
+            stacklevel=9,
         )
     return DistributedLoader(call.comm, dataset, batching, position, options)
 

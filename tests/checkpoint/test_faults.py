@@ -298,4 +298,4 @@ def test_a_save_makes_few_exchanges(manager, tmp_path):
     state, comm = new_state(0), communicator_of(manager.group(manager.process_group))
     before = comm.calls
     manager.save_checkpoint(tmp_path, state)
-    assert comm.calls - before <= 14
+    assert comm.calls - before <= 11
