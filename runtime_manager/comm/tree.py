@@ -20,7 +20,7 @@ from runtime_manager.nested import FIELDS, MAPPING, SET, children, label_of, reb
 NUMBER = "number"
 NUMBER_TYPES = frozenset((float, int, bool, complex))
 ARRAY_TYPES = (np.ndarray, np.memmap)  # Other subclasses hold more than their values.
-_NEVER_PLAIN = nested.SCALARS - NUMBER_TYPES
+_NEVER_PLAIN = nested.SCALARS - NUMBER_TYPES  # Text, bytes and None make a value an object.
 
 
 class TreeSpec(NamedTuple):

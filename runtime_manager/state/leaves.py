@@ -112,6 +112,8 @@ def _leaves(
 
 def _children(value: Any) -> nested.Children | None:
     """As `nested.children`, but any other sequence is read as a list, since none is rebuilt."""
+    if type(value) is dict or type(value) is list:
+        return nested.children(value)
     if isinstance(value, (Tensor, *_ATOMS)) or has_state(value):
         return None
     return (nested.LIST, (), value) if isinstance(value, Sequence) else nested.children(value)
@@ -128,12 +130,12 @@ def _walk(
         yield from _of_module(name, value)
     elif isinstance(value, Optimizer):
         yield from _of_optimizer(name, value, names)
-    elif any(value is owner for owner in owners):
+    elif id(value) in map(id, owners):
         yield Leaf(name, Unreadable(type(value).__name__, "its state has a cycle back to it"), kind)
     elif isinstance(value, np.ndarray):
         data = from_numpy(value) if value.dtype.kind in "biufc" else value.tolist()
         yield from _leaves(name, data, kind, names, [*owners, value])
-    elif has_state(value):
+    elif type(value) is not dict and has_state(value):
         yield from _leaves(name, value.state_dict(), "object", names, [*owners, value])
     elif isinstance(value, Set) and _all_atoms(value):
         yield Leaf(name, sorted(value, key=nested.label_of), kind)
