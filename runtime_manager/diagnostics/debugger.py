@@ -10,7 +10,7 @@ import pdb
 import sys
 from collections.abc import Callable, Collection
 from types import FrameType
-from typing import IO, NamedTuple
+from typing import IO
 
 from runtime_manager.comm import Communicator, Signature
 from runtime_manager.compat import cpython
@@ -18,10 +18,6 @@ from runtime_manager.environ import CALLERS_TERMINAL
 from runtime_manager.errors import ConfigError, PeerError
 
 _RELEASE = Signature("breakpoint(the wait for the debugger)")
-
-
-class _Word(NamedTuple):
-    text: str
 
 
 def break_at(
@@ -62,7 +58,7 @@ def _begin(comm: Communicator, rank: int) -> pdb.Pdb | None:
     debugger = _debugger() if comm.rank == rank else None
     signature = Signature(f"breakpoint(rank={rank})")
     # A device that is left with work to do would trip NCCL's own timer.
-    ready = comm.exchange(signature, None, _Word("yes" * bool(debugger)), synchronize=True).text
+    ready = comm.exchange(signature, None, (bool(debugger),), synchronize=True)[0]
     if not ready[rank]:
         chosen = comm.ranks[rank]
         error = ConfigError(
@@ -108,5 +104,5 @@ def _interact(debugger: pdb.Pdb, frame: FrameType, rank: int) -> None:
 
 
 def _release(comm: Communicator, ended: str) -> tuple[str, ...]:
-    words: tuple[str, ...] = comm.exchange(_RELEASE, None, _Word(ended), timeout=math.inf).text
+    words: tuple[str, ...] = comm.exchange(_RELEASE, None, (ended,), timeout=math.inf)[0]
     return words

@@ -44,7 +44,6 @@ class StateCopy:
         self._holders = self._kept(non_dense.holders(module, entries))
         self._extra: dict[str, Any] = {}
         self._non_dense: dict[str, Any] = {}
-        self._loads = False  # On any rank.
 
     def receive(
         self,
@@ -67,7 +66,6 @@ class StateCopy:
         is_src = call.comm.rank == self._src
         sent = self._read(requires_grad) if is_src else None
         training, trainable, extra, others = call.broadcast(sent, self._src)
-        self._loads = bool(extra or others)
         if not is_src:
             self._extra, self._non_dense = _unpickle(extra), _unpickle(others)
             extra_state.refuse_unloadable(module, self._extra)
@@ -81,12 +79,10 @@ class StateCopy:
 
     def load(self) -> None:
         """Write the rest. It comes last, since `set_extra_state` may read the weights."""
-        if not self._loads:
-            return
         for name, state in self._non_dense.items():
             non_dense.write(self._holders[name], state)
         extra_state.load_extra_state(self._module, self._extra)
-        self._call.barrier()
+        self._call.barrier()  # So that all ranks undo the call if that fails on one.
 
     def _describe(self) -> dict[str, str]:
         return self._kept(
