@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from itertools import islice
+from itertools import islice, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -57,12 +57,13 @@ def flatten(
     if classify is not None and (leaf := classify(value)):
         others.append(value)
         return leaf
-    if isinstance(value, Tensor):
-        tensors.append(value := value if kind is Tensor else autograd.wait(value))
-        return describe(value)
-    if kind in ARRAY_TYPES:
-        tensors.append(from_numpy(value))
-        return describe(tensors[-1])._replace(numpy=True)
+    if kind is not dict and kind is not list:  # Asking if these are tensors is slow.
+        if isinstance(value, Tensor):
+            tensors.append(value := value if kind is Tensor else autograd.wait(value))
+            return describe(value)
+        if kind in ARRAY_TYPES:
+            tensors.append(from_numpy(value))
+            return describe(tensors[-1])._replace(numpy=True)
     if (found := children(value)) is None or found[0] == SET:
         others.append(_as_number(value))
         return NUMBER
@@ -94,9 +95,14 @@ def unflatten(spec: Spec, value: Any, tensors: Iterator[Any], others: Iterator[A
     if specs.count(NUMBER) == len(specs):
         items = list(islice(others, len(specs)))
     else:
-        old = map(value.__getitem__, keys) if brackets == MAPPING else value
-        pairs = zip(specs, [getattr(value, name) for name in keys] if brackets == FIELDS else old)
-        items = [unflatten(child, item, tensors, others) for child, item in pairs]
+        old = value
+        if brackets == MAPPING:
+            old = map(value.__getitem__, keys)
+        elif brackets == FIELDS:
+            old = map(getattr, repeat(value), keys)
+        items = []
+        for child, item in zip(specs, old):  # Before Python 3.12, a comprehension is slower.
+            items.append(unflatten(child, item, tensors, others))
     return tuple(items) if type(value) is Size else rebuild(value, brackets, keys, items)
 
 
