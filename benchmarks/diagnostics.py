@@ -19,7 +19,7 @@ from torch import nn
 from benchmarks.timing import summary, table
 from benchmarks.training import ratio, take_turns
 from runtime_manager import DistributedRuntime, StragglerReport, launch
-from runtime_manager.watchdog.sampler import WaitSampler
+from runtime_manager.watchdog.observe.sampler import WaitSampler
 
 SECONDS = 10
 SLOWDOWN = 0.2  # Of a step, for which the slow rank computes before each.

@@ -19,7 +19,7 @@ from runtime_manager import DistributedRuntime
 from runtime_manager.rendezvous import RankInfo, rendezvous
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.spawn import RankServer
-from runtime_manager.watchdog import Waits, Watchdog
+from runtime_manager.watchdog import Watchdog
 from tests.watchdog.raw_waits import WAITS
 
 RANKS, VICTIM, REPEATS = 3, 1, 3
@@ -183,7 +183,7 @@ def simulate(size, seconds=5.0):
     at_start = [store.requests for store in stores]
     Link.send = counting_send
     watchdogs = [
-        Watchdog(rank, membership, Waits(600), 300) for rank, membership in enumerate(memberships)
+        Watchdog(rank, membership, 600, 300) for rank, membership in enumerate(memberships)
     ]
     time.sleep(0.5)
     sent.clear()

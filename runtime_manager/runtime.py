@@ -39,7 +39,7 @@ from runtime_manager.errors import ConfigError, NotStartedError
 from runtime_manager.job import main_rank
 from runtime_manager.lifecycle.description import describe
 from runtime_manager.lifecycle.session import Session
-from runtime_manager.lifecycle.transitions import Hook, LifeCycle, State
+from runtime_manager.lifecycle.transitions import Hook, Lifecycle, State
 from runtime_manager.modules import ddp, fsdp, placement
 from runtime_manager.process import children, logs, precision, seeding
 from runtime_manager.state import wrappers
@@ -79,7 +79,7 @@ class DistributedRuntime(Collectives):
 
     _instance: ClassVar[DistributedRuntime | None] = None
     _creation: ClassVar[threading.Lock] = threading.Lock()
-    _life: LifeCycle
+    _life: Lifecycle
     _log_filter: logs.RankFilter
 
     def __new__(
@@ -92,7 +92,7 @@ class DistributedRuntime(Collectives):
             with DistributedRuntime._creation:
                 if DistributedRuntime._instance is None:
                     instance = super().__new__(cls)
-                    instance._life = LifeCycle(instance, instance._set_state)
+                    instance._life = Lifecycle(instance, instance._set_state)
                     instance._log_filter = logs.RankFilter(instance)
                     DistributedRuntime._instance = instance
         return DistributedRuntime._instance
@@ -682,7 +682,9 @@ class DistributedRuntime(Collectives):
             group = kwargs.pop("process_group", None)
         if getattr(kwargs.get("device_mesh"), "ndim", None) == 1:
             group = kwargs["device_mesh"].get_group()
-        return ddp.wrap_ddp(self._member_of(group), module, kwargs)
+        wrapped = ddp.wrap_ddp(self._member_of(group), module, kwargs)
+        self._state.groups.communicators.observer.watch_model(wrapped, [wrapped.process_group])
+        return wrapped
 
     def wrap_fsdp(
         self,
@@ -725,7 +727,9 @@ class DistributedRuntime(Collectives):
         call = Lockstep(groups.world if mesh is None else groups.of_mesh(mesh), "wrap_fsdp")
 
         def shard_over(mesh: DeviceMesh) -> _Module:
-            return fsdp.wrap_fsdp(call, groups.of_mesh, module, mesh, blocks, src, init, kwargs)
+            fsdp.wrap_fsdp(call, groups.of_mesh, module, mesh, blocks, src, init, kwargs)
+            groups.communicators.observer.watch_model(module, mesh.get_all_groups())
+            return module
 
         if mesh is not None:
             return shard_over(mesh)
@@ -1108,7 +1112,7 @@ class DistributedRuntime(Collectives):
             >>> if slow_ranks := manager.straggler_report().slow_ranks:
             ...     manager.print("waiting for", slow_ranks, file=sys.stderr)
         """
-        sampler = self._state.groups.communicators.waits.sampler
+        sampler = self._state.groups.communicators.observer.sampler
         return diagnostics.straggler_report(self._member_of(group), sampler)
 
     @eager_only

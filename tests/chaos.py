@@ -5,9 +5,11 @@ A job is a function of its seed, so `--seed N --jobs 1` repeats one, though not 
 
 import argparse
 import contextlib
+import ctypes
 import itertools
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -23,11 +25,13 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import CollectiveTimeoutError, DistributedRuntime, PeerError, StartupError
-from runtime_manager.lifecycle.session import Session
+from runtime_manager.job.job import Job
 from runtime_manager.spawn import RankServer
 
-HEALTHY = ("none", "slow", "late thread", "pause")  # The last three look stuck for a while.
-FAULTS = (*HEALTHY, "raise", "exit", "leave", "kill", "stop", "absent", "deadlock")
+# All but the first of these look stuck for a while, or do what few programs do.
+LATE = ("late thread", "late callback", "second trainer")
+HEALTHY = ("none", "slow", "pause", *LATE, "gil", "odd name", "many groups", "restarts")
+FAULTS = (*HEALTHY, "raise", "exit", "leave", "kill", "stop", "absent", "deadlock", "extra batch")
 OURS = ("sum", "gather", "broadcast", "objects", "group", "ddp", "main")
 RAW = ("blocking", "async", "future", "ring", "any", "new_group")
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
@@ -43,7 +47,9 @@ UNWAKEABLE = "cannot be woken"  # Allowed, if it names the victim, but worth cou
 DELAYS = {"before": 0, "start": 0.2, "connecting": 0.1, "shutdown": 0.002}
 STEPS = 12
 LIMIT = 3.0  # Of the timeout that should find the fault. The others are out of a busy host's way.
-STUCK = 3.5  # Longer than it takes to find a deadlock.
+STUCK = 3.5  # Longer than it takes to find a certain deadlock, and than that limit.
+# A receive from any rank is not certain to be for the one that left, so it ends at the timeout.
+TIMEOUTS = {"absent": LIMIT, "deadlock": 2 * LIMIT, "leave": 10 * LIMIT}
 DEADLINE = 60.0
 
 
@@ -70,7 +76,7 @@ def make_plan(seed):
         edges += ["start", "start", "connecting", "connecting", "shutdown"]
     elif fault == "leave":
         edges = ["before"]
-    elif fault in ("late thread", "deadlock"):
+    elif fault in (*LATE, "many groups", "deadlock", "extra batch"):
         edges = []
     moment = rng.choice(edges) if edges and rng.random() < 0.4 else rng.randrange(STEPS)
     delay = rng.random() ** 2 * DELAYS.get(moment, 0.02)
@@ -91,6 +97,16 @@ def expect(got, wanted):
         raise WrongResultError(f"got {got}, wanted {wanted}")
 
 
+def hold_the_gil(computing):
+    if not computing:
+        ctypes.PyDLL(None).usleep(int(1.5 * STUCK * 1e6))
+    for length in itertools.count(22) if computing else ():
+        began = time.monotonic()
+        re.match("(a+)+$", "a" * length + "b")
+        if time.monotonic() - began > STUCK:
+            break
+
+
 class Rank:
     def __init__(self, plan, folder):
         self.plan, self.folder = plan, folder
@@ -98,12 +114,21 @@ class Rank:
 
     def reach(self, moment):
         plan = self.plan
-        if moment == plan.moment and plan.fault == "late thread":
-            return self.pass_late_message()
-        if (self.rank, moment) != (plan.victim, plan.moment) or plan.fault == "none":
+        by_all = {
+            "late thread": self.pass_late_message,
+            "late callback": self.pass_late_message,
+            "second trainer": self.train_in_a_thread,
+            "many groups": self.make_many_groups,
+            "extra batch": self.run_unevenly,
+        }
+        if moment == plan.moment and plan.fault in by_all:
+            return by_all[plan.fault]()
+        if (self.rank, moment) != (plan.victim, plan.moment) or plan.fault in ("none", "restarts"):
             return
-        if plan.fault == "slow":
+        if plan.fault in ("slow", "odd name"):
             return time.sleep(STUCK)
+        if plan.fault == "gil":
+            return hold_the_gil(computing=plan.seed % 2)
         if plan.fault == "pause":
             return os.killpg(0, signal.SIGSTOP)
         if plan.fault == "deadlock":
@@ -125,10 +150,56 @@ class Rank:
     def pass_late_message(self):
         """All come to wait for the victim's neighbour, which waits for a thread of the victim."""
         victim, neighbour = self.plan.victim, (self.plan.victim + 1) % self.plan.nproc
-        if self.rank == victim:
-            threading.Timer(STUCK, dist.send, (torch.ones(1), neighbour, None, STEPS)).start()
-        elif self.rank == neighbour:
+
+        def send(*_):
+            time.sleep(STUCK)
+            dist.send(torch.ones(1), neighbour, tag=STEPS)
+
+        if self.plan.fault == "late callback":
+            # The neighbour comes last, so that gloo's own thread runs the callback.
+            time.sleep(0.2 * (self.rank == neighbour))
+            future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+            self.kept = future.then(send) if self.rank == victim else future.wait()
+        elif self.rank == victim:
+            wrapped = DistributedRuntime().main_only(send) if victim == 0 else send
+            threading.Thread(target=wrapped).start()
+        if self.rank == neighbour:
             dist.recv(torch.ones(1), victim, tag=STEPS)
+
+    def train(self):
+        self.model(torch.ones(1, 4)).sum().backward()
+
+    def train_in_a_thread(self):
+        """The victim waits in our call, while the others wait in backward for its other thread."""
+        began = threading.Event()
+
+        def two_steps():
+            self.train()
+            began.set()
+            time.sleep(STUCK * (self.rank == self.plan.victim))
+            self.train()
+
+        if self.rank == self.plan.victim:
+            (thread := threading.Thread(target=two_steps)).start()
+            began.wait()
+            self.spare.barrier()
+            thread.join()
+        else:
+            two_steps()
+            self.spare.barrier()
+
+    def make_many_groups(self):
+        for number in range(100 // self.plan.nproc):
+            dist.all_reduce(x := torch.ones(1), group=(group := dist.new_group()))
+            expect(x, [float(self.plan.nproc)])
+            if number % 2:
+                dist.barrier()  # gloo may not have sent all of that before the group is closed.
+                dist.destroy_process_group(group)
+
+    def run_unevenly(self):
+        if self.rank == self.plan.victim:
+            self.train()
+        self.spare.barrier()
 
     def stray(self):
         """Make a call that no other rank will."""
@@ -194,24 +265,27 @@ class Rank:
         fails_early = plan.moment in ("before", "start") and plan.fault not in HEALTHY
         manager = DistributedRuntime(
             shared_memory=plan.shared_memory,
-            timeout=LIMIT if plan.fault == "absent" else 600,
-            heartbeat_timeout=LIMIT if plan.fault == "stop" else 300,
+            timeout=TIMEOUTS.get(plan.fault, 600),
+            heartbeat_timeout=LIMIT if plan.fault in ("stop", "gil") else 300,
             start_timeout=2 * LIMIT if fails_early else 300,
         )
+        if plan.fault == "odd name":  # The system cuts it within a character.
+            ctypes.CDLL(None).prctl(15, "обучение_модели".encode()[:15], 0, 0, 0)
         manager.on_init(lambda _: self.reach("init hook"))
         manager.on_shutdown(self.last_words)
-        connect = Session._connect  # What follows the rendezvous.
-        Session._connect = lambda *args: (self.reach("connecting"), connect(*args))[1]
+        connect = Job.connect  # What follows the rendezvous.
+        Job.connect = lambda *args: (self.reach("connecting"), connect(*args))[1]
         self.reach("before")
         self.reach("start")
-        with manager:
-            group = manager.new_group(rng.sample(range(plan.nproc), 2))
-            if plan.fault == "deadlock":
-                self.spare = manager.new_group(range(plan.nproc))
-            model = manager.wrap_ddp(torch.nn.Linear(4, 1))
-            for step in range(STEPS):
-                self.reach(step)
-                self.step(manager, step, rng, group, model)
+        for _ in range(4 if plan.fault == "restarts" else 1):
+            with manager:
+                group = manager.new_group(sorted(rng.sample(range(plan.nproc), 2)))
+                if plan.fault in ("deadlock", "extra batch", "second trainer"):
+                    self.spare = manager.new_group(range(plan.nproc))
+                self.model = manager.wrap_ddp(torch.nn.Linear(4, 1))
+                for step in range(STEPS):
+                    self.reach(step)
+                    self.step(manager, step, rng, group, self.model)
         return "finished"
 
     def last_words(self, manager):
@@ -237,19 +311,25 @@ def judge(plan, outcome, log):
         return "wrong result"
     finished = outcome.returned and outcome.exit_code == 0
     if plan.fault in HEALTHY:
-        return None if finished else "false alarm"
-    if plan.fault == "deadlock":  # Without a majority, it names every rank of the cycle.
+        return None if finished and "deadlock" not in log else "false alarm"
+    if plan.fault in (
+        "deadlock",
+        "extra batch",
+    ):  # Without a majority, it names every rank of the cycle.
         found = isinstance(outcome.error, CollectiveTimeoutError)
         right = found and "deadlock" in str(outcome.error) and plan.victim in outcome.error.ranks
         return None if right else "wrong blame"
     if outcome.rank == plan.victim:
-        return None
+        hidden = finished and plan.fault not in SIGNALS
+        return "wrong result" if hidden else None
     if finished:  # A signal may come after the end. Any other fault must not pass for success.
         return None if plan.fault in SIGNALS else "wrong blame"
     if outcome.error is None:
         told = f"[rank {outcome.rank}] cannot be woken, and exits: rank {plan.victim} "
         return None if told in log and outcome.exit_code == 1 else "wrong blame"
     kinds = (CollectiveTimeoutError if plan.fault == "absent" else PeerError, StartupError)
+    if plan.fault == "leave" and "from any rank" in str(outcome.error):
+        kinds += (CollectiveTimeoutError,)
     right = isinstance(outcome.error, kinds) and outcome.error.ranks == (plan.victim,)
     return None if right else "wrong blame"
 

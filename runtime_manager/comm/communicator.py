@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Sequence
+from threading import RLock, get_ident
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
@@ -27,7 +27,7 @@ from runtime_manager.comm.signature import (
     with_key,
 )
 from runtime_manager.comm.tensors import CPU, allocate, new
-from runtime_manager.compat.cpython import owner_of
+from runtime_manager.compat.torch_autograd import in_backward
 from runtime_manager.errors import (
     DistributedRuntimeError,
     MismatchError,
@@ -96,7 +96,9 @@ class Communicator:
     Attributes:
         calls: How many exchanges this rank has entered.
         call: The signature that it waits in or transfers for; None while it prepares or is idle.
-        timeout: The limit of that wait, if not the run's. The watchdog reads these three.
+        timeout: The limit of that wait, if not the run's.
+        thread: The identifier of the thread that made the latest exchange.
+        callers: Those of all threads that have made one. The watchdog reads these five.
     """
 
     def __init__(
@@ -121,6 +123,8 @@ class Communicator:
         self.calls = 0
         self.call: Signature | None = None
         self.timeout: float | None = None
+        self.thread = 0
+        self.callers: set[int] = set()
         self._connect = connect
         self._host: Backend | None = None
         # Of `_host`, and kept here since looking them up would add a tenth to a barrier.
@@ -135,7 +139,7 @@ class Communicator:
         self._abort_token = abort_token
         self._fail_job = fail_job
         self._disabled_reason: Callable[[], Exception] | None = None
-        self._lock = threading.RLock()  # What an operation prepares may itself call collectives.
+        self._lock = RLock()  # What an operation prepares may itself call collectives.
         self._restore = contextlib.ExitStack()
 
     # The protocol
@@ -191,6 +195,8 @@ class Communicator:
         digest = signature.digest
         if self._alter_digest is not None:
             digest = self._alter_digest(digest)
+        if self.thread != get_ident():
+            self._note_thread()
         self.timeout = timeout
         self.call = signature
         self.calls += 1
@@ -235,6 +241,11 @@ class Communicator:
         text = f"{self.call.call} {self.call.value if value is None else value}".rstrip()
         records = self._all_gather_records(CallRecord(text, call_site()))
         raise self.raised_by_all(explain(self._where(), records))
+
+    def _note_thread(self) -> None:
+        self.thread = get_ident()
+        if not in_backward():  # Autograd's own threads only work for the caller of backward.
+            self.callers.add(self.thread)
 
     def _unavailable(self) -> Exception:
         if self._disabled_reason is not None:
@@ -381,11 +392,6 @@ class Communicator:
         return autograd.link(inputs, results, backward, save=save)
 
     # For the owner
-
-    @property
-    def thread(self) -> int:
-        """The identifier of the thread that is in a call, or 0."""
-        return owner_of(self._lock)
 
     def disable(self, reason: Callable[[], Exception] | None) -> None:
         """Make each call raise `reason()` at once; None undoes that."""

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import gc
 import linecache
 import logging
 import multiprocessing
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -55,59 +52,27 @@ def watch_exit_status() -> Callable[[], int | None]:
     return lambda: frame.f_locals.get("exitcode") if frame else None
 
 
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Before 3.12, reading a frame may collect garbage half way, and so run a finalizer.
+def fail_at_exit() -> None:
+    """Make the exit that is under way end with status 1, once all else in it has run.
 
-    If that releases the GIL and the frame's own thread returns from it, the process crashes.
+    An exit handler has no way to set the status, and `os._exit` would skip the handlers after it.
     """
-    if pause := sys.version_info < (3, 12) and gc.isenabled():
-        gc.disable()
-    try:
-        yield
-    finally:
-        if pause:
-            gc.enable()
+    exit_now = (
+        os._exit
+    )  # A forked process of multiprocessing ends with this, and not with C's exit.
+    os._exit = lambda status: exit_now(status or 1)
+    if os.name == "posix":
+        libc = ctypes.CDLL(None)
+        for function, argument in ((libc._exit, 1), (libc.fflush, 0)):  # The latest runs first.
+            libc["__cxa_atexit"](function, ctypes.c_void_p(argument), None)
 
 
-def top_frames() -> dict[int, FrameType]:
-    """The innermost Python frame of every thread, by the thread's identifier."""
-    with _no_collection():
-        return _walked(sys._current_frames())
+def preload_in_fork_server(module: str) -> None:
+    """Have multiprocessing's fork server import one more module, if it has yet to start."""
+    from multiprocessing import forkserver
 
-
-def innermost_frames() -> dict[int, FrameType]:
-    """`top_frames`, at a third of the cost, for a caller that never looks at a frame's caller."""
-    with _no_collection():
-        return sys._current_frames()
-
-
-def _walked(tops: dict[int, FrameType]) -> dict[int, FrameType]:
-    """The first walk up a stack makes its frame objects. Later ones then allocate nothing."""
-    for top in tops.values():
-        frame = top.f_back
-        while frame is not None:
-            frame = frame.f_back
-    return tops
-
-
-def variables(frame: FrameType) -> Mapping[str, Any]:
-    """The local variables of another thread's frame."""
-    with _no_collection():
-        return frame.f_locals
-
-
-def waits_for_a_thread(frame: FrameType) -> bool:
-    """Whether a thread whose innermost frame this is can only be woken by another thread."""
-    module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
-    if module == "threading" and name in ("wait", "join", "_wait_for_tstate_lock"):
-        return variables(frame).get("timeout") in (None, -1)
-    return module == "concurrent.futures.thread" and name == "_worker"  # A pool's idle worker.
-
-
-def owner_of(lock: threading.RLock) -> int:
-    """The identifier of the thread that holds a reentrant lock, or 0. Only its repr tells."""
-    return int(repr(lock).partition("owner=")[2].split()[0])
+    if module not in (modules := forkserver._forkserver._preload_modules):  # type: ignore[attr-defined]
+        forkserver.set_forkserver_preload([*modules, module])
 
 
 def store_variables(frame: FrameType) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,12 +18,15 @@ _is_tracing = getattr(torch._C, "_is_tracing", bool)  # TorchScript is being rem
 
 def eager_only(function: _F) -> _F:
     """`torch.compiler.disable`, without its wrapper's cost or its second-long import."""
-    frames = getattr(torch._C._dynamo, "eval_frame", None)
-    if frames is None or not hasattr(frames, "set_code_exec_strategy"):
-        return cast(_F, torch.compiler.disable(function))
+    skip_when_compiling(function)._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def skip_when_compiling(function: _F) -> _F:
+    """Never compile `function` on its own. Within a caller's graph, it is still traced."""
+    frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
 
 

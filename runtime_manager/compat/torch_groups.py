@@ -6,8 +6,9 @@ import contextlib
 import re
 import struct
 import warnings
+import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from datetime import timedelta
 from typing import Any, cast
 
@@ -23,6 +24,9 @@ _LOST_CONNECTION = re.compile(
 )
 _TIMEOUT = re.compile("Timed out waiting|wait timeout after")  # From gloo, and from the store.
 _UNUSED_TAG = 0x7FFFFFFF
+Future = torch._C.Future  # `Work.get_future` returns this base of `torch.futures.Future`.
+GROUP_FACTORY = c10d, "_new_process_group_helper"  # Every group but a split one is made in it.
+
 AllgatherOptions = c10d.AllgatherOptions  # torch.distributed exports all the others.
 # Methods of a ProcessGroup whose one output or input is the ranks' parts end to end.
 all_gather_flat, reduce_scatter_flat = (
@@ -56,9 +60,14 @@ def forget_failed_init() -> None:
     c10d._world.group_count = 0
 
 
-def registered_groups() -> list[dist.ProcessGroup]:
-    """Without those written in Python, which have no backend to watch and may have no name."""
-    return [group for group in list(c10d._world.pg_map) if group._device_types]
+def registered_groups(but: Container[object] = ()) -> list[dist.ProcessGroup]:
+    """Without those written in Python, which have no backend to watch and may have no name.
+
+    `but` holds weak references to groups that must not be kept alive even for a moment.
+    """
+    references = list(map(weakref.ref, c10d._world.pg_map))
+    groups = (reference() for reference in references if reference not in but)
+    return [group for group in groups if group is not None and group._device_types]
 
 
 def unregister_all_groups() -> None:
@@ -99,21 +108,37 @@ def nccl_version() -> tuple[int, ...] | None:
     return tuple(get()) if get and not torch.version.hip else None
 
 
-def common_names(known: dict[str, str]) -> dict[dist.ProcessGroup, str]:
-    """For each registered group, a name that all its members give it.
+def common_name(group: dist.ProcessGroup, known: dict[str, str]) -> str:
+    """A name that all members give the group, if each asks for its groups in their order.
 
     torch's is that, unless it is a hash: a split of NCCL hashes how many groups this rank is in.
     `known` keeps the names given for those, which must outlast the destruction of other groups.
     """
-    names = {}
-    for group in registered_groups():
-        if not (name := str(group.group_name)).isdigit() and name not in known:
-            ranks = sorted(c10d._world.pg_group_ranks.get(group, ()))
-            members = f"{zlib.crc32(str(ranks).encode()):x}."
-            earlier = sum(other.startswith(members) for other in list(known.values()))
-            known.setdefault(name, f"{members}{earlier + 1}")  # Two threads may be here.
-        names[group] = known.get(name, name)
-    return names
+    if not (name := str(group.group_name)).isdigit() and name not in known:
+        ranks = sorted(ranks_of(group))
+        members = f"{zlib.crc32(str(ranks).encode()):x}."
+        known[name] = f"{members}{1 + sum(other.startswith(members) for other in known.values())}"
+    return known.get(name, name)
+
+
+def name_of(group: dist.ProcessGroup) -> str | None:
+    """None for a group that torch does not list. Its `group_name` may then raise."""
+    return c10d._world.pg_names.get(group)
+
+
+def ranks_of(group: dist.ProcessGroup) -> list[int]:
+    """`get_process_group_ranks`, but empty in the moment before torch notes a new group's."""
+    return list(c10d._world.pg_group_ranks.get(group, ()))
+
+
+def source_of(work: dist.Work) -> int:
+    """Whom a finished receive from any source was from, as a rank of its group."""
+    return work._source_rank()
+
+
+def backend_names(group: dist.ProcessGroup) -> set[str]:
+    """What the backends call themselves. One asked for as "nccl" may be "nccl2"."""
+    return {group._get_backend(kind).name() for kind in group._device_types}
 
 
 def collectives_issued(group: dist.ProcessGroup) -> dict[str, int]:
@@ -155,6 +180,8 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     for backend in map(group._get_backend, group._device_types):
         if hasattr(backend, "_set_default_timeout"):
             backend._set_default_timeout(timeout)
+        elif backend.name().startswith("nccl"):  # nccl2 has only the newer name.
+            backend.set_timeout(timeout)
 
 
 def gloo_of(group: dist.ProcessGroup) -> dist.ProcessGroupGloo | None:

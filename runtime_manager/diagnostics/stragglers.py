@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from runtime_manager.comm import Communicator, Lockstep, lockstep
-from runtime_manager.compat import recorder, torch_groups
+from runtime_manager.comm import Lockstep, lockstep
 from runtime_manager.errors import group_ranks, name_ranks
-from runtime_manager.watchdog import sampler
+from runtime_manager.watchdog.observe import sampler
 
 _CLEAR = 0.08  # The least share of the time that is worth naming a rank for.
 _ALWAYS = 0.9  # Where every rank waits this much, a difference has no room to show.
@@ -77,32 +76,9 @@ class Measurement(NamedTuple):
 def straggler_report(call: Lockstep, waits: sampler.WaitSampler) -> StragglerReport:
     comm = call.comm
     call.barrier()  # The wait for the last rank to get here belongs to this window.
-    window = waits.window(comm)
-    mine = comm.ranks[comm.rank], socket.gethostname(), *window, _unseen(comm, waits.follow())
+    window, unseen = waits.window(comm)
+    mine = comm.ranks[comm.rank], socket.gethostname(), *window, unseen
     return make_report([Measurement(*theirs) for theirs in call.all_gather(mine)])
-
-
-def _unseen(comm: Communicator, was_followed: bool) -> str:
-    if comm.size == 1:
-        return ""
-    if not was_followed:
-        return "This thread did not start the runtime, so its waits are sure to count only from now"
-    on_device = comm.device.type != "cpu"
-    if not on_device and not sampler.sees_thread_states():
-        return "This system has no /proc, so DDP's waits in gloo were not seen"
-    if on_device and not any(map(torch_groups.can_abort, torch_groups.registered_groups())):
-        return "With tensors on an accelerator, DDP's waits in gloo were not seen"
-    if recorder.is_switched_off() or (on_device and not recorder.has_seen_the_device()):
-        return (
-            "torch's flight recorder is off, so waits on an accelerator could not be seen. Set "
-            "TORCH_FR_BUFFER_SIZE=2000"
-        )
-    if not on_device:
-        return ""
-    lag = "NCCL's counters lag by up to 0.1 s, which can hide a slow rank in short steps"
-    if recorder.sees_kernels_start():
-        return lag
-    return f"{lag}. A slow GPU, unlike a late host, is seen only with TORCH_NCCL_ENABLE_TIMING=1"
 
 
 def make_report(ranks: Sequence[Measurement]) -> StragglerReport:

@@ -13,14 +13,15 @@ from runtime_manager.comm import Communicator
 from runtime_manager.comm.abort import AbortToken
 from runtime_manager.comm.backends import DeviceBackend, LocalBackend
 from runtime_manager.errors import MismatchError, NotStartedError, name_ranks
-from runtime_manager.job.connections import Connections
-from runtime_manager.watchdog import Waits, Watchdog
+from runtime_manager.job.transport import Transport
+from runtime_manager.watchdog import Observer, Watchdog
 
 
 class Communicators:
     """With one rank, only `topology` and `checked` are needed.
 
     Attributes:
+        own_groups: The names of torch's groups that a failure aborts.
         absent: The ranks that are not running the present block, inside `without`.
         refusal: Makes the error for any use of the run, once this process has no part in it.
     """
@@ -31,18 +32,19 @@ class Communicators:
         checked: bool,
         watchdog: Watchdog | None = None,
         fail_job: Callable[[BaseException], None] | None = None,
-        connections: Connections | None = None,
+        transport: Transport | None = None,
     ) -> None:
         assert topology.device is not None
         self.topology = topology
-        self.waits = watchdog.waits if watchdog else Waits(0)
-        self.abort_token = watchdog.abort_token if watchdog else AbortToken()
+        self.observer = watchdog.observer if watchdog else Observer(0, sees_threads=False)
+        self.own_groups = watchdog.aborter.own_groups if watchdog else set()
+        self.abort_token = watchdog.aborter.token if watchdog else AbortToken()
         self.absent: Collection[int] | None = None
         self.refusal: Callable[[], Exception] | None = None
         self._device = topology.device
         self._checked = checked
         self._fail_job = fail_job
-        self._connections = connections
+        self._transport = transport
         self._all: dict[str, Communicator] = {}
         self._closing = False
 
@@ -52,12 +54,12 @@ class Communicators:
         """`name` is one that all members give. Without `group`, tensors travel by the CPU."""
         while name in self._all:  # A destroyed group's name may come again.
             name += "'"
-        connections = self._connections if len(ranks) > 1 else None
+        transport = self._transport if len(ranks) > 1 else None
         comm = self._all[name] = Communicator(
             ranks,
             ranks.index(self.topology.rank),
             self._device,
-            partial(connections.connect, name, ranks) if connections else LocalBackend,
+            partial(transport.connect, name, ranks) if transport else LocalBackend,
             self._accelerator(len(ranks), group),
             label=label,
             checked=self._checked,
@@ -67,7 +69,7 @@ class Communicators:
         if self._closing:
             comm.begin_closing()
         comm.disable(self._disabled_reason(comm))
-        self.waits.add_waiter(name, comm)
+        self.observer.watch(name, comm)
         return comm
 
     @contextlib.contextmanager
@@ -100,8 +102,8 @@ class Communicators:
         )
         for comm in self._all.values():
             comm.close()
-        if self._connections is not None:
-            self._connections.close()
+        if self._transport is not None:
+            self._transport.close()
 
     def _accelerator(
         self, size: int, group: dist.ProcessGroup | None

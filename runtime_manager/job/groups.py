@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed as dist
 
+from runtime_manager.cluster import is_nccl
 from runtime_manager.comm import Communicator, Group, Signature, communicator_of
 from runtime_manager.compat import torch_groups
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import ConfigError, NotStartedError, name_ranks
 from runtime_manager.job import teardown
 from runtime_manager.job.communicators import Communicators
-from runtime_manager.job.connections import gloo_settings
 from runtime_manager.job.default_group import DefaultGroup, torch_timeout
+from runtime_manager.job.gloo import gloo_settings
 from runtime_manager.job.meshes import mesh_shape
 from runtime_manager.modules import stale
 from runtime_manager.rendezvous.network import LOOPBACK
@@ -139,7 +140,7 @@ class Groups:
         if mesh.ndim == 1:
             return self._wrap(mesh.get_group())
         for group in mesh.get_all_groups():
-            self.communicators.waits.time_group(group)
+            self.communicators.observer.time_group(group)
         if ranks == self.world.ranks:
             return self.world
         if ranks not in self._wrapped:
@@ -166,11 +167,12 @@ class Groups:
             if group not in before:
                 torch_groups.set_timeout(group, self._timeout)
                 self._made.append(group)
-                self.communicators.waits.own_group(group)
+                self.communicators.observer.time_group(group, despite_its_own=True)
+                self.communicators.own_groups.add(group.group_name)
         return made
 
     def _split(self, nodes: list[list[int]]) -> Any:
-        if self.topology.backend == "nccl" and self.process_group().bound_device_id:
+        if is_nccl(self.topology.backend) and self.process_group().bound_device_id:
             return dist.split_group(None, nodes, self._timeout)  # One call, not one a host.
         return dist.new_subgroups_by_enumeration(nodes, self._timeout)[0]
 
@@ -191,8 +193,8 @@ class Groups:
             return self.world
         if group not in self._wrapped:
             ranks = tuple(dist.get_process_group_ranks(group))
-            self.communicators.waits.time_group(group)
-            name = f"group {self.communicators.waits.common_names()[group]}"
+            self.communicators.observer.time_group(group)
+            name = f"group {self.communicators.observer.groups.common_name(group)}"
             self._wrapped[group] = self._add(name, ranks, label or _label(None, ranks), group)
         return self._wrapped[group]
 

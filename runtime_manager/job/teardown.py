@@ -7,8 +7,7 @@ one of its collectives, and for torch's watchdog thread, which sleeps for a minu
 from __future__ import annotations
 
 import gc
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch.distributed as dist
 
@@ -16,6 +15,7 @@ from runtime_manager.compat import torch_ddp, torch_groups
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import CollectiveTimeoutError
 from runtime_manager.modules import stale
+from runtime_manager.process.background import BackgroundCall
 
 _AFTER_FAILURE = 2.0  # The groups have been aborted, and the job's error is waiting to be raised.
 _SHORTEST, _LONGEST = 5.0, 60.0
@@ -50,7 +50,9 @@ def destroy(groups: Sequence[dist.ProcessGroup], config: RuntimeConfig, *, faile
     seconds = _AFTER_FAILURE if failed else _limit(config)
     if not on_accelerator:
         destroy_all()
-    elif not _finishes(destroy_all, seconds) and not failed:
+    elif (call := BackgroundCall(destroy_all)).ends_within(seconds):
+        call.result()
+    elif not failed:  # The thread is left behind, and keeps its groups alive.
         raise CollectiveTimeoutError(
             f"rank {rank} could not destroy its process groups within {seconds:g} s. NCCL waits "
             "for every CUDA graph that holds one of its collectives, and for the other ranks: "
@@ -70,25 +72,3 @@ def _limit(config: RuntimeConfig) -> float:
     seconds = max(config.timeout.total_seconds(), _SHORTEST)
     # Only the watchdog makes a rank wait for its peers to finish before it comes here.
     return min(seconds, _LONGEST) if config.watchdog else seconds
-
-
-def _finishes(work: Callable[[], None], seconds: float) -> bool:
-    """Run `work` in a thread that is left behind if it is late, and keeps its groups alive."""
-    errors: list[Exception] = []
-
-    def run() -> None:
-        try:
-            work()
-        except Exception as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=run, name="runtime-teardown", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # Early releases of Python 3.12 start no thread at exit.
-        run()
-    else:
-        thread.join(seconds)
-    if errors:
-        raise errors.pop()
-    return not thread.is_alive()

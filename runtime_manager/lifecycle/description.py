@@ -23,12 +23,14 @@ def describe(manager: object, state: State) -> str:
             value = "found at start"
         why = dict.fromkeys(filter(None, (topology.sources.get(name), topology.origins.get(name))))
         rows.append((name, f"{value}  ({': '.join(why)})" if why else value))
-    if isinstance(state, Session) and state.connections:
-        transport = state.connections.summary
+    if isinstance(state, Session) and state.job.transport:
+        transport = state.job.transport.summary
     else:
         transport = "chosen at start" if topology.world_size > 1 else "local"
         transport += f" ({problem})" if (problem := missing_kernel()) else ""
     rows.append(("transport", transport))
+    if isinstance(state, Session) and (unwatched := state.job.unwatched()):
+        rows.append(("not watched", unwatched))
     changed = state.config.model_dump(mode="json", exclude_defaults=True)
     rows.append(("config", ", ".join(f"{k}={v}" for k, v in changed.items()) or "defaults"))
     rows += [("hint", hint) for hint in topology.hints]

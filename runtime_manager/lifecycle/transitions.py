@@ -13,6 +13,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from runtime_manager.cluster import check_against_running
+from runtime_manager.compat import cpython, torch_groups
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import DistributedRuntimeError
 from runtime_manager.job.default_group import DefaultGroup
@@ -43,7 +44,12 @@ def _is_failure(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, GeneratorExit)
 
 
-class LifeCycle:
+def _is_ordinary(error: BaseException | None) -> bool:
+    """Whether a program might catch this in its normal course, unlike Ctrl-C or a lost peer."""
+    return isinstance(error, Exception) and not torch_groups.is_communication_error(error)
+
+
+class Lifecycle:
     """Takes the runtime from idle to running and back, and to forked in a child.
 
     Args:
@@ -110,7 +116,9 @@ class LifeCycle:
             self._blocks.remove(block)
         if blocks and block.started_the_run:
             self._shut_down(error)
-        elif error and isinstance(self._state, Session) and (ours := self._state.explain(error)):
+        elif (
+            error and isinstance(self._state, Session) and (ours := self._state.job.explain(error))
+        ):
             raise ours from error
 
     def start(self) -> bool:
@@ -119,17 +127,14 @@ class LifeCycle:
         with self._lock:
             if self._state is not self._idle:
                 return False
-            topology = self._idle.topology
             self._process_hooks.install()
-            session = Session(self._idle.config, topology, self.default_group, self.stop)
+            session = Session(self._idle.config, self._idle.topology, self.default_group, self.stop)
             self.error, self._handled_at_start = None, sys.exc_info()[1]
             self._idle.forget_groups()
             self._enter(session)
             try:
                 # For a run without `with`: the peers hear of an uncaught exception at once.
                 self._excepthook.enter_context(on_uncaught(self._note_failure))
-                for hint in session.topology.hints if topology.rank == 0 else ():
-                    logger.warning("%s", hint)
                 for hook in list(self._init_hooks):
                     hook(self._manager)
             except BaseException as error:
@@ -141,9 +146,9 @@ class LifeCycle:
             return True
 
     def shutdown(self) -> None:
-        """Shut down, counting an exception in flight as the run's failure, if it is newer."""
+        """Shut down, counting an exception in flight as the run's error, if it is newer."""
         handled = sys.exc_info()[1]
-        self._shut_down(None if handled is self._handled_at_start else handled)
+        self._shut_down(None if handled is self._handled_at_start else handled, may_be_caught=True)
 
     def require_rank_process(self) -> None:
         if self._is_child():
@@ -156,7 +161,7 @@ class LifeCycle:
         self._state = state
         self._on_state(state)
 
-    def _shut_down(self, error: BaseException | None) -> None:
+    def _shut_down(self, error: BaseException | None, *, may_be_caught: bool = False) -> None:
         if self._is_child():
             return
         with self._lock:
@@ -169,7 +174,9 @@ class LifeCycle:
                 return
             self._stopping = True
             try:
-                raised = self._wind_down(session, error if _is_failure(error) else None)
+                raised = self._wind_down(
+                    session, error if _is_failure(error) else None, may_be_caught
+                )
             except BaseException as interruption:
                 self._note_failure(interruption)
                 raise
@@ -178,40 +185,46 @@ class LifeCycle:
         if raised is not None and raised is not error:
             raise raised
 
-    def _wind_down(self, session: Session, error: BaseException | None) -> BaseException | None:
+    def _wind_down(
+        self, session: Session, error: BaseException | None, may_be_caught: bool
+    ) -> BaseException | None:
         """Run the hooks and wait for the peers. Return the first failure that is still to raise."""
+        job = session.job
         raised: BaseException | None = None
-        if error is not None:
+        # `finally` and `except` look alike from here, so the exception may be a harmless one.
+        handled = error if may_be_caught and self.error is None and _is_ordinary(error) else None
+        if error is not handled and error is not None:
             raised = self._note_failure(error)
         elif self.error is None:
             try:
-                session.await_device()
+                job.await_device()
             except Exception as failure:
                 raised = self._note_failure(failure)
             else:
-                raised = session.unheard_failure()
-                self.error = raised or session.failure()
+                raised = job.unheard_failure()
+                self.error = raised or handled or job.failure()
         session.groups.communicators.begin_closing()
         for hook in self._shutdown_hooks[::-1]:
             try:
                 hook(self._manager)
             except BaseException as failure:
                 if raised is None:
-                    raised = self._note_failure(failure)
-                else:
+                    raised = self._note_failure(handled or failure)
+                if failure not in (raised, raised.__cause__):
                     rank = session.topology.rank
                     logger.exception("[rank %d] the shutdown hook %r failed", rank, hook)
-        if self.error is None:
-            raised = self.error = session.finish()
+        if raised is None and self.error is handled:
+            raised = job.finish(handled)
+            self.error = raised or handled
         return raised
 
     def _note_failure(self, error: BaseException) -> BaseException:
         """Tell the peers. Return `error` or, if that is only torch's symptom, what explains it."""
         if not isinstance(session := self._state, Session):
             return error
-        if (ours := session.explain(error)) is not None:
+        if (ours := session.job.explain(error)) is not None:
             ours.__cause__ = error
-        session.fail(error)
+        session.job.fail(error)
         self.error = ours or error
         return self.error
 
@@ -232,6 +245,7 @@ class LifeCycle:
             self._shut_down(self.error or error)
         except DistributedRuntimeError as failure:
             logger.error("%s: %s", type(failure).__name__, failure)
+            cpython.fail_at_exit()
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()

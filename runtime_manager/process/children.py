@@ -33,6 +33,11 @@ class InheritedState:
     stop_signals: tuple[str, ...]
     lifeline: Connection
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self.stop_signals and os.name == "posix":  # A new process is about to be started.
+            cpython.preload_in_fork_server("runtime_manager.process.fork_server")
+        return vars(self)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.shield_if_worker()

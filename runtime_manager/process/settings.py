@@ -39,6 +39,6 @@ def process_settings(
         if config.deterministic:
             stack.enter_context(precision.deterministic_scope())
         bind_device(topology.device, topology.rank)
-        if has_device_backend(topology):
+        if config.watchdog and has_device_backend(topology):  # Without it, nothing is patched.
             stack.enter_context(torch_groups.barriers_on(topology.device.index))
         yield

@@ -15,10 +15,6 @@ def default_variables(topology: Topology, environ: Mapping[str, str]) -> dict[st
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": deprecated or "1",
         "TOKENIZERS_PARALLELISM": "false",
     }
-    # A variable would outrank NCCL's files, and rule out a network that was asked for by name.
-    chosen = any(nccl.setting(name, environ) for name in ("NCCL_IB_DISABLE", "NCCL_NET"))
-    if topology.one_host and topology.world_size > 1 and not chosen:
-        defaults["NCCL_IB_DISABLE"] = "1"
     changes: dict[str, str | None] = {
         name: value for name, value in defaults.items() if not environ.get(name, "").strip()
     }
@@ -29,6 +25,13 @@ def default_variables(topology: Topology, environ: Mapping[str, str]) -> dict[st
         for name in ("rank", "local_rank", "world_size", "local_world_size", "node_rank"):
             changes[name.upper()] = str(getattr(topology, name))
     return changes
+
+
+def nccl_variables(topology: Topology, environ: Mapping[str, str]) -> dict[str, str]:
+    """For while NCCL first connects, when it reads them. A job submitted later must lack them."""
+    # A variable would outrank NCCL's files, and rule out a network that was asked for by name.
+    chosen = any(nccl.setting(name, environ) for name in ("NCCL_IB_DISABLE", "NCCL_NET"))
+    return {"NCCL_IB_DISABLE": "1"} if topology.one_host and not chosen else {}
 
 
 def address_variables(host: str, port: int | None, environ: Mapping[str, str]) -> dict[str, str]:

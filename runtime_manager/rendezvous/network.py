@@ -114,10 +114,11 @@ def gloo_interface(address: str) -> str | None:
     return None if _gloo_default(own) == address else own.get(address.partition("%")[0])
 
 
-def require_descriptors(count: int) -> None:
-    """Raise what opening that many more files would."""
+def require_gloo_descriptors(ranks: int) -> None:
+    """Raise unless a gloo group of that size can open its files. gloo would abort the process."""
     import psutil
 
+    count = ranks + 4  # One for each peer, and some for its listener, its poller and the store.
     if psutil.POSIX and psutil.Process().num_fds() + count > os.sysconf("SC_OPEN_MAX"):
         advice = f"a new process group needs {count} more, so raise `ulimit -n`"
         raise OSError(errno.EMFILE, f"{os.strerror(errno.EMFILE)}: {advice}")

@@ -76,12 +76,12 @@ def _is_our_store(host: str, port: int) -> bool:
         for own in network.own_sockets()
     )
     try:
-        return listening and bool(_ping(host, port))
+        return listening and bool(ping(host, port))
     except OSError:
         return False
 
 
-def _ping(host: str, port: int) -> str:
+def ping(host: str, port: int) -> str:
     """Return the numeric address at which a store answered."""
     with network.dial(host, port) as connection:
         address = str(connection.getpeername()[0])
@@ -205,7 +205,7 @@ class Finder:
         if (client := self._clients.get(address)) is not None:
             self.in_use = address_of(client)
             return client
-        ip, port = _ping(*address), address[1]
+        ip, port = ping(*address), address[1]
         self.in_use = network.look_up(ip, port)
         client = dist.TCPStore(ip, port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False)
         self._clients[address] = client

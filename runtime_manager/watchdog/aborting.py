@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection
+from typing import Any
+
+import torch.distributed as dist
 
 from runtime_manager.comm.abort import AbortToken
 from runtime_manager.compat import torch_groups
+from runtime_manager.process.background import BackgroundCall
+from runtime_manager.rendezvous import network
+from runtime_manager.rendezvous.store import address_of
 from runtime_manager.watchdog.failure import Failure
-from runtime_manager.watchdog.frames import any_in_collective
-from runtime_manager.watchdog.messages import Wait
-from runtime_manager.watchdog.torch_waits import NEW_GROUP
-from runtime_manager.watchdog.waits import Waits
+from runtime_manager.watchdog.messages import Sample
+from runtime_manager.watchdog.observe.patches import NEW_GROUP
 
 FINISH = 0.15  # For data in flight to land before connections are cut.
 _ABORT = 1.0
@@ -21,64 +24,77 @@ _STUCK = 10.0
 
 
 class Aborter:
-    """Made at the moment `now` of a failure, when it sets the token.
+    """Knows what a rank may be blocked in, and ends it when the job fails.
 
-    So the token is set before anything is aborted. It must be: an aborted NCCL collective raises
-    nothing and leaves its output unwritten, and only the token tells the rank that it freed.
+    Attributes:
+        token: Ends the waits of our own.
+        gloos: The runtime's private gloo groups, which torch does not list.
+        own_groups: The names of the groups that the runtime made. The user's are spared unless a
+            thread waits in them, since they may outlive the run.
     """
 
-    def __init__(
-        self, rank: int, failure: Failure, token: AbortToken, waits: Waits, now: float
-    ) -> None:
-        self._last_words = f"[rank {rank}] cannot be woken, and exits: {failure.message}\n"
-        self._waits = waits
-        self._failed_at = now
-        self._cut_from = time.monotonic() + FINISH
+    def __init__(self, rank: int, store: dist.Store) -> None:
+        self.token = AbortToken()
+        self.gloos: list[Any] = []
+        self.own_groups: set[str] = set()
+        self.failure: Failure | None = None
+        self._rank = rank
+        self._store_address = address_of(store)
+        self._owns_all_groups = False
+        self._failed_at = self._cut_from = 0.0
         self._aborted: set[str] = set()
-        self._stuck: tuple[object, float] = (None, now)
-        token.abort(failure.error)
 
-    def cut(self, current: Sequence[Wait]) -> None:
+    def own_all_groups(self) -> None:
+        """The runtime made the default group, so no group outlives the run."""
+        self._owns_all_groups = True
+
+    def begin(self, failure: Failure, now: float) -> None:
+        """Set the token, which must come before anything is aborted.
+
+        An aborted NCCL collective raises nothing and leaves its output unwritten, so only the token
+        tells the rank that it freed.
+        """
+        self._failed_at, self._cut_from = now, time.monotonic() + FINISH
+        self.failure = failure
+        self.token.abort(failure.error)
+
+    def cut(self, in_use: Collection[str]) -> None:
         """Fail all communication, once peers have had time to finish a call that this rank has."""
         time.sleep(max(self._cut_from - time.monotonic(), 0.0))
-        groups = self._waits.groups_to_abort(current)
-        for gloo in [*self._waits.gloos, *filter(None, map(torch_groups.gloo_of, groups))]:
+        groups = [
+            group
+            for group in torch_groups.registered_groups()
+            if self._owns_all_groups or group.group_name in (*in_use, *self.own_groups)
+        ]
+        for gloo in [*self.gloos, *filter(None, map(torch_groups.gloo_of, groups))]:
             torch_groups.abort_gloo(gloo)
         # All at once and in threads: one abort of NCCL may block until another's is done.
-        threads = []
+        aborts = []
         for group in filter(torch_groups.can_abort, groups):
             if group.group_name not in self._aborted:
                 self._aborted.add(group.group_name)
-                threads.append(threading.Thread(None, group.abort, "runtime-abort", daemon=True))
-                threads[-1].start()
+                aborts.append(BackgroundCall(group.abort))
         deadline = time.monotonic() + _ABORT
-        for thread in threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+        for abort in aborts:
+            abort.ends_within(max(deadline - time.monotonic(), 0))
 
-    def free_or_exit(self, current: Sequence[Wait], now: float) -> None:
+    def free_or_exit(self, sample: Sample, in_use: Collection[str], now: float) -> None:
         """To be called with each sample. A rank that stays blocked in one place is ended."""
-        if now - self._failed_at < FINISH:
+        if self.failure is None or now - self._failed_at < FINISH:
             return
         # Waking now and then misses, so it is repeated.
-        if current or now - self._failed_at < 1.0:
-            self.cut(current)
-        ours = [(wait.group, wait.number) for wait in current if wait.ours]
-        frames = self._waits.frames
-        place: object
-        if ours:
-            place = ours if any_in_collective() else None
-        elif all(wait.on_gloo for wait in current):
-            place = frames.in_c10d()  # They have been cut, though a newer torch still lists them.
-            if place is None and current and self._waits.is_idle:
-                place = frames.in_native_wait()
-        else:
-            place = frames.in_torch()
-        if now - self._failed_at > 0.5 and any(wait.operation == NEW_GROUP for wait in current):
-            self._waits.wake_store_calls()
-        if place is None or place != self._stuck[0]:
-            self._stuck = place, now
-        elif now - self._stuck[1] > _STUCK:
-            os.write(2, self._last_words.encode(errors="replace"))
+        if sample.waits or now - self._failed_at < 1.0:
+            self.cut(in_use)
+        stuck = now - max(sample.stuck_since, self._failed_at)
+        if stuck > _STUCK:
+            last_words = f"[rank {self._rank}] cannot be woken, and exits: {self.failure.message}\n"
+            os.write(2, last_words.encode(errors="replace"))
             os._exit(1)
-        elif (ours or not current) and now - self._stuck[1] > 0.5:
-            self._waits.wake_store_calls()
+        makes_a_group = any(wait.operation == NEW_GROUP for wait in sample.waits)
+        if stuck > 0.5 or (makes_a_group and now - self._failed_at > 0.5):
+            self.wake_store_calls()
+
+    def wake_store_calls(self) -> None:
+        """Fail the calls that wait for the job's store."""
+        if self._store_address is not None:
+            network.cut_connections_to(self._store_address)

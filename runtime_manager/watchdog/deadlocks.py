@@ -1,99 +1,133 @@
-"""Finding ranks that are certain to wait for each other for ever.
+"""Finding ranks that seem to wait for each other, from what every rank says that it is doing.
 
-A rank reports a `Stall` when none of its threads can go on by itself. The root looks for stalled
-ranks that only each other could free. A rank that is slow, paused or has a running thread is not
-stalled, and so is never part of a deadlock.
+Another thread or a callback may yet make the missing call, and nothing shows that from outside. So
+a deadlock is a guess, and only worth a report. The one exception is `find_certain`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Mapping
 
-from runtime_manager.errors import group_ranks, name_ranks
-from runtime_manager.watchdog.blame import user_line
-from runtime_manager.watchdog.failure import Failure
-from runtime_manager.watchdog.messages import Progress, Stall, Status, Wait
+from runtime_manager.errors import group_ranks, name_ranks, outliers
+from runtime_manager.watchdog.messages import Status, Wait
 
-_LINES_SHOWN = 8
-_ADVICE = (
+ADVICE = (
     "Every rank must make the same calls in the same order. Look for a branch that only some take, "
     "for ranks with different numbers of batches, or for a collective inside ddp.join()."
 )
+_LINES_SHOWN = 8
 
 # For each rank of a deadlock, a wait that blocks it and the ranks that this is for.
 Deadlock = dict[int, tuple[Wait, list[int]]]
 
 
-def find(stalls: Mapping[int, Stall], departed: Mapping[int, Progress]) -> Deadlock:
-    """The ranks that wait for each other, without those that only wait for these."""
-    progress = {**departed, **{rank: stall.progress for rank, stall in stalls.items()}}
-    operations = {
-        (rank, wait.group, wait.number): wait.operation
-        for rank, stall in stalls.items()
-        for wait in stall.waits
-    }
+class Arrivals:
+    """Tells who is missing from a wait, given the statuses of one poll."""
 
-    def is_absent(wait: Wait, rank: int) -> bool:
-        if wait.awaits(rank, progress[rank]):
-            return True
-        if rank in stalls and wait.group in stalls[rank].held:
-            return progress[rank][wait.group] == wait.number
-        # torch pairs collectives by order, and two of different kinds never meet.
-        theirs = operations.get((rank, wait.group, wait.number))
-        return wait.is_collective and bool(theirs) and theirs != wait.operation
+    def __init__(self, statuses: Mapping[int, Status]) -> None:
+        self.statuses = statuses
+        self._absent: dict[object, list[int]] = {}  # Most ranks share one wait.
 
-    def blockers(wait: Wait, stuck: set[int]) -> list[int]:
-        """The ranks of `stuck` without which the wait cannot end."""
-        absent = [rank for rank in wait.ranks if rank in stuck and is_absent(wait, rank)]
-        if wait.any_of:
-            return absent if len(absent) == len(wait.ranks) else []
-        return absent if wait.needs_all or stuck.issuperset(wait.ranks) else []
+    def absent(self, wait: Wait) -> list[int]:
+        """The members that have answered, and have not made the call."""
+        if (key := _key(wait)) not in self._absent:
+            members = [self.statuses[rank] for rank in wait.ranks if rank in self.statuses]
+            self._absent[key] = [
+                member.rank
+                for member in members
+                if wait.awaits(member.rank, member.progress)
+                or any(map(functools.partial(_never_meet, wait), member.waits))
+            ]
+        return self._absent[key]
 
-    # Most ranks share one wait, which is looked into once.
-    alike = {_key(wait): wait for stall in stalls.values() for wait in stall.waits}
-    keys = {rank: list(map(_key, stall.waits)) for rank, stall in stalls.items()}
-    stuck = set(stalls)
-    while True:
-        still = stuck | departed.keys()
-        causes = {key: blockers(wait, still) for key, wait in alike.items()}
-        freed = {rank for rank in stuck if not all(causes[key] for key in keys[rank])}
-        if not freed:
-            break
-        stuck -= freed
-    while True:
-        needed = {key for rank in stuck for key in keys[rank]}
-        if (awaited := stuck & {rank for key in needed for rank in causes[key]}) == stuck:
-            return {r: (stalls[r].waits[0], causes[keys[r][0]]) for r in sorted(stuck)}
-        stuck = awaited
+
+def _never_meet(one: Wait, other: Wait) -> bool:
+    """torch pairs collectives by their order alone, so ranks may differ in the operation."""
+    operations = {one.operation, other.operation}
+    same_place = (one.group, one.number) == (other.group, other.number)
+    return same_place and len(operations) == 2 and operations.isdisjoint(("", "send", "recv"))
 
 
 def _key(wait: Wait) -> object:
-    return wait.group, wait.number, wait.operation, wait.ranks[0], len(wait.ranks), *wait.any_of
+    return wait.group, wait.number, wait.operation, *wait.ranks[:1], len(wait.ranks), *wait.any_of
 
 
-def failure(deadlock: Deadlock, statuses: Mapping[int, Status]) -> Failure:
-    """Who waits for whom, and where."""
+def find(arrivals: Arrivals, departed: Collection[int], seconds: float) -> Deadlock:
+    """The ranks that have waited that long for each other, not those that only wait for them."""
+    blocked = {rank: _blocking(status, seconds) for rank, status in arrivals.statuses.items()}
+    stuck = {rank for rank, waits in blocked.items() if waits}
+
+    def blockers(wait: Wait) -> list[int]:
+        absent = arrivals.absent(wait)
+        if wait.any_of and not {*stuck, *departed}.intersection(absent).issuperset(wait.ranks):
+            return []
+        return [rank for rank in absent if rank in stuck]
+
+    while True:
+        deadlock: Deadlock = {}
+        for rank in sorted(stuck):
+            for wait in blocked[rank]:
+                if awaited := blockers(wait):
+                    deadlock.setdefault(rank, (wait, []))[1].extend(awaited)
+        awaited_by_some = {rank for _, awaited in deadlock.values() for rank in awaited}
+        if deadlock.keys() & awaited_by_some == stuck:
+            return deadlock
+        stuck = deadlock.keys() & awaited_by_some
+
+
+def find_certain(arrivals: Arrivals) -> Deadlock:
+    """Ranks that wait in a wrapped model for peers that wait for them in a call of ours.
+
+    That is a rank with one batch too many, the commonest hang. It is certain only where one thread
+    has made all such calls on each rank, so that no other can be expected to make the missing one.
+    """
+    sole = {
+        rank: [wait for wait in _blocking(status, 1.0) if wait.is_sole]
+        for rank, status in arrivals.statuses.items()
+    }
+    in_ours = {rank: wait for rank, waits in sole.items() for wait in waits if wait.ours}
+    deadlock: Deadlock = {}
+    for rank, waits in sole.items():
+        if not (waits and arrivals.statuses[rank].in_model):
+            continue
+        peers = {peer for peer, wait in in_ours.items() if rank in arrivals.absent(wait)}
+        # Which of torch's collectives it waits for cannot be seen, so each must lack such a peer.
+        awaited = [sorted(peers.intersection(arrivals.absent(wait))) for wait in waits]
+        if all(awaited):
+            deadlock[rank] = waits[0], awaited[0]
+            for peer in awaited[0]:
+                deadlock.setdefault(peer, (in_ours[peer], arrivals.absent(in_ours[peer])))
+    # Ranks that have only just come to the same calls count too, when it comes to the blame.
+    calls = {_key(wait) for wait, _ in deadlock.values()}
+    for rank, status in arrivals.statuses.items():
+        for wait in (wait for wait in status.waits if _key(wait) in calls):
+            deadlock.setdefault(rank, (wait, arrivals.absent(wait)))
+    return dict(sorted(deadlock.items()))
+
+
+def _blocking(status: Status, seconds: float) -> list[Wait]:
+    return [
+        wait
+        for wait in status.waits
+        if wait.thread and not wait.is_optional and status.now - wait.began >= seconds
+    ]
+
+
+def account(deadlock: Deadlock) -> str:
+    """Who waits for whom, in which call and on which line."""
     sides = group_ranks(
-        (rank, f"for {name_ranks(awaited)} in {wait.call}")
+        (rank, f"for {name_ranks(awaited)} in {wait.call}" + f"\n    {wait.line}" * bool(wait.line))
         for rank, (wait, awaited) in deadlock.items()
     )
-    lines = [f"deadlock: {name_ranks(deadlock)} wait for each other, and none can go on"]
-    for text, ranks in list(sides.items())[:_LINES_SHOWN]:
-        place = user_line(statuses[ranks[0]].stack)
-        verb = "waits" if len(ranks) == 1 else "wait"
-        lines.append(f"  {name_ranks(ranks)} {verb} {text}" + f"\n    {place}" * bool(place))
-    return Failure("\n".join([*lines, _ADVICE]), _at_fault(deadlock, statuses), timed_out=True)
+    return "\n".join(
+        f"  {name_ranks(ranks)} {'waits' if len(ranks) == 1 else 'wait'} {text}"
+        for text, ranks in list(sides.items())[:_LINES_SHOWN]
+    )
 
 
-def _at_fault(deadlock: Deadlock, statuses: Mapping[int, Status]) -> list[int]:
-    """Of the ranks that could have made any of the calls, if most make one, the rest; else all."""
-    waits = {_key(wait): wait for wait, _ in deadlock.values()}
-    callers = group_ranks((rank, _key(wait)) for rank, (wait, _) in deadlock.items())
-    members = set.intersection(*({*waits[key].ranks, *callers[key]} for key in waits))
-    votes = {key: len(members.intersection(ranks)) for key, ranks in callers.items()}
-    for rank in members & statuses.keys() - deadlock.keys():  # Their stalls may be on the way.
-        for key in waits.keys() & map(_key, statuses[rank].waits):
-            votes[key] += 1
-    most = [key for key in votes if votes[key] == max(2, *votes.values())]
-    others = sorted(deadlock.keys() - callers[most[0]]) if len(most) == 1 else []
-    return others or list(deadlock)
+def astray(deadlock: Deadlock) -> list[int]:
+    """If more ranks make one call than any other, the rest. Else none."""
+    sides = group_ranks((rank, _key(wait)) for rank, (wait, _) in deadlock.items()).values()
+    largest, second, *_ = [*sorted(map(len, sides), reverse=True), 0, 0]
+    return outliers(sides) if largest > second else []

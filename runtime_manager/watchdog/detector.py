@@ -17,10 +17,11 @@ from runtime_manager.watchdog.failure import Failure
 from runtime_manager.watchdog.hangs import HangDetector
 from runtime_manager.watchdog.messages import (
     AllFinished,
+    Complaint,
     Departure,
     Heartbeat,
-    Progress,
     Sample,
+    Status,
     Wait,
 )
 
@@ -34,7 +35,8 @@ class FailureDetector:
 
     Args:
         neighbours: The ranks that it has links to. With none, it only enforces timeouts.
-        inspect: Gives this rank's progress and stack, when the root asks.
+        port: Where this rank's process answers pings.
+        status: Gives this rank's status, for a poll's number, the rank and the time.
         is_unacknowledged: Whether a silent neighbour's host has stopped answering too.
 
     Attributes:
@@ -50,7 +52,8 @@ class FailureDetector:
         tree: Tree,
         neighbours: Iterable[int],
         heartbeat_timeout: float,
-        inspect: Callable[[], tuple[Progress, str]],
+        port: int,
+        status: Callable[[int, int, float], Status],
         is_unacknowledged: Callable[[int], bool],
     ) -> None:
         self.now = 0.0
@@ -62,9 +65,12 @@ class FailureDetector:
         self._parent = tree.parent(rank)
         self._patience = heartbeat_timeout
         self._is_unacknowledged = is_unacknowledged
-        self._hangs = HangDetector(rank, infos, tree, inspect, self._send, self._suspect)
+        self._hangs = HangDetector(rank, infos, tree, status, self._send, self._suspect)
         self._outbox: list[tuple[int, Message]] = []
-        self._heard = dict.fromkeys(neighbours, 0.0)
+        self._heard = dict.fromkeys(neighbours, 0.0)  # When each last sent a message.
+        self._alive = dict(self._heard)  # When each last did that, or answered a ping.
+        self._ports: dict[int, int] = {}
+        self._heartbeat = Heartbeat(port)
         self._next_beat = 0.0
         self._departed: dict[int, Departure] = {}
         self._pauses: deque[tuple[float, float]] = deque(maxlen=64)  # When, and for how long.
@@ -72,6 +78,7 @@ class FailureDetector:
         self._broken: Sequence[Wait] = ()
         self._checked = -1.0
         self._interrupted = -1.0  # A wait that began by then has not heard SIGINT.
+        self._check_neighbours()
 
     @property
     def is_urgent(self) -> bool:
@@ -89,8 +96,10 @@ class FailureDetector:
             self._pauses.append((self.now, seconds - _LONGEST_STEP))
 
     def receive(self, source: int, message: Message) -> None:
-        self._heard[source] = self.now  # Any message counts as a heartbeat.
+        self._heard[source] = self._alive[source] = self.now  # Any message counts as a heartbeat.
         match message:
+            case Heartbeat():
+                self._ports[source] = message.port
             case Failure():
                 self._learn(source, message)
             case Departure():
@@ -99,6 +108,15 @@ class FailureDetector:
                 self._all_finished()
             case _:
                 self._hangs.receive(message, self.now)
+
+    def overdue(self) -> list[tuple[int, int]]:
+        """The neighbours that should be pinged, with their ports."""
+        late = self.now - 2 * self.beat
+        return [(rank, port) for rank, port in self._ports.items() if self._alive[rank] < late]
+
+    def note_answer(self, neighbour: int) -> None:
+        """That rank has answered a ping, so its process runs."""
+        self._alive[neighbour] = self.now
 
     def lose(self, neighbour: int) -> None:
         """The link to that rank has closed."""
@@ -112,12 +130,12 @@ class FailureDetector:
             return
         self._check_neighbours()
         for wait in (*sample.waits, *self._broken) if self._departed else ():
-            if wait not in sample.optional and (gone := self._left_before(wait)):
-                self._suspect(failures.left_early(gone, self._me.rank, wait.call))
-        unheard = any(wait.began <= self._interrupted for wait in sample.in_main)
+            if not wait.is_optional:
+                self._check_departures(wait)
+        unheard = sample.main_waits_since <= self._interrupted
         if unheard and self.now - self._interrupted >= _HANDLED:
             self._suspect(failures.interrupted(self._me))
-        self._hangs.check(sample, self.now, self._heard)
+        self._hangs.check(sample.waits, self.now, self._heard)
         if self._suspicion and self.now - self._suspicion[1] > _ANSWER:
             self.decide(self._suspicion[0])
 
@@ -128,23 +146,22 @@ class FailureDetector:
     def disconnect(self, waits: Sequence[Wait]) -> None:
         """One of `waits` has lost its connection, as when a rank that leaves destroys a group."""
         self._broken = waits
-        self._hangs.end(waits)
+        self._hangs.note_ended(waits)
 
     def expire(self, limit: float, waits: Sequence[Wait]) -> None:
         """Torch has ended one of `waits` at a limit of its own: find out why."""
-        self._hangs.end(waits)
+        self._hangs.note_ended(waits)
         paused = sum(seconds for at, seconds in self._pauses if self.now - at <= limit)
         if paused > limit / 2 > 0:
             self._suspect(failures.paused(self._me, paused, limit))
             return
         for wait in waits:
-            self._hangs.complain(wait, limit, self.now)
+            self._hangs.pass_on(Complaint(self._me.rank, wait, limit), self.now)
 
     def depart(self, departure: Departure, source: int | None = None) -> None:
         """A rank has finished: this one, or another that the neighbour `source` tells of."""
         self._departed[departure.rank] = departure
-        if departure.final:
-            self._hangs.depart(departure.rank, departure.progress)
+        self._hangs.departed.add(departure.rank)
         self._send(self._heard.keys() - {source}, departure)
         if self._parent is None and len(self._departed) == len(self._infos):
             self._all_finished()
@@ -155,15 +172,14 @@ class FailureDetector:
             self.failure, self.is_over = failure, True
             self._send(self._heard, failure)
 
-    def _left_before(self, wait: Wait) -> list[RankInfo]:
-        """The ranks that have finished without arriving, if the wait cannot end without them."""
+    def _check_departures(self, wait: Wait) -> None:
+        """Fail the job if the wait cannot end without ranks that have finished."""
         departures = map(self._departed.__getitem__, sorted(self._departed.keys() & wait.ranks))
-        gone = [
-            self._infos[each.rank]
-            for each in departures
-            if (each.final or wait.ours) and wait.awaits(each.rank, each.progress)
-        ]
-        return gone if len(gone) >= len(wait.any_of) else []
+        gone = [each for each in departures if wait.awaits(each.rank, each.progress)]
+        if gone and len(gone) >= len(wait.any_of):
+            infos = [self._infos[each.rank] for each in gone]
+            raised = next((each.failure for each in gone if each.failure), None)
+            self._suspect(raised or failures.left_early(infos, self._me.rank, wait.call))
 
     def _send(self, ranks: Iterable[int], message: Message) -> None:
         self._outbox += [(rank, message) for rank in ranks if rank in self._heard]
@@ -171,9 +187,9 @@ class FailureDetector:
     def _check_neighbours(self) -> None:
         if self.now >= self._next_beat:
             self._next_beat = self.now + self.beat
-            self._send(self._heard, Heartbeat())
+            self._send(self._heard, self._heartbeat)
         # Silence began up to a beat after the last one heard: never blame before the limit.
-        silent = [r for r, at in self._heard.items() if self.now - at > self._patience + self.beat]
+        silent = [r for r, at in self._alive.items() if self.now - at > self._patience + self.beat]
         if not silent:
             return
         addresses = {self._infos[rank].address for rank in filter(self._is_unacknowledged, silent)}

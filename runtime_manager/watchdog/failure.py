@@ -71,8 +71,9 @@ def frozen(silent: Sequence[RankInfo], seconds: float) -> Failure:
     ranks = [info.rank for info in silent]
     return Failure(
         f"{name_ranks(ranks)} ({'; '.join(info.process for info in silent)}) sent no heartbeat "
-        f"for {seconds:.3g} s: frozen, stopped, or inside one call that holds the GIL\n"
-        "Inspect it with `py-spy dump`. If such a pause is normal, raise heartbeat_timeout.",
+        f"for {seconds:.3g} s: frozen or stopped\n"
+        "Look for SIGSTOP, a debugger, a frozen container, or a host that is out of memory. If "
+        "such a pause is normal, raise heartbeat_timeout.",
         ranks,
     )
 

@@ -1,18 +1,24 @@
-"""What watchdogs say to each other, besides a `Failure`."""
+"""What watchdogs say to each other, besides a `Failure`, and what each sees of its own rank."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from runtime_manager.rendezvous.messages import Message
+from runtime_manager.watchdog.failure import Failure
 
-Progress = dict[str, int]  # How many collectives a rank has entered, in each group.
+Progress = dict[str, int]  # How many calls a rank has entered, in each group.
+UNKNOWN = "torch:unknown"  # A key of `Progress`: the rank may have come further in torch's groups.
 
 
+@dataclass(frozen=True)
 class Heartbeat(Message):
-    """The sender is alive."""
+    """The sender is alive. At `port`, its process answers even while a call holds the GIL."""
+
+    port: int
 
 
 class AllFinished(Message):
@@ -21,81 +27,76 @@ class AllFinished(Message):
 
 @dataclass(frozen=True)
 class Departure(Message):
-    """A rank has finished. Until it says that this is `final`, a thread may make raw calls."""
+    """A rank has finished. `failure` tells of an exception that it was handling at the time."""
 
     rank: int
     progress: Progress
-    final: bool = True
+    failure: Failure | None = None
 
 
 @dataclass(frozen=True)
 class Wait(Message):
-    """A call that has not returned, or a collective that torch has not finished."""
+    """A call that has not returned, or a collective that torch has not finished.
+
+    Attributes:
+        number: Its place in `group`. A member whose progress is lower has not arrived.
+        began: On its own rank's clock.
+        ours: Whether it is a call of the runtime's, and not of torch's.
+        thread: The thread that it seems to block, or 0.
+        operation: As torch names it, where that is known.
+        any_of: If any one of `ranks` will do, the `number` for each.
+        is_guess: Whether it may have finished. Then only a rank that is seen to be behind counts.
+        is_optional: Whether it is a daemon thread's receive, for a message that need never come.
+        is_sole: Whether one thread has made all our calls, and run all wrapped models.
+        line: Where `thread` is in the user's code. Only a `Status` has it.
+    """
 
     group: str
-    number: int  # Within the group. A member whose progress is lower has not arrived.
+    number: int
     ranks: Sequence[int]
     call: str
     limit: float
-    began: float  # On its own rank's clock.
+    began: float
     ours: bool = False
-    operation: str = ""  # As torch names it, where that is known.
-    any_of: Sequence[int] = ()  # If any one of `ranks` will do: the `number` for each.
+    thread: int = 0
+    operation: str = ""
+    any_of: Sequence[int] = ()
+    is_guess: bool = False
+    is_optional: bool = False
+    is_sole: bool = False
+    line: str = ""
 
     @property
     def on_gloo(self) -> bool:
         return self.group.endswith(":gloo")
 
-    @property
-    def is_collective(self) -> bool:
-        return self.operation not in ("", "send", "recv")
-
-    @property
-    def needs_all(self) -> bool:
-        """Whether it cannot end without each member. With a root, a rank may need only that."""
-        return self.ours or self.operation not in ("", "broadcast", "reduce", "gather", "scatter")
-
     def awaits(self, rank: int, progress: Progress) -> bool:
-        """Whether a member that has come only that far is yet to arrive."""
+        """Whether a member that has come only that far is certain not to have arrived."""
         number = self.any_of[self.ranks.index(rank)] if self.any_of else self.number
-        return progress.get(self.group, 0) < number
+        return progress.get(self.group, 0) < number and (self.ours or UNKNOWN not in progress)
 
 
 class Sample(NamedTuple):
     """What a rank waits for at one moment. It is not sent.
 
     Attributes:
-        waits: All of that.
-        in_main: Those that keep the main thread from running Python.
-        blocking: If no thread can go on before one of these ends, those; else none.
-        held: The communicators that count a call which has not yet come to its exchange.
-        optional: The receives of daemon threads, for messages that need never come.
+        main_waits_since: Since when a wait has kept the main thread from hearing Ctrl-C.
+        stuck_since: Since when the rank has been in a wait that an abort should end.
     """
 
     waits: Sequence[Wait]
-    in_main: Sequence[Wait] = ()
-    blocking: Sequence[Wait] = ()
-    held: Sequence[str] = ()
-    optional: Sequence[Wait] = ()
-
-
-@dataclass(frozen=True)
-class Stall(Message):
-    """A rank's `Sample.blocking` has not changed for a while. With no `waits`: now it has."""
-
-    rank: int
-    waits: Sequence[Wait]
-    held: Sequence[str]
-    progress: Progress
+    main_waits_since: float = math.inf
+    stuck_since: float = math.inf
 
 
 @dataclass(frozen=True)
 class Complaint(Message):
-    """A rank has waited long."""
+    """A rank has waited long. If `is_notable`, that is worth logging even without a deadlock."""
 
     rank: int
     wait: Wait
     waited: float
+    is_notable: bool = True
 
     @property
     def expired(self) -> bool:
@@ -111,18 +112,21 @@ class Poll(Message):
 
 @dataclass(frozen=True)
 class Status(Message):
-    """What a rank is doing."""
+    """What a rank is doing, at `now` on its clock. `in_model` if it waits in a wrapped model."""
 
     poll: int
     rank: int
+    now: float
     waits: Sequence[Wait]
     progress: Progress
     stack: str
+    line: str  # The innermost of `stack` that is in the user's code.
+    in_model: bool = False
 
 
 @dataclass(frozen=True)
 class Notice(Message):
-    """A line for `rank` to log, which says whom it waits for."""
+    """A warning for `rank` to log, which says whom it waits for."""
 
     rank: int
     text: str

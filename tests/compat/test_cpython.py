@@ -7,10 +7,8 @@ import multiprocessing
 import os
 import subprocess
 import sys
-import threading
-import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import forkserver
 
 from runtime_manager.compat import cpython
 
@@ -78,78 +76,32 @@ def test_the_exit_status_is_known_to_a_finalizer(ranks):
     assert ranks.run(status_seen_by_a_finalizer, nproc=1, quick_exit=True)[0].value == 17
 
 
-def test_a_thread_blocked_in_c_shows_the_frame_that_called_it():
-    lock = threading.Lock()
-
-    def blocked():
-        lock.acquire()
-
-    thread = threading.Thread(target=blocked)
-    with lock:
-        thread.start()
-        deadline = time.monotonic() + 10
-        while cpython.top_frames()[thread.ident].f_code is not blocked.__code__:
-            assert time.monotonic() < deadline
-            time.sleep(0.001)
-    thread.join()
-    assert thread.ident not in cpython.top_frames()
-
-
-WALK_AMID_GARBAGE = """
-import gc, threading, time
+EXIT_WITH_A_FAILURE = """
+import atexit, ctypes, sys
 from runtime_manager.compat import cpython
 
-class Garbage:
-    def __init__(self): self.cycle = self
-    def __del__(self): time.sleep(1e-4)
-
-def recurse(depth): return recurse(depth - 1) if depth else time.sleep(1e-5)
-
-def run():
-    while True:
-        recurse(400)
-        time.sleep(1e-5)
-
-(thread := threading.Thread(target=run, daemon=True)).start()
-gc.set_threshold(50)
-for _ in range(2000):
-    Garbage()
-    frame = cpython.top_frames()[thread.ident]
-    while frame:
-        frame = frame.f_back
-print(gc.isenabled())
-gc.disable()
-cpython.top_frames()
-print(gc.isenabled())
+atexit.register(print, "handler")
+atexit.register(cpython.fail_at_exit)
+unclosed = open(sys.argv[1], "w")
+unclosed.write("kept")
+ctypes.CDLL(None).puts(b"native")
 """
 
 
-def test_a_running_threads_stack_is_read_safely_while_finalizers_release_the_gil():
-    command = [sys.executable, "-c", WALK_AMID_GARBAGE]
+def test_a_failure_at_exit_sets_the_status_and_skips_nothing(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    command = [sys.executable, "-c", EXIT_WITH_A_FAILURE, tmp_path / "file"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stdout.split()) == (0, ["True", "False"]), done.stderr
+    assert (done.returncode, sorted(done.stdout.split())) == (1, ["handler", "native"]), done.stderr
+    assert (tmp_path / "file").read_text() == "kept"
 
 
-def test_a_thread_that_only_another_can_wake_is_told_from_one_with_a_timeout():
-    event = threading.Event()
-    waiter, sleeper = (threading.Thread(target=event.wait, args=[t]) for t in (None, 60))
-    joiner = threading.Thread(target=waiter.join)
-    with ThreadPoolExecutor(1) as pool:
-        idle = pool.submit(threading.current_thread).result()
-        for thread in (waiter, sleeper, joiner):
-            thread.start()
-        time.sleep(0.2)
-        frames = [cpython.top_frames()[thread.ident] for thread in (waiter, joiner, idle, sleeper)]
-        found = list(map(cpython.waits_for_a_thread, frames))
-        event.set()
-    assert found == [True, True, True, False]
-
-
-def test_the_owner_of_a_lock_is_known():
-    lock = threading.RLock()
-    assert cpython.owner_of(lock) == 0
-    with lock:
-        assert cpython.owner_of(lock) == threading.get_ident()
+def test_a_module_joins_those_that_the_fork_server_preloads(monkeypatch):
+    monkeypatch.setattr(forkserver._forkserver, "_preload_modules", [])
+    multiprocessing.set_forkserver_preload(["theirs"])
+    for _ in range(2):
+        cpython.preload_in_fork_server("ours")
+    assert forkserver._forkserver._preload_modules == ["theirs", "ours"]
 
 
 def test_a_debuggers_assignment_reaches_the_function():

@@ -1,5 +1,5 @@
 import gc
-import json
+import inspect
 import socket
 import threading
 import time
@@ -114,15 +114,13 @@ def test_a_blocked_collective_is_seen_and_can_be_freed(manager):
     assert not torch_groups.can_abort(group)
     dist.barrier(group)
     time.sleep(0.2)
-    assert recorder.unfinished_collectives(began) == []
+    assert recorder.unfinished(began) == {(group.group_name, "gloo"): None}
     if manager.is_main:
         work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
         assert torch_groups.collectives_issued(group) == {"gloo": 2}
         time.sleep(0.2)
-        ((source, *counters),) = recorder.busy_counters(recorder.recorder_status())
-        assert counters == ["2", "1"]
-        unfinished = recorder.unfinished_collectives(began)
-        assert unfinished == [(group.group_name, "gloo", 2, "gloo:all_reduce", source)]
+        assert [2, -1, 1] in recorder.counters()[0]
+        assert recorder.unfinished(began) == {(group.group_name, "gloo"): ("gloo:all_reduce", 0)}
         threading.Timer(0.1, torch_groups.abort_gloo, [torch_groups.gloo_of(group)]).start()
         with pytest.raises(RuntimeError) as caught:
             work.wait(timedelta(seconds=20))
@@ -145,11 +143,14 @@ def test_the_parts_of_a_finished_nccl_batch_are_no_wait(monkeypatch):
         entry("gloo:barrier", 1, "scheduled"),
         entry("gloo:all_reduce", 2, "scheduled", retired=True),
     ]
-    monkeypatch.setattr(recorder, "_recordings", lambda **_: [json.dumps({"entries": entries})])
-    assert recorder.unfinished_collectives(0) == [
-        ("0", "nccl", 3, "nccl:all_reduce", (0, "7")),
-        ("0", "gloo", 1, "gloo:barrier", (0, "7")),
-    ]
+    recorded = entries[:3]
+    monkeypatch.setattr(recorder, "_read", lambda name, _: {"entries": recorded * ("nccl" in name)})
+    assert recorder.unfinished(0) == {("0", "nccl"): None}
+    recorded = entries
+    assert recorder.unfinished(0) == {
+        ("0", "nccl"): ("nccl:all_reduce", 1),
+        ("0", "gloo"): ("gloo:barrier", 1),
+    }
 
 
 @pytest.mark.distributed(world_size=2, config={"device": "cpu"})
@@ -158,7 +159,8 @@ def test_groups_whose_members_name_them_differently_work(manager):
     originals = [group.group_name for group in groups]
     for index, group in enumerate(groups):  # As a split of NCCL does.
         group._set_group_name(f"hash{index}{manager.rank}")
-    names = [torch_groups.common_names({})[group] for group in groups]
+    known = {}
+    names = [torch_groups.common_name(group, known) for group in groups]
     assert manager.all_gather_object(names) == [names] * 2 and names[0] != names[1]
     assert [manager.group(group).all_reduce(1) for group in groups] == [2, 2]
     for group, name in zip(groups, originals, strict=True):
@@ -238,13 +240,28 @@ def test_nccls_version_is_known_where_there_is_nccl():
 
 
 @pytest.mark.distributed(world_size=2, config={"device": "cpu"})
-def test_gloo_counts_messages_and_the_recorder_does_not(manager):
+def test_gloo_counts_messages_too(manager):
     numbered, group = torch_groups.groups_numbered(), dist.new_group()
     assert (group.group_name, torch_groups.groups_numbered()) == (str(numbered), numbered + 1)
     (dist.send if manager.rank else dist.recv)(torch.ones(1), 1 - manager.rank, group)
     dist.barrier(group)
     assert torch_groups.gloo_count(group) == 2
-    assert recorder.latest_on_gloo()[group.group_name] == 1
+    dist.monitored_barrier(group)  # One message to rank 0, and one back.
+    assert torch_groups.gloo_count(group) == 4
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+def test_a_receive_knows_its_source(manager):
+    if manager.rank:
+        return dist.send(torch.ones(1), 0)
+    (work := dist.irecv(torch.ones(1))).wait()
+    assert torch_groups.source_of(work) == 1
+
+
+def test_the_factory_of_groups_takes_what_its_patch_reads():
+    names = list(inspect.signature(getattr(*torch_groups.GROUP_FACTORY)).parameters)
+    assert names[:4] == ["group_size", "group_rank", "global_ranks_in_group", "backend"]
+    assert names[5] == "group_name"
 
 
 @pytest.mark.distributed(world_size=2, config={"device": "cpu"})

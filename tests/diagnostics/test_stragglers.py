@@ -1,7 +1,6 @@
 """`straggler_report`. `benchmarks/diagnostics.py` measures how small a difference it finds."""
 
 import dataclasses
-import json
 import random
 import threading
 import time
@@ -115,7 +114,6 @@ def test_every_kind_of_wait_is_seen(ranks, recorder_size):
     for index, report in enumerate(first.value):
         assert report.slow_ranks == (index % 2,), (index, str(report))
         assert 0.3 < report.waited[1 - index % 2] <= report.elapsed
-        assert ("recorder is off" in str(report)) == bool(recorder_size)
 
 
 @pytest.mark.distributed(world_size=2)
@@ -153,5 +151,6 @@ def test_a_group_has_its_own_window_and_the_last_wait_counts(manager):
 def test_nccls_counters(monkeypatch, counters, timing, waits):
     monkeypatch.setenv("TORCH_NCCL_ENABLE_TIMING", timing)
     names = [f"last_{event}_collective" for event in ("enqueued", "started", "completed")]
-    dump = json.dumps({"pg_status": {"0": dict(zip(names, map(str, counters), strict=True))}})
-    assert recorder.device_is_in_collective([b"{}", dump.encode()]) == waits
+    dump = {"pg_status": {"0": dict(zip(names, map(str, counters), strict=True))}}
+    monkeypatch.setattr(recorder, "_read", lambda *_, **__: dump)
+    assert recorder.device_is_in_collective() == waits

@@ -10,7 +10,7 @@ from runtime_manager import ConfigError, RuntimeConfig
 from runtime_manager.cluster import Accelerators, resolve
 from runtime_manager.environ import variables
 from runtime_manager.job.default_group import usable_backend
-from runtime_manager.process.variables import address_variables, default_variables
+from runtime_manager.process.variables import address_variables, default_variables, nccl_variables
 
 ALONE = resolve(RuntimeConfig(), {}, None, Accelerators(None, 0))
 SPREAD = replace(ALONE, rank=5, world_size=8, local_rank=1, local_world_size=4, one_host=False)
@@ -27,13 +27,14 @@ def test_infiniband_is_turned_off_on_one_host_unless_someone_has_chosen(tmp_path
     pair, file = replace(ALONE, world_size=2, local_world_size=2), tmp_path / "nccl.conf"
     environ = {"NCCL_CONF_FILE": str(file)}
     file.write_text("# NCCL_IB_DISABLE=0\nNCCL_DEBUG=WARN\n")
-    assert default_variables(pair, environ)["NCCL_IB_DISABLE"] == "1"
-    assert "NCCL_IB_DISABLE" not in default_variables(pair, environ | {"NCCL_NET": "IB"})
+    assert nccl_variables(pair, environ)["NCCL_IB_DISABLE"] == "1"
+    assert "NCCL_IB_DISABLE" not in nccl_variables(pair, environ | {"NCCL_NET": "IB"})
     file.write_text("NCCL_DEBUG=WARN\nNCCL_IB_DISABLE=0\n")
-    assert "NCCL_IB_DISABLE" not in default_variables(pair, environ)
+    assert "NCCL_IB_DISABLE" not in nccl_variables(pair, environ)
 
 
 def test_several_hosts_keep_infiniband_and_a_stale_rank_is_replaced():
+    assert not nccl_variables(SPREAD, {})
     environ = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TOKENIZERS_PARALLELISM": "1", "RANK": "0"}
     assert default_variables(SPREAD, environ) == {
         "RANK": "5",

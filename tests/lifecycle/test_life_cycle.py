@@ -171,7 +171,6 @@ def test_shutdown_and_a_failed_start_put_everything_back(ranks):
         "NCCL_ASYNC_ERROR_HANDLING": None,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
         "TOKENIZERS_PARALLELISM": "false",
-        "NCCL_IB_DISABLE": "1",
         "LOCAL_WORLD_SIZE": "2",
         "NODE_RANK": "0",
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",

@@ -114,6 +114,8 @@ def loads_data(context, persistent, number):
 def test_workers_outlive_a_signal_to_the_whole_process_group(ranks):
     cases = [
         ("spawn", True, signal.SIGTERM),
+        ("forkserver", False, signal.SIGTERM),
+        ("forkserver", True, signal.SIGUSR1),
         ("fork", True, signal.SIGTERM),
         ("fork", False, signal.SIGUSR1),
         ("fork", False, signal.SIGINT),

@@ -20,9 +20,11 @@ from runtime_manager.watchdog.messages import Status, Wait
         Status(
             1,
             2,
+            0.5,
             [Wait("world", 3, [0, 2], "barrier()", math.inf, 0.5, any_of=[1, 2])],
             {"world": 3},
             "a\nb",
+            "b",
         ),
     ],
     ids=["members", "status"],

@@ -9,7 +9,7 @@ from runtime_manager.rendezvous import RankInfo
 from runtime_manager.rendezvous.messages import decode, encode
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog.detector import FailureDetector
-from runtime_manager.watchdog.messages import Departure, Sample, Wait
+from runtime_manager.watchdog.messages import Departure, Sample, Status, Wait
 
 TICK = 0.1
 CLOSED = None  # On a link, in place of a message.
@@ -27,7 +27,8 @@ class Rank:
         self.waits, self.progress = {}, {}
         self.running = True
         self.in_torch = False
-        self.is_blocked = False  # Whether no thread of it can go on before a wait ends.
+        self.in_model = False
+        self.holds_the_gil = False  # Then its process answers pings, although it is not running.
         self.last_step = 0.0
         self.decided_at = None
         self.detector = FailureDetector(
@@ -36,14 +37,20 @@ class Rank:
             job.tree,
             self.neighbours,
             heartbeat_timeout or math.inf,
-            lambda: (dict(self.progress), f'  File "train.py", line {rank}, in step'),
+            1000 + rank,
+            self.status,
             lambda neighbour: job.is_cut(rank, neighbour),
         )
 
     def sample(self):
         waits = list(self.waits.values())
-        in_main = [wait for wait in waits if wait.ours or self.in_torch]
-        return Sample(waits, in_main, waits if self.is_blocked else ())
+        in_main = [wait.began for wait in waits if wait.ours or self.in_torch]
+        return Sample(waits, min(in_main, default=math.inf))
+
+    def status(self, poll, rank, now):
+        line = f'File "train.py", line {rank}, in step'
+        waits, progress = list(self.waits.values()), dict(self.progress)
+        return Status(poll, rank, now, waits, progress, f"  {line}", line, self.in_model)
 
 
 class FakeJob:
@@ -66,12 +73,13 @@ class FakeJob:
     def but(self, *ranks):
         return [rank for rank in self.everyone if rank not in ranks]
 
-    def enter(self, ranks, group="world", members=None, limit=600.0, call="barrier()", ours=True):
+    def enter(self, ranks, group="world", members=None, limit=600.0, call="barrier()", **more):
         """These ranks begin to wait in the group's next collective."""
+        more = {"ours": True, "thread": 1, "line": "train.py:1", **more}
         for rank in map(self.ranks.__getitem__, ranks):
             number = rank.progress[group] = rank.progress.get(group, 0) + 1
             rank.waits[group] = Wait(
-                group, number, members or self.everyone, call, limit, rank.detector.now, ours
+                group, number, members or self.everyone, call, limit, rank.detector.now, **more
             )
 
     def enter_torch(self, ranks, group="torch:0:nccl", **options):
@@ -117,6 +125,9 @@ class FakeJob:
                 rank.last_step = self.clock
             for rank in running:
                 self._read(rank)
+                for neighbour, _ in rank.detector.overdue():
+                    if self.ranks[neighbour].holds_the_gil:
+                        rank.detector.note_answer(neighbour)
                 rank.detector.check(rank.sample())
                 self._send(rank)
             # A thread reads as soon as something comes, and not only at its next tick.

@@ -181,7 +181,7 @@ def assert_all_name_the_victim(outcomes, case):
         assert f"host {socket.gethostname()}, pid {victim.pid}" in str(outcome.error)
         if case.fault in ("raise", "exit"):
             assert "in strike" in str(outcome.error)
-    codes = {"exit": 3, "hard_exit": 3, "leave": 0, "kill": -signal.SIGKILL}
+    codes = {"exit": 3, "hard_exit": 3, "kill": -signal.SIGKILL}
     if case.place != "recv":
         assert victim.exit_code == codes.get(case.fault, 1), victim
     assert not victim.unfinished

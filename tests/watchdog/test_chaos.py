@@ -6,6 +6,8 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_short_chaos_run_finds_nothing(ranks):
-    counts = chaos.run(ranks, range(5, 35), at_once=8)
-    assert all(counts[fault] for fault in chaos.FAULTS), "these seeds no longer try every fault"
+    plans = [chaos.make_plan(seed) for seed in range(200)]
+    by_fault = [[plan.seed for plan in plans if plan.fault == fault] for fault in chaos.FAULTS]
+    counts = chaos.run(ranks, [seed for seeds in by_fault for seed in seeds[:2]], at_once=8)
+    assert all(counts[fault] == 2 for fault in chaos.FAULTS)
     assert {problem: counts[problem] for problem in chaos.PROBLEMS if counts[problem]} == {}

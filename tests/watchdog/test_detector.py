@@ -327,6 +327,30 @@ def test_a_freeze_shorter_than_the_limit_is_no_fault(victim):
     assert_healthy(job)
 
 
+@anywhere
+def test_a_rank_that_holds_the_gil_is_frozen_only_once_its_process_stops_answering(victim):
+    job = FakeJob(SIZE, heartbeat_timeout=2)
+    job.run(0.1)
+    job.ranks[victim].holds_the_gil = True
+    job.freeze(victim)
+    job.enter(job.but(victim), limit=math.inf)
+    job.run(100)
+    assert_healthy(job)
+    job.ranks[victim].holds_the_gil = False
+    job.run(10)
+    assert_fails(job, job.but(victim), PeerError, [victim], "frozen or stopped", (101.5, 102.6))
+
+
+@pytest.mark.parametrize("peer", ["has arrived", "holds the GIL", "is behind"])
+def test_a_collective_that_may_have_finished_times_out_only_if_a_peer_is_seen_to_be_behind(peer):
+    job = FakeJob(3)
+    job.run(0.1)
+    job.enter_torch([0, 2] if peer == "is behind" else job.everyone, limit=2, is_guess=True)
+    job.freeze(*[1] * (peer == "holds the GIL"))
+    job.run(20)
+    assert job.blamed([0, 2]) == {(1,) if peer == "is behind" else None}
+
+
 def test_a_wait_without_a_limit_lasts():
     job = FakeJob(3, heartbeat_timeout=2)
     job.enter([1, 2], limit=math.inf)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import time
 
@@ -27,10 +28,23 @@ def oversubscribed(shared_memory):
 
 
 def holds_the_gil(slow):
-    with DistributedRuntime(heartbeat_timeout=8, shared_memory=bool(slow)) as manager:
+    with DistributedRuntime(heartbeat_timeout=2.5, shared_memory=bool(slow)) as manager:
         if manager.rank == slow:
-            ctypes.PyDLL(None).sleep(4)
+            ctypes.PyDLL(None).sleep(5)
         return manager.all_reduce(1)
+
+
+def computes_with_the_gil(_):
+    def backtrack():
+        for length in range(20, 40):
+            began = time.monotonic()
+            re.match("(a+)+$", "a" * length + "b")
+            if time.monotonic() - began > 2:
+                return
+
+    with DistributedRuntime(heartbeat_timeout=1.5) as manager:
+        manager.run_on_main(backtrack)
+        return manager.world_size
 
 
 def long_checkpoint(slow):
@@ -97,6 +111,7 @@ def jobs(request, ranks):
         *((function, rank) for function in (holds_the_gil, long_checkpoint) for rank in (0, 3)),
         *((function, shared) for function in (paused, long_download) for shared in (True, False)),
         (busy_pipeline, None),
+        (computes_with_the_gil, None),
         (oversubscribed, True),
         (oversubscribed, False),
     ],

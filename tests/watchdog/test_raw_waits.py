@@ -247,16 +247,3 @@ def test_a_rank_without_descriptors_is_named_with_the_fix(ranks):
     jobs = concurrently(lambda case: run(ranks, out_of_descriptors, *case, nproc=3), cases)
     for job in jobs.values():
         assert_blamed(job.result()[::2], PeerError, 1, "ulimit -n")
-
-
-def test_the_wrappers_are_gone_after_the_run(ranks):
-    def rank():
-        def methods():
-            return [*vars(dist.ProcessGroup).values(), vars(dist.Work)["wait"]]
-
-        before = methods()
-        with DistributedRuntime():
-            during = methods()
-        return during != before == methods()
-
-    assert values(run(ranks, rank)) == [True, True]

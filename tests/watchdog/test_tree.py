@@ -9,7 +9,7 @@ import pytest
 from runtime_manager.rendezvous import Membership, RankInfo
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.rendezvous.tree import FAN_OUT, Tree
-from runtime_manager.watchdog import Waits, Watchdog
+from runtime_manager.watchdog import Watchdog
 from tests.watchdog.faults import DEADLINE, values
 
 SIZE = 80  # Ranks 1-8 are the root's children, 9-72 theirs, and 73-79 those of rank 9.
@@ -37,7 +37,7 @@ def connect():
 def lose_an_inner_rank():
     logging.disable()
     job = connect()
-    watchdogs = [Watchdog(rank, job[rank], Waits(600), 300) for rank in range(SIZE)]
+    watchdogs = [Watchdog(rank, job[rank], 600, 300) for rank in range(SIZE)]
     watchdogs.pop(9).close()
     deadline = time.monotonic() + DEADLINE / 2
     while not all(each.failure for each in watchdogs) and time.monotonic() < deadline:

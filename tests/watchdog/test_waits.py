@@ -8,9 +8,8 @@ import pytest
 import torch.distributed as dist
 
 from runtime_manager import CollectiveTimeoutError
-from runtime_manager.comm.abort import AbortToken
 from runtime_manager.compat import recorder, torch_groups
-from runtime_manager.watchdog import Failure, Waits
+from runtime_manager.watchdog import Failure, Observer
 from runtime_manager.watchdog.aborting import Aborter
 
 
@@ -18,12 +17,15 @@ class Group:
     group_name = "0"
 
     def __init__(self):
-        self.token = AbortToken()
+        self.aborter = Aborter(0, dist.HashStore())
         self.aborted = threading.Event()
         self.token_at_abort = []
 
+    def rank(self):
+        return 0
+
     def abort(self):
-        self.token_at_abort.append(self.token.make_error)
+        self.token_at_abort.append(self.aborter.token.make_error)
         self.aborted.set()
 
 
@@ -33,30 +35,25 @@ def stuck_group(monkeypatch):
     group = Group()
     answers = {
         "registered_groups": [group],
-        "common_names": {group: "0"},
+        "ranks_of": [0, 1],
         "collectives_issued": {"nccl": 1},
         "can_abort": True,
         "gloo_of": None,
-        "recorded_nothing": False,
-        "recorder_status": [],
-        "busy_counters": [((0, "0"), "1", "0")],
-        "unfinished_collectives": [
-            recorder.Unfinished("0", "nccl", 1, "nccl:all_reduce", (0, "0"))
-        ],
+        "counters": ([], [[1, -1, 0]]),
+        "unfinished": {("0", "nccl"): recorder.Unfinished("nccl:all_reduce", 0)},
     }
     for name, answer in answers.items():
         module = recorder if hasattr(recorder, name) else torch_groups
-        monkeypatch.setattr(module, name, lambda *_, answer=answer: answer)
-    monkeypatch.setattr(dist, "get_process_group_ranks", lambda group: [0, 1])
+        monkeypatch.setattr(module, name, lambda *_, answer=answer, **__: answer)
     return group
 
 
 def in_barrier(timeout):
-    waits = Waits(600)
+    waits = Observer(600, sees_threads=False)
     waiter = SimpleNamespace(
         thread=0, label="", ranks=(0, 1), calls=1, call="barrier()", timeout=timeout
     )
-    waits.add_waiter("world", waiter)
+    waits.watch("world", waiter)
     return waits, waiter
 
 
@@ -88,18 +85,19 @@ def test_torch_s_waits_are_known_before_a_short_wait_of_ours_expires(stuck_group
 def test_the_group_that_holds_up_a_barrier_is_aborted_once_and_after_the_token(stuck_group):
     waits, _ = in_barrier(1.0)
     waits.sample(0.0, False)
-    aborter = Aborter(0, Failure("late", [1], timed_out=True), stuck_group.token, waits, 1.0)
-    aborter.free_or_exit(waits.sample(1.1, True).waits, 1.1)
-    assert not stuck_group.aborted.is_set(), "data in flight may still land"
-    for now in (1.2, 1.3):
-        aborter.free_or_exit(waits.sample(now, True).waits, now)
+    stuck_group.aborter.begin(Failure("late", [1], timed_out=True), 1.0)
+    for now in (1.1, 1.2, 1.3):
+        sample = waits.sample(now, True)
+        stuck_group.aborter.free_or_exit(sample, waits.groups.names_of(sample.waits), now)
+        assert now > 1.1 or not stuck_group.aborted.is_set(), "data in flight may still land"
     assert stuck_group.aborted.wait(10)
     (make_error,) = stuck_group.token_at_abort
     assert type(make_error()) is CollectiveTimeoutError
 
 
 def test_a_group_of_the_user_s_is_spared_unless_it_blocks(stuck_group):
-    waits = Waits(600)
-    assert waits.groups_to_abort([]) == []
-    waits.own_group(stuck_group)
-    assert waits.groups_to_abort([]) == [stuck_group]
+    stuck_group.aborter.cut([])
+    assert not stuck_group.aborted.is_set()
+    stuck_group.aborter.own_groups.add(stuck_group.group_name)
+    stuck_group.aborter.cut([])
+    assert stuck_group.aborted.is_set()

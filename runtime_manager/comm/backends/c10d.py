@@ -14,7 +14,7 @@ from torch import Tensor
 from runtime_manager.comm.backends.base import Backend, Buffers, copy, split
 from runtime_manager.comm.buckets import ALONE_BYTES, staging_like
 from runtime_manager.comm.tensors import byte_view, flat_view
-from runtime_manager.compat import recorder, torch_groups
+from runtime_manager.compat import torch_groups
 
 FOREVER = timedelta(days=365)  # The watchdog ends waits; a gloo timeout could name no rank.
 
@@ -104,25 +104,17 @@ class GlooBackend(_C10dBackend):
         self._connect = connect
         self._all_gather_bytes = all_gather_bytes
         self._gloo: Any = None
-        self._is_recorded = False
-
-    def _connected(self) -> Any:
-        self._gloo = self._gloo or self._connect()
-        return self._gloo
 
     def _group(self) -> Any:
-        gloo = self._connected()
-        if not self._is_recorded:  # The watchdog can tell that only of groups that torch lists.
-            recorder.announce_first_collective()
-            self._is_recorded = True
-        return gloo
+        self._gloo = self._gloo or self._connect()
+        return self._gloo
 
     def all_gather_bytes(self, message: bytes) -> list[bytes] | None:
         messages = self._all_gather_bytes(message)
         return None if messages.count(message) == self.size else messages
 
     def all_to_all(self, sends: Buffers, recvs: Buffers) -> None:
-        gloo, works = self._connected(), []
+        gloo, works = self._group(), []
         # Each rank begins with its neighbour, so that not all address one at once.
         for distance in range(1, self.size):
             source, target = self.rank - distance, (self.rank + distance) % self.size

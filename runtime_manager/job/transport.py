@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import marshal
-import os
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,23 +17,12 @@ from runtime_manager.comm.backends import Backend, GlooBackend, LocalBackend
 from runtime_manager.comm.backends.exchange import BruckAllGather, HierarchicalAllGather
 from runtime_manager.comm.backends.shm import Segment, SharedMemoryBackend
 from runtime_manager.comm.backends.shm.segment import Handle, missing_kernel
-from runtime_manager.environ import variables
 from runtime_manager.errors import group_ranks, name_ranks
-from runtime_manager.job import connecting
-from runtime_manager.rendezvous.network import gloo_interface
-from runtime_manager.watchdog import Watchdog
+from runtime_manager.job.gloo import connect_abortably, gloo_settings
+from runtime_manager.rendezvous.network import require_gloo_descriptors
+from runtime_manager.watchdog.aborting import Aborter
 
 START = Signature("start()")
-
-
-def gloo_settings(address: str) -> AbstractContextManager[None]:
-    """For while a gloo group is made, by a rank that the others reach at `address`.
-
-    A variable is torch's only way to say where gloo listens.
-    """
-    interface = gloo_interface(address)
-    unset = interface is not None and not os.environ.get("GLOO_SOCKET_IFNAME")
-    return variables({"GLOO_SOCKET_IFNAME": interface} if unset else {})
 
 
 class _Offer(NamedTuple):
@@ -43,7 +30,7 @@ class _Offer(NamedTuple):
     problem: str | None  # Why it cannot share memory.
 
 
-class Connections:
+class Transport:
     """The runtime's own gloo groups and shared memory, so that its messages never mix with others.
 
     The first group to connect must be `start`, of all ranks.
@@ -58,7 +45,7 @@ class Connections:
         store: dist.Store,
         timeout: timedelta,
         address: str,
-        watchdog: Watchdog,
+        aborter: Aborter,
         oversubscribed: bool,
     ) -> None:
         assert topology.nodes is not None
@@ -69,7 +56,7 @@ class Connections:
         self._store = store
         self._timeout = timeout
         self._address = address
-        self._watchdog = watchdog
+        self._aborter = aborter
         self._oversubscribed = oversubscribed
         self._gloo: Any = None
         self._segment: Segment | None = None
@@ -77,7 +64,7 @@ class Connections:
     def close(self) -> None:
         self._gloo = self._segment = None
         self._store = dist.HashStore()  # Lets go of the connection.
-        self._watchdog.waits.release_gloos()
+        self._aborter.gloos.clear()  # They close with their last reference.
 
     def share_memory(self, comm: Communicator, wanted: bool, timeout: float) -> None:
         """Attach every host's ranks to its segment, or none at all. An operation for `start`."""
@@ -137,15 +124,16 @@ class Connections:
             self._segment,
             [(node.index(member), region) for member, region in regions],
             [member for member, _ in regions].index(self._rank),
-            self._watchdog.abort_token,
+            self._aborter.token,
             self._oversubscribed,
         )
 
     def _new_gloo(self, name: str, ranks: tuple[int, ...]) -> Any:
+        require_gloo_descriptors(len(ranks))
         store = dist.PrefixStore(f"gloo/{name}", self._store)
         place = ranks.index(self._rank), len(ranks)
         make = partial(dist.ProcessGroupGloo, store, *place, self._timeout)
         with gloo_settings(self._address):
-            gloo = connecting.connect(make, self._watchdog)
-        self._watchdog.waits.add_gloo(gloo)
+            gloo = connect_abortably(make, self._aborter)
+        self._aborter.gloos.append(gloo)
         return gloo

@@ -1,0 +1,56 @@
+"""Telling a process that is stopped from one in which a long call holds the GIL.
+
+Neither sends heartbeats. But torch's store is served by a native thread, which needs no GIL. So
+each rank serves an empty one, and its neighbours ping that while its heartbeats are overdue.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+
+import torch.distributed as dist
+
+from runtime_manager.process.background import BackgroundCall
+from runtime_manager.rendezvous import network, store
+from runtime_manager.rendezvous.link import Link
+
+
+class Liveness:
+    """This rank's store, which listens at `port`, and its pings of the others'."""
+
+    def __init__(self, links: Mapping[int, Link]) -> None:
+        self.port = 0
+        self._hosts: dict[int, str] = {}
+        self._pings: dict[int, BackgroundCall[str]] = {}
+        self._store: dist.TCPStore | None = None
+        for rank, link in links.items():
+            with contextlib.suppress(OSError):  # That neighbour has ended already.
+                self._hosts[rank] = network.plain_address(link.socket.getpeername()[0])
+        if links:
+            near = all(map(network.is_loopback, self._hosts.values()))
+            listener = network.listen(network.LOOPBACK if near else None)
+            self.port = listener.getsockname()[1]
+            self._store = dist.TCPStore(
+                network.LOOPBACK,
+                self.port,
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+            )
+
+    def ping(self, ports: Iterable[tuple[int, int]]) -> Iterator[int]:
+        """Ping these ranks at these ports. Yield those that have answered an earlier ping."""
+        for rank, port in ports:
+            if rank not in self._pings and rank in self._hosts:
+                host = self._hosts[rank]
+                host = network.LOOPBACK if network.is_loopback(host) else host
+                self._pings[rank] = BackgroundCall(partial(store.ping, host, port))
+        for rank in [rank for rank, call in self._pings.items() if call.ends_within(0)]:
+            with contextlib.suppress(OSError):
+                self._pings.pop(rank).result()
+                yield rank
+
+    def close(self) -> None:
+        self._store = None

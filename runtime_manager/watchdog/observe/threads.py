@@ -1,0 +1,68 @@
+"""What can be told of this rank's threads from their places, and from the system."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+from runtime_manager.compat import frames
+
+_STACK_DEPTH = 30
+_TASKS = Path("/proc/self/task")
+_LIBRARY = re.compile(r"/(torch|runtime_manager|lib/python3[.\d]+(?!.*-packages))/")
+
+
+class Activity(NamedTuple):
+    """Whether a thread is asleep in the kernel, and the clock ticks for which it has ever run."""
+
+    is_asleep: bool
+    ticks: int
+
+
+def main_thread() -> int:
+    return threading.main_thread().ident or 0
+
+
+def has_activities() -> bool:
+    return _TASKS.is_dir()
+
+
+def activity(thread: int) -> Activity | None:
+    """None if the system does not tell, Python did not start the thread, or it has ended."""
+    native_ids = {each.ident: each.native_id for each in threading.enumerate()}
+    native_ids[main_thread()] = os.getpid()  # After a fork, its `native_id` is the parent's.
+    try:
+        with open(f"{_TASKS}/{native_ids.get(thread)}/stat", "rb", 0) as file:
+            fields = file.read(1024).rpartition(b") ")[2].split()  # What follows the name.
+    except OSError:
+        return None
+    return Activity(fields[0] == b"S", int(fields[11]) + int(fields[12]))
+
+
+def daemons() -> set[int | None]:
+    return {thread.ident for thread in threading.enumerate() if thread.daemon}
+
+
+def in_library(place: frames.Place) -> bool:
+    """Whether this is code of torch, of the runtime or of Python's standard library."""
+    return _LIBRARY.search(place.file) is not None
+
+
+def describe_stack(thread: int) -> str:
+    return _describe(frames.stack_of(thread)[-_STACK_DEPTH:]).rstrip()
+
+
+def describe_user_line(thread: int) -> str:
+    """The innermost place of a thread that is in the user's code, or else in any."""
+    stack = frames.stack_of(thread)
+    own = [place for place in stack if not in_library(place)]
+    return _describe((own or stack)[-1:]).strip().partition("\n")[0]
+
+
+def _describe(places: list[frames.Place]) -> str:
+    summaries = [traceback.FrameSummary(file, line or 0, name) for file, line, name in places]
+    return "".join(traceback.format_list(summaries))
