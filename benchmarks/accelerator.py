@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 from benchmarks.timing import duration, table
 from runtime_manager import DistributedRuntime
-from runtime_manager.spawn import RankServer
 from tests import simulator
+from tests.ranks import RankServer
 from tests.simulator import build
 
 ROUNDS, CALLS = 41, 20

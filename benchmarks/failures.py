@@ -18,8 +18,8 @@ import torch.distributed as dist
 from runtime_manager import DistributedRuntime
 from runtime_manager.rendezvous import RankInfo, rendezvous
 from runtime_manager.rendezvous.link import Link
-from runtime_manager.spawn import RankServer
 from runtime_manager.watchdog import Watchdog
+from tests.ranks import RankServer
 from tests.watchdog.raw_waits import WAITS
 
 RANKS, VICTIM, REPEATS = 3, 1, 3

@@ -33,9 +33,9 @@ from torch.nn.utils import parameters_to_vector
 from benchmarks import libraries
 from benchmarks.libraries import Library, Part, mean_loss
 from benchmarks.timing import table
-from runtime_manager.spawn import RankServer
 from runtime_manager.spawn.client import RUNTIME_MODULES, TRAINING_MODULES
 from runtime_manager.spawn.outcome import Outcome
+from tests.ranks import RankServer
 
 LIBRARIES = (libraries.Ours, libraries.WithAccelerate, libraries.WithFabric)
 PACKAGES = ("runtime-manager", "accelerate", "lightning-fabric", "torch")

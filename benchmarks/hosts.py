@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import DistributedRuntime
-from runtime_manager.spawn import RankServer
 from runtime_manager.spawn.client import RUNTIME_MODULES
 from tests.end_to_end.hosts import enter, obstacle, two_hosts
+from tests.ranks import RankServer
 
 Call = Callable[[], object]
 Timings = dict[str, tuple[list[float], list[float]]]  # Seconds a call in each round: ours, gloo's.

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from benchmarks.timing import duration, race, summary, table
 from runtime_manager import DistributedRuntime, launch
-from runtime_manager.spawn import RankServer
+from tests.ranks import RankServer
 
 Row = tuple[str, str]
 

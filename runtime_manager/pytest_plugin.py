@@ -29,7 +29,8 @@ import pytest
 from runtime_manager.errors import CollectiveTimeoutError, PeerError
 
 if TYPE_CHECKING:
-    from runtime_manager.spawn import Outcome, RankServer
+    from runtime_manager.spawn.client import RankServer
+    from runtime_manager.spawn.outcome import Outcome
 
 _USAGE = "distributed(world_size=2, timeout=120, config=None)"
 _SIZE_ARGUMENT = "_distributed_world_size"

@@ -26,7 +26,7 @@ import torch.distributed as dist
 
 from runtime_manager import CollectiveTimeoutError, DistributedRuntime, PeerError, StartupError
 from runtime_manager.job.job import Job
-from runtime_manager.spawn import RankServer
+from tests.ranks import RankServer
 
 # All but the first of these look stuck for a while, or do what few programs do.
 LATE = ("late thread", "late callback", "second trainer")
@@ -346,7 +346,7 @@ def run_job(server, seed):
             rank_main, plan, folder, nproc=plan.nproc, env=env, quick_exit=seed % 8 > 0
         ) as job:
             if plan.fault == "pause":
-                victim = psutil.Process(job.pids[plan.victim])
+                victim = psutil.Process(job.ranks[plan.victim].pid)
                 job.wait_until(lambda: victim.status() == psutil.STATUS_STOPPED, DEADLINE)
                 time.sleep(STUCK)
                 job.signal(signal.SIGCONT)
@@ -358,7 +358,7 @@ def run_job(server, seed):
                     if job.wait(0.1):
                         break
             hung = not job.wait(0)
-            strays = [] if hung else processes_of(job.pids[0])
+            strays = [] if hung else processes_of(job.ranks[0].pid)
             if hung:
                 job.collect_stacks()
             outcomes = job.finish()

@@ -21,7 +21,7 @@ import torch
 from torch import nn
 
 from runtime_manager import DistributedRuntime, PeerError
-from runtime_manager.spawn import RankServer
+from tests.ranks import RankServer
 
 KEEP = 2
 

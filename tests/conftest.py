@@ -6,8 +6,9 @@ import torch
 
 from runtime_manager import DistributedRuntime
 from runtime_manager.comm.backends.shm.segment import missing_kernel
-from runtime_manager.spawn.client import RUNTIME_MODULES, TRAINING_MODULES, RankServer
+from runtime_manager.spawn.client import RUNTIME_MODULES, TRAINING_MODULES
 from tests import devices
+from tests.ranks import RankServer
 from tests.simulator import build
 
 

@@ -29,9 +29,9 @@ import torch
 import runtime_manager
 from runtime_manager import CollectiveTimeoutError, DistributedRuntime, DistributedRuntimeError
 from runtime_manager.comm import Communicator
-from runtime_manager.spawn import RankServer
 from tests.comm.scenarios import SCENARIOS, plain
 from tests.devices import CPU, SIM
+from tests.ranks import RankServer
 from tests.simulator import build
 
 PACKAGE = os.path.dirname(runtime_manager.__file__) + os.sep

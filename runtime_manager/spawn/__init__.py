@@ -6,9 +6,6 @@
 without a guard. Importing this package does not import torch.
 """
 
-from runtime_manager.spawn.client import RankServer
-from runtime_manager.spawn.job import Job
 from runtime_manager.spawn.launching import launch
-from runtime_manager.spawn.outcome import Outcome
 
-__all__ = ["Job", "Outcome", "RankServer", "launch"]
+__all__ = ["launch"]

@@ -7,9 +7,7 @@ import secrets
 import socket
 import subprocess
 import sys
-import threading
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 
@@ -17,14 +15,10 @@ from runtime_manager.environ import CALLERS_TERMINAL
 from runtime_manager.errors import StartupError
 from runtime_manager.spawn import protocol, serialization
 from runtime_manager.spawn.job import Job
-from runtime_manager.spawn.outcome import Outcome
 
 RUNTIME_MODULES = ("torch", "numpy.random", "runtime_manager.runtime")
 # DDP and the optimizers import these on first use, for over a second in each rank.
 TRAINING_MODULES = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor")
-
-# Changes to the ranks' variables: the same for all, or a function of the rank. `None` unsets.
-Variables = Mapping[str, str | None] | Callable[[int], Mapping[str, str | None]]
 
 _IMPORT_SECONDS = 600.0  # A cold network file system can take minutes over torch.
 _BOOTSTRAP = (
@@ -50,14 +44,12 @@ class RankServer(AbstractContextManager["RankServer"]):
     starts. What libraries read at import, such as `OMP_NUM_THREADS`, dates from the server's start.
     """
 
-    def __init__(self, preload: Sequence[str] = (*RUNTIME_MODULES, *TRAINING_MODULES)) -> None:
+    def __init__(self, preload: Sequence[str]) -> None:
         if not hasattr(os, "fork"):
             raise StartupError("local ranks need fork, which Windows lacks: use WSL or one rank.")
         self._control, theirs = protocol.socket_pair()
         self._log = protocol.nameless_file()
         self._ready = False
-        self._lock = threading.Lock()
-        self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
         flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode
         flags += [f"-W{option}" for option in sys.warnoptions]
         arguments = [str(theirs.fileno()), str(os.getpid()), " ".join(preload)]
@@ -82,36 +74,20 @@ class RankServer(AbstractContextManager["RankServer"]):
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def run(
-        self,
-        fn: Callable[..., object],
-        *args: object,
-        nproc: int,
-        timeout: float | None = 60.0,
-        env: Variables | None = None,
-        quick_exit: bool = False,
-    ) -> list[Outcome]:
-        """`start` a job and wait for it. Ranks alive at `timeout` are ended, as `unfinished`."""
-        with self.start(fn, *args, nproc=nproc, env=env, quick_exit=quick_exit) as job:
-            if not job.wait(timeout):
-                job.collect_stacks()
-            return job.finish()
-
     def start(
         self,
         fn: Callable[..., object],
         *args: object,
         nproc: int,
-        env: Variables | None = None,
         quick_exit: bool = False,
-        print_errors: bool = True,
+        print_errors: bool = False,
         held_signals: Iterable[int] = (),
     ) -> Job:
         """Run `fn(*args)` in `nproc` processes that have the variables of ranks.
 
         No runtime is started, and a rank that fails does not end the others. With `quick_exit`,
         ranks run their atexit handlers but skip the interpreter's teardown. `held_signals` stay
-        blocked until `fn` unblocks them.
+        blocked until `fn` unblocks them. End the job before the server is closed.
         """
         try:
             call = serialization.dump_call((fn, args))
@@ -127,7 +103,7 @@ class RankServer(AbstractContextManager["RankServer"]):
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("127.0.0.1", 0))
         spec = protocol.JobSpec(
-            environments=_environments(nproc, reservation.getsockname()[1], env),
+            environments=self._environments(nproc, reservation.getsockname()[1]),
             cwd=os.getcwd(),
             path=_search_path(),
             argv=list(sys.argv),
@@ -139,14 +115,10 @@ class RankServer(AbstractContextManager["RankServer"]):
         )
         if sys.platform != "linux":
             reservation.close()  # Elsewhere, two sockets cannot share an address this way.
-        job = Job(self._control, spec, resources)
-        self._jobs.add(job)
-        return job
+        return Job(self._control, spec, resources)
 
     def close(self) -> None:
         try:
-            for job in list(self._jobs):
-                job.end()
             if self._ready:
                 with suppress(OSError, subprocess.TimeoutExpired):
                     self._control.shutdown(socket.SHUT_WR)
@@ -158,18 +130,30 @@ class RankServer(AbstractContextManager["RankServer"]):
             self._log.close()
 
     def _wait_until_ready(self) -> None:
-        with self._lock:
-            if not self._ready:
-                self._control.settimeout(_IMPORT_SECONDS)
-                with suppress(OSError):
-                    self._ready = bool(self._control.recv(1))
-                self._control.settimeout(None)
+        if not self._ready:
+            self._control.settimeout(_IMPORT_SECONDS)
+            with suppress(OSError):
+                self._ready = bool(self._control.recv(1))
+            self._control.settimeout(None)
         if not (self._ready and self.alive):
             log = protocol.read_text(self._log)
             raise StartupError(
                 "the process that forks the ranks has died, or is stuck importing. Check that "
                 f"`{sys.executable} -c 'import torch'` works.\n{log}".strip()
             )
+
+    def _environments(self, nproc: int, port: int) -> list[dict[str, str]]:
+        shared = {
+            **_inherited_variables(),
+            "WORLD_SIZE": str(nproc),
+            "LOCAL_WORLD_SIZE": str(nproc),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port),
+            "_RUNTIME_MANAGER_LAUNCH": secrets.token_hex(8),
+        }
+        if os.isatty(0):
+            shared[CALLERS_TERMINAL] = os.ttyname(0)
+        return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)]
 
 
 def _search_path() -> list[str]:
@@ -183,22 +167,3 @@ def _inherited_variables() -> dict[str, str]:
         for name, value in os.environ.items()
         if name.upper() not in _OUTER_NAMES and not name.startswith(_OUTER_PREFIXES)
     }
-
-
-def _environments(nproc: int, port: int, changes: Variables | None) -> list[dict[str, str]]:
-    shared = {
-        **_inherited_variables(),
-        "WORLD_SIZE": str(nproc),
-        "LOCAL_WORLD_SIZE": str(nproc),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "_RUNTIME_MANAGER_LAUNCH": secrets.token_hex(8),
-    }
-    if os.isatty(0):
-        shared[CALLERS_TERMINAL] = os.ttyname(0)
-    environments = []
-    for rank in range(nproc):
-        own = changes(rank) if callable(changes) else changes or {}
-        merged = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank), **own}
-        environments.append({name: value for name, value in merged.items() if value is not None})
-    return environments

@@ -25,9 +25,9 @@ _STACK_SECONDS = 1.0
 
 
 class Job(AbstractContextManager["Job"]):
-    """Running ranks. Leaving its `with` block, or `end`, kills them and all that they started.
+    """Running ranks. Leaving its `with` block, or `finish`, kills them and all that they started.
 
-    The ranks share a process group of their own, whose id is `pids[0]`.
+    The ranks share a process group of their own, whose id is rank 0's pid.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Job(AbstractContextManager["Job"]):
             if not self.ranks[-1].pid:
                 raise ChildProcessError("their supervisor did not answer")
         except BaseException as error:
-            self.end()
+            self.finish()
             if isinstance(error, OSError):
                 raise StartupError(
                     f"could not start {len(spec.environments)} local ranks: {error}. "
@@ -67,16 +67,12 @@ class Job(AbstractContextManager["Job"]):
                 ) from error
             raise
 
-    @property
-    def pids(self) -> list[int]:
-        return [rank.pid for rank in self.ranks if rank.pid]
-
     def __exit__(self, *_: object) -> None:
-        self.end()
+        self.finish()
 
-    def signal(self, number: int, ranks: Iterable[int] | None = None) -> None:
-        """Send a signal to those of `ranks`, by default all, that are alive."""
-        for rank in self.ranks if ranks is None else [self.ranks[rank] for rank in ranks]:
+    def signal(self, number: int) -> None:
+        """Send a signal to the ranks that are alive."""
+        for rank in self.ranks:
             if rank.alive:
                 with suppress(ProcessLookupError):
                     os.kill(rank.pid, number)
@@ -107,16 +103,13 @@ class Job(AbstractContextManager["Job"]):
 
     def finish(self) -> list[Outcome]:
         """End what still runs, and return each rank's outcome."""
-        self.end()
-        return self.ranks
-
-    def end(self) -> None:
         if self._ended:
-            return
+            return self.ranks
         try:
             self._pump(0)
             for rank in self.ranks[: len(self._files)]:
-                rank.record_end(_tidy(self._stack(rank.rank)))
+                rank.stack = _tidy(self._stack(rank.rank))
+                rank.unfinished = rank.alive
             with suppress(OSError):
                 self._link.shutdown(socket.SHUT_WR)
             # The supervisor exits, which closes its end, once it has no descendant left.
@@ -124,6 +117,7 @@ class Job(AbstractContextManager["Job"]):
         finally:
             self._ended = True
             self._resources.close()
+        return self.ranks
 
     def _stack(self, rank: int) -> str:
         return protocol.read_text(self._files[rank][1])
@@ -139,9 +133,9 @@ class Job(AbstractContextManager["Job"]):
             self._record(*protocol.EVENT.unpack(os.read(self._events, protocol.EVENT.size)))
         self._supervisor_ended |= has_ended
         if has_ended and (lost := [rank for rank in self.ranks if rank.alive]):
-            if self.pids and not all(rank.unfinished for rank in lost):
+            if self.ranks[0].pid and not all(rank.unfinished for rank in lost):
                 with suppress(OSError):  # The supervisor itself was killed.
-                    os.killpg(self.pids[0], signal.SIGKILL)
+                    os.killpg(self.ranks[0].pid, signal.SIGKILL)
             for rank in lost:
                 rank.record_exit(-signal.SIGKILL, time.monotonic())
         for output in self._outputs:
@@ -150,7 +144,7 @@ class Job(AbstractContextManager["Job"]):
     def _record(self, kind: int, rank: int, number: int, at: float) -> None:
         outcome = self.ranks[rank]
         if kind == protocol.FORKED:
-            outcome.record_fork(number)
+            outcome.pid = number
         elif kind == protocol.EXITED:
             outcome.record_exit(number, at)
         elif not outcome.unfinished:  # Else it reports only that a peer was ended before it.

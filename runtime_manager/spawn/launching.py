@@ -84,11 +84,10 @@ def _checked(
 ) -> tuple[RuntimeConfig, list[int], float | None]:
     """Return the config, the numbers of its stop signals, and the timeout in seconds."""
     # Late, so that this process imports torch while the server does.
-    from runtime_manager.config import RuntimeConfig
+    from runtime_manager.config import merge
     from runtime_manager.config.variables import effective_config
 
-    if not isinstance(config, RuntimeConfig):
-        config = RuntimeConfig.model_validate({} if config is None else config)
+    config = merge(config, {})
     rank = 0 if nproc == 1 else None
     allowed = {"rank": rank, "local_rank": rank, "world_size": nproc, "local_world_size": nproc}
     for name, fitting in allowed.items():
@@ -99,7 +98,7 @@ def _checked(
             )
     seconds = None
     if timeout is not None:
-        seconds = RuntimeConfig.model_validate({"timeout": timeout}).timeout.total_seconds()
+        seconds = merge(None, {"timeout": timeout}).timeout.total_seconds()
     names = effective_config(config, os.environ).stop_signals
     return config, [signal.Signals[name] for name in names], seconds
 
@@ -127,7 +126,6 @@ def run_in_runtime(
             *(fn, args, config, stop_signals),
             nproc=nproc,
             quick_exit=quick_exit,
-            print_errors=False,
             held_signals=stop_signals,
         ) as job,
     ):

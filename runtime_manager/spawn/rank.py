@@ -14,8 +14,6 @@ from typing import NoReturn
 
 from runtime_manager.spawn import protocol, serialization
 
-RELAYED_SIGNALS = [s for s in signal.Signals if s.name[3:] in ("TERM", "HUP", "USR1", "USR2")]
-
 # The frames that lead to the user's function, which a traceback is better without.
 _PLUMBING = ("runtime_manager.spawn.", "runtime_manager.pytest_plugin")
 
@@ -99,8 +97,7 @@ class Rank:
 
         faulthandler.enable(self._stacks, all_threads=False)
         faulthandler.register(protocol.STACK_SIGNAL, self._stacks, all_threads=False)
-        for number in (*RELAYED_SIGNALS, signal.SIGALRM):
-            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.pthread_sigmask(signal.SIG_SETMASK, self.spec.held_signals)
 

@@ -16,7 +16,6 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Collection
 from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
@@ -24,11 +23,13 @@ from typing import NoReturn
 import psutil
 
 from runtime_manager.spawn import protocol
-from runtime_manager.spawn.rank import RELAYED_SIGNALS, Rank, skip_teardown_if_asked
+from runtime_manager.spawn.rank import Rank, skip_teardown_if_asked
 
 _POLL_SECONDS = 0.2
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+# A scheduler signals every process of a job, and only the ranks should react.
+_BLOCKED = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 
 
 def main(control_fd: int, caller: int, preload: list[str]) -> NoReturn:
@@ -38,8 +39,8 @@ def main(control_fd: int, caller: int, preload: list[str]) -> NoReturn:
 
 
 def _serve(control: socket.socket, caller: int, preload: list[str]) -> Rank:
-    supervisors: set[int] = set()
-    _relay_signals(supervisors)
+    signal.pthread_sigmask(signal.SIG_SETMASK, _BLOCKED)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the caller ignores it, exit codes are lost.
     _end_with(caller)
     gc.disable()
     for name in preload:
@@ -51,20 +52,20 @@ def _serve(control: socket.socket, caller: int, preload: list[str]) -> Rank:
     control.sendall(b"+")
     server = os.getpid()
     while True:
-        supervisors -= _reap().keys()
+        _reap()
         if not protocol.readable([control.fileno()], _POLL_SECONDS):
             continue
         request, fds, _, _ = socket.recv_fds(control, 1, 5)
         if not request:
             break
-        if (pid := _fork()) == 0:
+        if _fork() == 0:
             control.close()
             return _supervise(server, *fds)
-        supervisors.add(pid)
         for fd in fds:
             os.close(fd)
-    while supervisors := supervisors - _reap().keys():
-        time.sleep(0.002)
+    with suppress(ChildProcessError):
+        while True:
+            os.wait()
     os._exit(0)
 
 
@@ -89,14 +90,12 @@ def _supervise(server: int, link_fd: int, spec_fd: int, events: int, *streams: i
     supervisor = os.getpid()
     link = socket.socket(fileno=link_fd)
     pids: list[int] = []
-    alive: set[int] = set()
     try:
-        _relay_signals(alive)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans of ranks become our children.
         with open(spec_fd, "rb") as file:
             spec: protocol.JobSpec = pickle.load(file)
         # A rank unblocks these once it has handlers of its own.
-        signal.pthread_sigmask(signal.SIG_SETMASK, {*RELAYED_SIGNALS, *spec.held_signals})
+        signal.pthread_sigmask(signal.SIG_BLOCK, spec.held_signals)
         for rank in range(len(spec.environments)):
             files = socket.recv_fds(link, 1, 2)[1]
             if (pid := _fork()) == 0:
@@ -105,14 +104,12 @@ def _supervise(server: int, link_fd: int, spec_fd: int, events: int, *streams: i
                 _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
                 return Rank(spec, rank, *files, events, *streams)
             pids.append(pid)
-            alive.add(pid)
             with suppress(OSError):  # Both sides set it, so it holds whichever runs first.
                 os.setpgid(pid, pids[0])
             for fd in files:
                 os.close(fd)
             protocol.post(events, protocol.FORKED, rank, pid)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        _report_exits(server, link_fd, events, pids, alive)
+        _report_exits(server, link_fd, events, pids)
     except BaseException:
         traceback.print_exc()
         if os.getpid() != supervisor:
@@ -121,7 +118,8 @@ def _supervise(server: int, link_fd: int, spec_fd: int, events: int, *streams: i
     os._exit(0)
 
 
-def _report_exits(server: int, link: int, events: int, pids: list[int], alive: set[int]) -> None:
+def _report_exits(server: int, link: int, events: int, pids: list[int]) -> None:
+    alive = {pid: rank for rank, pid in enumerate(pids)}
     wakeup, waker = os.pipe()
     os.set_blocking(waker, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -129,8 +127,7 @@ def _report_exits(server: int, link: int, events: int, pids: list[int], alive: s
     while os.getppid() == server:
         for pid, code in _reap().items():
             if pid in alive:
-                alive.remove(pid)
-                protocol.post(events, protocol.EXITED, pids.index(pid), code)
+                protocol.post(events, protocol.EXITED, alive.pop(pid), code)
         ready = protocol.readable([link, wakeup], _POLL_SECONDS)
         if link in ready:
             return
@@ -150,20 +147,6 @@ def _end_descendants(pids: list[int]) -> None:
                     with suppress(psutil.Error):
                         child.kill()
                 time.sleep(0.002)
-
-
-def _relay_signals(children: Collection[int]) -> None:
-    """Pass signals on. A scheduler signals every process of a job, and only ranks should react."""
-
-    def relay(number: int, _: object) -> None:
-        for pid in children:
-            with suppress(OSError):
-                os.kill(pid, number)
-
-    for number in RELAYED_SIGNALS:
-        signal.signal(number, relay)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller forwards it; a second aborts.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
 def _reap() -> dict[int, int]:

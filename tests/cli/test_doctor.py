@@ -12,8 +12,8 @@ import torch
 from runtime_manager import DistributedRuntime
 from runtime_manager.cli import main
 from runtime_manager.cli.doctor.diagnosis import diagnose
-from runtime_manager.spawn import RankServer
 from runtime_manager.spawn.client import RUNTIME_MODULES
+from tests.ranks import RankServer
 
 pytestmark = pytest.mark.slow
 

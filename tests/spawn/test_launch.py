@@ -24,8 +24,9 @@ from runtime_manager import (
     StartupError,
     launch,
 )
-from runtime_manager.spawn import RankServer, launching
+from runtime_manager.spawn import launching
 from runtime_manager.spawn.client import RUNTIME_MODULES
+from tests.ranks import RankServer
 
 pytestmark = pytest.mark.slow
 
@@ -258,7 +259,20 @@ def test_ending_one_job_ends_its_orphans_and_spares_another_job(server):
         (outcome,) = server.run(leave_orphan, nproc=1, quick_exit=True)
         assert not psutil.pid_exists(outcome.value)
         assert not other.wait(0)
-    assert not psutil.pid_exists(other.pids[0])
+    assert not psutil.pid_exists(other.ranks[0].pid)
+
+
+def test_a_signal_to_every_process_is_left_to_the_ranks(server):
+    def work():
+        caught = []
+        signal.signal(signal.SIGTERM, lambda number, _: caught.append(number))
+        for process in [*psutil.Process().parents()[:2], psutil.Process()]:
+            process.terminate()
+        wait_for(lambda: caught)
+        return caught[0]
+
+    (outcome,) = server.run(work, nproc=1, quick_exit=True)
+    assert outcome.value == signal.SIGTERM and server.alive
 
 
 def test_a_server_that_cannot_import_says_why():

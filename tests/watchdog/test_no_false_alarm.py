@@ -93,7 +93,7 @@ def is_stopped(pid):
 def run(ranks, function, argument):
     with ranks.start(function, argument, nproc=4, quick_exit=True) as job:
         if function is paused:
-            assert job.wait_until(lambda: is_stopped(job.pids[1]), DEADLINE)
+            assert job.wait_until(lambda: is_stopped(job.ranks[1].pid), DEADLINE)
             time.sleep(BEYOND)
             job.signal(signal.SIGCONT)
         job.wait(DEADLINE)

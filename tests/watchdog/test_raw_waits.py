@@ -200,7 +200,7 @@ def suspended():
 
 def test_a_pause_that_outlasts_torch_s_timeout_is_blamed_on_no_rank(ranks):
     with ranks.start(suspended, nproc=2, quick_exit=True) as job:
-        process = psutil.Process(job.pids[0])
+        process = psutil.Process(job.ranks[0].pid)
         assert job.wait_until(lambda: process.status() == psutil.STATUS_STOPPED, DEADLINE)
         time.sleep(4.5)
         job.signal(signal.SIGCONT)

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import DistributedRuntime, PeerError
-from runtime_manager.spawn.client import RUNTIME_MODULES, TRAINING_MODULES, RankServer
+from runtime_manager.spawn.client import RUNTIME_MODULES, TRAINING_MODULES
 from tests.end_to_end.hosts import enter, obstacle, output, srun_variables, two_hosts
+from tests.ranks import RankServer
 from tests.workloads import trainers
 
 pytestmark = [pytest.mark.workloads, pytest.mark.timeout(600)]
