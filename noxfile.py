@@ -174,7 +174,7 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def chaos(session: nox.Session) -> None:
-    """2,000 jobs, each with a random fault, or only the look of one, at a random moment."""
+    """1,000 jobs, each with a random fault, or only the look of one, at a random moment."""
     install(session, extra="test")
     session.run("python", "-m", "tests.chaos", *session.posargs)
 

@@ -1,6 +1,7 @@
 """How fast a failure is found, beside plain torch, and what watching for one costs."""
 
 import contextlib
+import logging
 import os
 import re
 import signal
@@ -98,8 +99,16 @@ def detection_times(server):
 
 
 def wait_in_vain(wait, interrupted):
-    """Return the seconds from rank 0's Ctrl-C, or else from the start of a deadlock, to its end."""
+    """The seconds from rank 0's Ctrl-C to the end, or else from a deadlock to its report."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    reported = []
+
+    def end_once_reported(record):
+        if "deadlock" in record.getMessage():
+            reported.append(time.monotonic())
+            os.kill(os.getpid(), signal.SIGINT)
+
+    logging.getLogger("runtime_manager").addFilter(end_once_reported)
     with contextlib.suppress(KeyboardInterrupt, RuntimeError), DistributedRuntime() as manager:
         manager.barrier()
         began = time.monotonic() + 1.0 * interrupted
@@ -108,20 +117,19 @@ def wait_in_vain(wait, interrupted):
         if manager.rank == 0:
             WAITS[wait](torch.ones(1), 1)
         time.sleep(3) if interrupted else manager.barrier()
-    return time.monotonic() - began
+    return min([*reported, time.monotonic()]) - began
 
 
 def ending_times(server):
     def worst(interrupted):
-        waits = [wait for wait in WAITS if interrupted or wait != "monitored"]  # It has a limit.
-        with ThreadPoolExecutor(2) as pool:
-            jobs = pool.map(lambda w: server.run(wait_in_vain, w, interrupted, nproc=2), waits)
+        with ThreadPoolExecutor(2 if interrupted else 5) as pool:
+            jobs = pool.map(lambda w: server.run(wait_in_vain, w, interrupted, nproc=2), WAITS)
             seconds = [outcomes[0].value for outcomes in jobs]
         return len(seconds), f"{statistics.median(seconds):.2f} s", f"{max(seconds):.2f} s"
 
-    print("Time until a rank that waits in torch.distributed has left the block (2 ranks)\n")
-    rows = [["Ctrl-C", *worst(True)], ["A deadlock", *worst(False)]]
-    table(["After", "Kinds of wait", "Median", "Longest"], rows)
+    print("For a rank that waits in torch.distributed (2 ranks)\n")
+    rows = [["Ctrl-C to its end", *worst(True)], ["A deadlock to its report", *worst(False)]]
+    table(["From", "Kinds of wait", "Median", "Longest"], rows)
 
 
 def idle_rank(config):

@@ -135,7 +135,7 @@ class PeerError(DistributedRuntimeError):
 
 
 class CollectiveTimeoutError(DistributedRuntimeError, TimeoutError):
-    """A living rank did not reach a collective in time, or ranks wait for each other for ever.
+    """A living rank did not reach a collective in time, or ranks wait for each other.
 
     The run has failed, and every collective raises.
 

@@ -60,8 +60,8 @@ _SHOULD_STOP = Signature("should_stop()")
 class DistributedRuntime(Collectives):
     """This process's one runtime: make it once, query it anywhere, wrap a run in `with`.
 
-    It is in one of three states. While idle, its values follow the present variables and process
-    group. While running they are constants. In a forked child they stay the parent's.
+    Before `start`, values such as `rank` are read from the present environment and process group.
+    During a run they are constant. A forked child keeps its parent's.
 
     Args:
         config: A `RuntimeConfig` or a mapping of its fields. It replaces the config or, while
@@ -155,7 +155,7 @@ class DistributedRuntime(Collectives):
         counts that exception as the run's failure.
 
         Raises:
-            PeerError: Another rank failed, and no call has said so yet.
+            PeerError: Another rank failed, and no earlier call has raised that error.
 
         Example:
             >>> manager.shutdown()
@@ -178,7 +178,7 @@ class DistributedRuntime(Collectives):
         The object stays the same. This is for tests, each of which needs a runtime as new.
 
         Raises:
-            PeerError: Another rank failed, and no call has said so yet.
+            PeerError: Another rank failed, and no earlier call has raised that error.
 
         Example:
             >>> DistributedRuntime.reset()
@@ -254,7 +254,9 @@ class DistributedRuntime(Collectives):
 
     @property
     def config(self) -> RuntimeConfig:
-        """What was asked for, by argument or variable; never the resolved identity. Not collective.
+        """The settings that you gave, by argument or variable. Not collective.
+
+        Values that the runtime worked out, such as the rank, are not stored here.
 
         Example:
             >>> manager.config.timeout.total_seconds()
@@ -598,8 +600,9 @@ class DistributedRuntime(Collectives):
             cast_buffers: Whether `dtype` applies to buffers. Rotary frequencies need `False`.
             device: Where to put it, by default this rank's device.
             src: The rank, within the group, whose weights the others get.
-            init: Called as `init(module)` to fill a `src` that is itself on meta. It runs on the
-                CPU while the others wait under `timeout`, and must fill every tensor.
+            init: Called as `init(module)` on rank `src` to make the weights, if the module is on
+                meta there too. It runs on the CPU while the others wait under `timeout`, and must
+                fill every tensor.
             name: What errors call the module.
             group: The ranks that take part, by default all.
 
@@ -696,7 +699,7 @@ class DistributedRuntime(Collectives):
         init: Callable[[_Module], object] | None = None,
         **kwargs: Any,
     ) -> _Module:
-        """Shard a module with torch's `fully_shard`, block by block and then whole. Collective.
+        """Apply torch's `fully_shard` to each of `blocks`, and then to the module. Collective.
 
         All ranks get their shards of `src`'s weights, with its training modes and extra state, so
         the others may build the module on meta. Make the optimizer afterwards.
@@ -707,8 +710,9 @@ class DistributedRuntime(Collectives):
             mesh: The ranks to shard over, by default all. After tensor parallelism, the
                 data-parallel ones.
             src: The rank, within `mesh`, whose weights the others get.
-            init: Called as `init(module)` to fill a `src` that is itself on meta. It runs on the
-                CPU while the others wait under `timeout`, and must fill every tensor.
+            init: Called as `init(module)` on rank `src` to make the weights, if the module is on
+                meta there too. It runs on the CPU while the others wait under `timeout`, and must
+                fill every tensor.
             **kwargs: For `fully_shard`.
 
         Returns:
@@ -771,7 +775,8 @@ class DistributedRuntime(Collectives):
         """Make a loader that gives each rank its share of each global batch. Collective.
 
         Every sample comes once in an epoch, all ranks take the same number of steps, and the order
-        does not depend on the number of ranks. Shares may be uneven, so weigh the loss by them.
+        does not depend on the number of ranks. Ranks may get different numbers of samples, so
+        weight each rank's loss by its number.
 
         Args:
             dataset: The whole dataset, with a length and an index, on every rank.
@@ -830,7 +835,8 @@ class DistributedRuntime(Collectives):
 
         Args:
             seed: A number from 0 to 2**32 - 1.
-            per_rank: Whether each rank gets a stream of its own. The first keeps the plain one.
+            per_rank: Whether each rank gets a stream of its own. Rank 0 draws the same numbers
+                either way.
             group: With `per_rank`, the stream follows the rank within this group. Pass the
                 data-parallel ranks, so that tensor-parallel peers share one.
 
@@ -860,8 +866,8 @@ class DistributedRuntime(Collectives):
 
         Backpropagate `scale` times each batch's mean loss, and the gradients are those of the
         weighted mean over all ranks' batches in one process. Ranks may bring different numbers of
-        batches, or none: one that runs short repeats a batch with a scale of 0. DDP communicates
-        only in the last iteration, and FSDP keeps its gradients sharded.
+        batches, or none. A rank with fewer than the others repeats a batch, with a scale of 0. DDP
+        communicates only in the last iteration, and FSDP keeps its gradients sharded.
 
         Args:
             model: The model, as `wrap_ddp` or `wrap_fsdp` returned it, compiled or not.
@@ -954,8 +960,8 @@ class DistributedRuntime(Collectives):
         """Write a new numbered checkpoint inside the directory `path`. Collective.
 
         The checkpoint is whole or absent, whichever rank is killed at whatever moment. Each rank
-        writes its own shards, and what is not sharded is the main rank's. If that differs between
-        ranks, a warning is logged. Every rank's random state is saved too.
+        writes its own shards, and state that is not sharded is saved as rank 0 holds it. If that
+        differs between ranks, a warning is logged. Every rank's random state is saved too.
 
         Args:
             path: A directory that all ranks see. It is made if need be.
@@ -1031,8 +1037,9 @@ class DistributedRuntime(Collectives):
             model: A plain, DDP, FSDP, tensor-parallel or compiled model.
 
         Returns:
-            On the main rank, a state dict with no wrapper's prefix and with its ties, ready for
-            `torch.save` or `save_pretrained(state_dict=...)`. Elsewhere None.
+            On the main rank, a state dict that is ready for `torch.save` or
+            `save_pretrained(state_dict=...)`. Its keys have no prefix such as `module.`, and tied
+            weights stay tied. Elsewhere None.
 
         Raises:
             MismatchError: The ranks' models have different keys or shapes.
@@ -1054,7 +1061,7 @@ class DistributedRuntime(Collectives):
     ) -> None:
         """Check that ranks hold the same modules, optimizers and values, bit for bit. Collective.
 
-        Only fingerprints travel. A sharded tensor is compared among the ranks that hold the same
+        Only hashes are exchanged. A sharded tensor is compared among the ranks that hold the same
         shard. A module's training modes count, and so do an optimizer's settings, such as `lr`.
 
         Args:
@@ -1064,7 +1071,7 @@ class DistributedRuntime(Collectives):
 
         Raises:
             MismatchError: Something differs. It names the first differences, and its `ranks` are
-                those that differ from the most or, in a tie, from the lowest rank.
+                those that differ from the majority or, in a tie, from the lowest rank.
 
         Example:
             >>> model = manager.wrap_ddp(manager.place_module(torch.nn.Linear(2, 1)))
@@ -1084,7 +1091,7 @@ class DistributedRuntime(Collectives):
             group: The ranks that take part, by default all.
 
         Raises:
-            NonFiniteError: A rank has one. It names the leaf, and its `ranks` are those ranks.
+            NonFiniteError: A rank has one. It names the tensor or number, and those ranks.
 
         Example:
             >>> try:
@@ -1274,7 +1281,7 @@ class DistributedRuntime(Collectives):
         Returns:
             A context manager that is a decorator too. It restores the settings afterwards. cuDNN's
             convolutions and RNNs then have their earlier precision, but may stop following later
-            changes of `torch.backends.fp32_precision`, a state that torch has no setter for.
+            changes of `torch.backends.fp32_precision`, since torch cannot restore that link.
 
         Example:
             >>> with manager.pinned_fp32():
@@ -1363,9 +1370,9 @@ class DistributedRuntime(Collectives):
         )
 
     def worker_init_fn(self, worker_id: int) -> None:
-        """Shield a DataLoader's worker from `stop_signals`. Not collective.
+        """Keep `stop_signals` from ending a DataLoader's worker. Not collective.
 
-        Workers that start during a run are shielded already, so only earlier ones need this.
+        Workers that start during a run are protected already, so only earlier ones need this.
 
         Args:
             worker_id: What `DataLoader` passes.

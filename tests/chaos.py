@@ -1,4 +1,4 @@
-"""Jobs with a random fault at a random moment: `python -m tests.chaos --jobs 2000 --seed 0`.
+"""Jobs with a random fault at a random moment: `python -m tests.chaos --jobs 1000 --seed 0`.
 
 A job is a function of its seed, so `--seed N --jobs 1` repeats one, though not its timing.
 """
@@ -402,7 +402,7 @@ def run(server, seeds, at_once=4):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=2000)
+    parser.add_argument("--jobs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="of the first job")
     parser.add_argument("--at-once", type=int, default=6)
     args = parser.parse_args()

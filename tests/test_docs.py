@@ -18,7 +18,7 @@ from docs import make_reference
 from runtime_manager import DistributedRuntime, DistributedRuntimeError
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 MISTAKES = ROOT / "docs" / "mistakes.md"
 
 

@@ -15,7 +15,6 @@ import torch
 from runtime_manager.environ import variables
 
 TRANSFER = "send or recv"  # In place of a backend, for NCCL's point-to-point calls.
-RECORDED = {"gloo", "nccl"}  # The backends whose records are read here.
 
 _SIZE_VARIABLES = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 _GLOO, _NCCL = "_dump_fr_trace_json", "_dump_nccl_trace_json"

@@ -121,7 +121,7 @@ def common_name(group: dist.ProcessGroup, known: dict[str, str]) -> str:
     return known.get(name, name)
 
 
-def name_of(group: dist.ProcessGroup) -> str | None:
+def name_of(group: Any) -> str | None:
     """None for a group that torch does not list. Its `group_name` may then raise."""
     return c10d._world.pg_names.get(group)
 
@@ -180,8 +180,9 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     for backend in map(group._get_backend, group._device_types):
         if hasattr(backend, "_set_default_timeout"):
             backend._set_default_timeout(timeout)
-        elif backend.name().startswith("nccl"):  # nccl2 has only the newer name.
-            backend.set_timeout(timeout)
+        elif hasattr(backend, "set_timeout"):  # nccl2 has only this name for it.
+            with contextlib.suppress(RuntimeError):  # From a backend that has no timeout.
+                backend.set_timeout(timeout)
 
 
 def gloo_of(group: dist.ProcessGroup) -> dist.ProcessGroupGloo | None:

@@ -104,8 +104,8 @@ class RuntimeConfig(pydantic.BaseModel):
     start_timeout: _Duration = timedelta(minutes=5)
     """The longest wait for all ranks to join."""
     heartbeat_timeout: _Duration = timedelta(minutes=5)
-    """The silence after which a rank counts as frozen. A long native call that holds the GIL is
-    silent too."""
+    """The silence after which a rank counts as frozen. A rank that computes is never silent,
+    even in a long call that holds the GIL."""
     precision: Annotated[Literal["fp32", "tf32"] | None, _LowerCase] = None
     """"fp32" pins full precision for the run, and "tf32" allows TF32."""
     seed: Annotated[int, Field(ge=0, lt=2**32), _Whole] | None = None
@@ -121,7 +121,7 @@ class RuntimeConfig(pydantic.BaseModel):
     """Whether to check that all ranks make the same call."""
     watchdog: bool = True
     """Whether to send heartbeats, and name the rank that failed. Without it, only `timeout` ends a
-    wait, and shutdown waits for no one."""
+    wait, shutdown waits for no one, nothing of torch's is patched, and no thread is looked at."""
     shared_memory: bool = True
     """Whether to move CPU data within a host through shared memory."""
     env_defaults: bool = True

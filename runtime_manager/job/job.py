@@ -182,22 +182,17 @@ class Job:
 
     def unwatched(self) -> str:
         """Which of torch's waits the watchdog cannot see in full, for `describe`."""
-        world, device = dist.group.WORLD, self.topology.device
-        if world is None or self.topology.world_size == 1:
+        if (world := dist.group.WORLD) is None or self.topology.world_size == 1:
             return ""
         if not self._config.watchdog:
             return "other ranks, and torch's sends, receives and new groups (watchdog=False)"
         if dist.get_debug_level() == dist.DebugLevel.DETAIL:
             return "torch's collectives (TORCH_DISTRIBUTED_DEBUG=DETAIL)"
-        unrecorded = sorted(torch_groups.backend_names(world) - recorder.RECORDED)
-        if recorder.is_switched_off() or unrecorded:
-            why = (
-                f"{unrecorded[0]} has no" if unrecorded else "TORCH_FR_BUFFER_SIZE=0 turns off the"
-            )
-            return (
-                f"whether a collective of torch's on {device} has finished ({why} flight recorder)"
-            )
-        return ""
+        recorded = set() if recorder.is_switched_off() else {"gloo", "nccl"}
+        if torch_groups.collectives_issued(world).get("nccl") and not recorder.counters()[1]:
+            recorded.discard("nccl")
+        names = " and ".join(sorted(torch_groups.backend_names(world) - recorded))
+        return names and f"whether a collective on {names} has finished (no flight recorder)"
 
     def _meet(self) -> Membership:
         config, topology = self._config, self.topology

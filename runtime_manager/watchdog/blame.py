@@ -11,7 +11,7 @@ from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import deadlocks
 from runtime_manager.watchdog.deadlocks import Arrivals, Deadlock
 from runtime_manager.watchdog.failure import Failure
-from runtime_manager.watchdog.messages import Complaint, Notice, Status, Wait
+from runtime_manager.watchdog.messages import Complaint, Status, Wait
 
 _STACKS_SHOWN = 3
 _ADVICE = (
@@ -65,12 +65,12 @@ def _on_device_before(wait: Wait, status: Status) -> list[Wait]:
     return []
 
 
-def notice(complaint: Complaint, laggards: Sequence[int], statuses: Mapping[int, Status]) -> Notice:
+def notice(complaint: Complaint, laggards: Sequence[int], statuses: Mapping[int, Status]) -> str:
     """Whom a wait is for, and the line of the user's code that the first of them is at."""
     rank, first = complaint.rank, laggards[0]
     text = f"rank {rank} has waited {complaint.waited:.0f} s in {complaint.wait.call}"
     where = f" (rank {first}: {statuses[first].line})" if first in statuses else ""
-    return Notice(rank, f"{text}, waiting for {name_ranks(laggards)}{where}")
+    return f"{text}, waiting for {name_ranks(laggards)}{where}"
 
 
 def suspected(deadlock: Deadlock) -> str:
@@ -82,31 +82,23 @@ def suspected(deadlock: Deadlock) -> str:
     )
 
 
-def deadlocked(deadlock: Deadlock) -> Failure:
-    """The failure for a deadlock that is certain."""
-    return Failure(
-        f"deadlock: {name_ranks(deadlock)} wait for each other, and none can go on\n"
-        f"{deadlocks.account(deadlock)}\n{deadlocks.ADVICE}",
-        deadlocks.astray(deadlock) or list(deadlock),
-        timed_out=True,
-    )
-
-
 def timed_out(
-    complaint: Complaint,
+    complaint: Complaint | None,
     laggards: Sequence[int],
     statuses: Mapping[int, Status],
     infos: Sequence[RankInfo],
     deadlock: Deadlock,
 ) -> Failure:
-    """The failure for an expired wait, with the stacks of the first few laggards."""
-    call = complaint.wait.call
-    waited = f"rank {complaint.rank} timed out after {complaint.waited:.3g} s in {call}"
+    """The failure for an expired wait or, with no `complaint`, for a deadlock that is certain."""
+    what = "none can go on"
+    if complaint is not None:
+        call = complaint.wait.call
+        what = f"rank {complaint.rank} timed out after {complaint.waited:.3g} s in {call}"
     if not laggards:
-        return Failure(f"{waited}; the rank at fault is not known\n{_ADVICE}", [], timed_out=True)
-    lines, advice = [f"{name_ranks(laggards)} did not arrive: {waited}"], _ADVICE
-    if not deadlock.keys().isdisjoint([complaint.rank, *laggards]):
-        first = f"deadlock: {name_ranks(deadlock)} wait for each other, and {waited}"
+        return Failure(f"{what}; the rank at fault is not known\n{_ADVICE}", [], timed_out=True)
+    lines, advice = [f"{name_ranks(laggards)} did not arrive: {what}"], _ADVICE
+    if deadlock:
+        first = f"deadlock: {name_ranks(deadlock)} wait for each other, and {what}"
         lines, advice = [first, deadlocks.account(deadlock)], deadlocks.ADVICE
     for rank in laggards[:_STACKS_SHOWN]:
         who = f"rank {rank} ({infos[rank].process})"

@@ -99,10 +99,9 @@ def find_certain(arrivals: Arrivals) -> Deadlock:
             for peer in awaited[0]:
                 deadlock.setdefault(peer, (in_ours[peer], arrivals.absent(in_ours[peer])))
     # Ranks that have only just come to the same calls count too, when it comes to the blame.
-    calls = {_key(wait) for wait, _ in deadlock.values()}
-    for rank, status in arrivals.statuses.items():
-        for wait in (wait for wait in status.waits if _key(wait) in calls):
-            deadlock.setdefault(rank, (wait, arrivals.absent(wait)))
+    for wait, absent in {_key(w): (w, arrivals.absent(w)) for w, _ in deadlock.values()}.values():
+        for rank in (arrivals.statuses.keys() & wait.ranks) - set(absent):
+            deadlock.setdefault(rank, (wait, absent))
     return dict(sorted(deadlock.items()))
 
 

@@ -15,7 +15,7 @@ from runtime_manager.rendezvous.messages import Message
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import blame, deadlocks
 from runtime_manager.watchdog.failure import Failure
-from runtime_manager.watchdog.messages import Complaint, Notice, Poll, Status, Wait
+from runtime_manager.watchdog.messages import Complaint, Poll, Status, Wait
 
 logger = logging.getLogger("runtime_manager")
 
@@ -99,10 +99,6 @@ class HangDetector:
                 self._send([self._parent], message)
             case Status() if message.poll == self._poll:
                 self._statuses[message.rank] = message
-            case Notice():
-                self._send(self._tree.children(self._rank), message)
-                if message.rank == self._rank:
-                    logger.warning("%s", message.text)
 
     def pass_on(self, complaint: Complaint, now: float) -> None:
         """Send a complaint towards the root."""
@@ -132,12 +128,13 @@ class HangDetector:
             complaints, self._complaints, self._poll_began = self._complaints, [], None
             arrivals = deadlocks.Arrivals(self._statuses)
             if certain := deadlocks.find_certain(arrivals):
-                self._suspect(blame.deadlocked(certain))
+                blamed = deadlocks.astray(certain) or list(certain)
+                self._suspect(blame.timed_out(None, blamed, self._statuses, self._infos, certain))
                 return
             for complaint in complaints:
-                self._conclude(complaint, arrivals, now)
+                self._conclude(complaint, arrivals)
 
-    def _conclude(self, complaint: Complaint, arrivals: deadlocks.Arrivals, now: float) -> None:
+    def _conclude(self, complaint: Complaint, arrivals: deadlocks.Arrivals) -> None:
         # A little less than the time of the complaint, which may have stood in for a later one.
         seconds = min(_POSSIBLE_DEADLOCK - 2 * _POLL, complaint.wait.limit / 3)
         deadlock = deadlocks.find(arrivals, self.departed, 0.0 if complaint.expired else seconds)
@@ -152,7 +149,7 @@ class HangDetector:
                 logger.warning("%s", blame.suspected(deadlock))
             self._reported = {*waits}
         elif laggards and complaint.is_notable:
-            self.receive(blame.notice(complaint, laggards, statuses), now)
+            logger.warning("%s", blame.notice(complaint, laggards, statuses))
 
 
 def _notice_times(wait: Wait) -> list[float]:

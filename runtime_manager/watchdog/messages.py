@@ -122,11 +122,3 @@ class Status(Message):
     stack: str
     line: str  # The innermost of `stack` that is in the user's code.
     in_model: bool = False
-
-
-@dataclass(frozen=True)
-class Notice(Message):
-    """A warning for `rank` to log, which says whom it waits for."""
-
-    rank: int
-    text: str

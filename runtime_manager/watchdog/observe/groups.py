@@ -62,8 +62,8 @@ class TorchGroups:
         self._common_names: dict[str, str] = {}
         # A group that is destroyed while we look at it must not be left for our thread to free.
         self._looking = threading.RLock()
-        self._destroyed: set[weakref.ref[dist.ProcessGroup]] = set()
-        self._last_progress: Progress = {}  # Of those.
+        self._destroyed: list[weakref.ref[dist.ProcessGroup]] = []  # Which torch still lists.
+        self._last_progress: Progress = {}  # In all groups that have been destroyed.
         self._counts: dict[_Counter, int] = {}
         self._moved: dict[_Counter, float] = {}  # When each count last changed.
         self._last_move = 0.0
@@ -196,7 +196,8 @@ class TorchGroups:
     def _before_destroy(self, group: dist.ProcessGroup) -> None:
         with harmless(), self._looking:
             counts = self._count()
-            self._destroyed.add(weakref.ref(group, self._destroyed.discard))
+            listed = [each for each in self._destroyed if torch_groups.name_of(each())]
+            self._destroyed = [*listed, weakref.ref(group)]
             if name := torch_groups.name_of(group):
                 kept = self._last_progress | self._progress_in(counts, name)
                 self._last_progress = dict(list(kept.items())[-_REMEMBERED:])

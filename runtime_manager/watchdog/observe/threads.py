@@ -44,7 +44,8 @@ def activity(thread: int) -> Activity | None:
 
 
 def daemons() -> set[int | None]:
-    return {thread.ident for thread in threading.enumerate() if thread.daemon}
+    """Without native threads, such as the one of gloo's that runs a future's callback."""
+    return {t.ident for t in threading.enumerate() if t.daemon and not t.name.startswith("Dummy-")}
 
 
 def in_library(place: frames.Place) -> bool:
