@@ -8,7 +8,7 @@ import operator
 import os
 from collections.abc import Callable, MutableMapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -37,12 +37,6 @@ from runtime_manager.state.leaves import has_state
 _PARTLY = "The state may be partly loaded."
 
 
-class _Plan(NamedTuple):
-    reader: Reader
-    targets: dict[str, Tensor]  # Into which the stored tensors are read.
-    loads: dict[str, Callable[[], object]]  # To call after that, by what errors say of them.
-
-
 @without_autograd()
 def load_checkpoint(
     world: Group,
@@ -62,12 +56,13 @@ def load_checkpoint(
             return None
         checkpoint, manifest = found
         with explained():
-            plan = _plan(call, checkpoint, manifest, entries, restore_random)
+            reader = Reader(checkpoint, call.comm.device)
+            loads = _plan(world, reader, manifest, entries, restore_random)
         call.barrier()  # No rank changes anything unless all can load.
         with explained(f"cannot read the tensors of {checkpoint}, which may be damaged", _PARTLY):
-            plan.reader.read_into(plan.targets)
+            reader.read_into(reader.targets)
         call.barrier()  # A `load_state_dict` may communicate.
-        for what, apply in plan.loads.items():
+        for what, apply in loads.items():
             with explained(f"cannot load {what}", _PARTLY):
                 apply()
         return checkpoint
@@ -97,36 +92,31 @@ def _agree_on_checkpoint(
 
 
 def _plan(
-    call: Lockstep,
-    checkpoint: Path,
-    manifest: Manifest,
-    entries: Sequence[Entry],
-    restore_random: bool,
-) -> _Plan:
-    rank, size, device = call.comm.rank, call.comm.size, call.comm.device
+    world: Group, reader: Reader, manifest: Manifest, entries: Sequence[Entry], restore_random: bool
+) -> dict[str, Callable[[], object]]:
+    """Choose the reader's targets. Return what to call after them, by what errors say of it."""
+    rank, size, checkpoint = world.rank, world.world_size, reader.checkpoint
     if manifest.world_size != size and any(entry.per_rank for entry in entries):
         raise CheckpointError(
             f"per_rank needs the same number of ranks, and {checkpoint} was saved by "
             f"{manifest.world_size}, not {size}. Use as many, or load it without per_rank."
         )
-    plan = _Plan(Reader(checkpoint, device), {}, {})
+    loads = {}
     named = optimizers.named_parameters(entries)
     for entry in entries:
-        _require_entry(plan.reader, checkpoint, entry, rank)
+        _require_entry(reader, checkpoint, entry, rank)
         with explained(f"cannot load {entry.name!r} from {checkpoint}"):
-            saved = Saved(plan.reader, entry)
-            plan.loads[repr(key_of(entry.route))] = _plan_entry(entry, named, saved)
-            plan.targets.update(saved.targets)
+            loads[repr(key_of(entry.route))] = _plan_entry(entry, named, Saved(reader, entry))
     if restore_random:
         same_ranks = manifest.world_size == size
         with explained(f"cannot load the random state from {checkpoint}"):
-            (states,) = plan.reader.read_objects([key_of(random_route(rank * same_ranks))]).values()
-        plan.loads["the random state"] = (
-            functools.partial(random_state.restore, states, device)
+            states = reader.read_object(random_route(rank * same_ranks))
+        loads["the random state"] = (
+            functools.partial(random_state.restore, states, reader.device)
             if same_ranks
-            else functools.partial(random_state.reseed, (manifest.number, states), device)
+            else functools.partial(random_state.reseed, (manifest.number, states), reader.device)
         )
-    return plan
+    return loads
 
 
 def _require_entry(reader: Reader, checkpoint: Path, entry: Entry, rank: int) -> None:

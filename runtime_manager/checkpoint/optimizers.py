@@ -180,9 +180,8 @@ def _target(
         return saved.new_tensor(stored)
     if stored.shape == list(parameter.shape) or not isinstance(parameter, DTensor):
         return saved.new_tensor(stored, parameter)
-    whole = torch.empty(
-        stored.shape, dtype=stored.dtype, device=parameter.device
-    )  # As Adafactor's.
+    # State of another shape than its parameter's, as Adafactor has, is whole on every rank.
+    whole = torch.empty(stored.shape, dtype=stored.dtype, device=parameter.device)
     return DTensor.from_local(
         whole, parameter.device_mesh, [Replicate()] * parameter.device_mesh.ndim
     )

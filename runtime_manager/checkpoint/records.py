@@ -29,8 +29,7 @@ from runtime_manager.checkpoint.entries import (
 from runtime_manager.checkpoint.storage import Reader
 from runtime_manager.comm import autograd
 from runtime_manager.comm.tensors import is_plain, require_storage
-from runtime_manager.compat import torch_tensors
-from runtime_manager.compat.torch_tensors import local_tensor
+from runtime_manager.compat.torch_tensors import is_sharded, local_tensor, placements_without_sums
 from runtime_manager.errors import CheckpointError
 from runtime_manager.state import wrappers
 from runtime_manager.state.leaves import has_state
@@ -103,32 +102,26 @@ class Items:
             )
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, Tensor) and (isinstance(obj, DTensor) or torch_tensors.is_sharded(obj)):
-            raise pickle.PicklingError(
-                f"it has a {type(obj).__name__} inside an object, of which only one rank's part "
-                "would be saved. Keep DTensors in dicts and lists, or give the object state_dict "
-                "and load_state_dict"
-            )
-        return NotImplemented
-
-
-class _ValuePickler(_Pickler):
-    """For a plain value, which a load replaces with a copy."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, nn.Module | Optimizer) and is_trained(obj):
-            raise pickle.PicklingError(
-                f"it has a {type(obj).__name__} inside an object, and loading would make a copy of "
-                "it that nothing trains. Put it into the state itself, or into a dict or list there"
-            )
-        return super().reducer_override(obj)
-
-
 def _pickle(leaf: object, is_plain_value: bool) -> io.BytesIO:
-    pickler = _ValuePickler if is_plain_value else _Pickler
-    module = types.SimpleNamespace(Pickler=pickler, __name__="pickle")
+    """A plain value is one that a load replaces with a copy."""
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            if is_plain_value and isinstance(obj, nn.Module | Optimizer) and is_trained(obj):
+                raise pickle.PicklingError(
+                    f"it has a {type(obj).__name__} inside an object, and loading would make a "
+                    "copy of it that nothing trains. Put it into the state itself, or into a dict "
+                    "or list there"
+                )
+            if isinstance(obj, Tensor) and (isinstance(obj, DTensor) or is_sharded(obj)):
+                raise pickle.PicklingError(
+                    f"it has a {type(obj).__name__} inside an object, of which only one rank's "
+                    "part would be saved. Keep DTensors in dicts and lists, or give the object "
+                    "state_dict and load_state_dict"
+                )
+            return NotImplemented
+
+    module = types.SimpleNamespace(Pickler=Pickler, __name__="pickle")
     torch.save(leaf, buffer := io.BytesIO(), pickle_module=module)
     return buffer
 
@@ -138,23 +131,24 @@ class Saved:
 
     Attributes:
         value: The entry, with a `StoredTensor` in place of each tensor.
-        targets: The tensors that `fill` has chosen, into which the stored ones are to be read.
     """
 
     def __init__(self, reader: Reader, entry: Entry) -> None:
-        (record,) = reader.read_objects([key_of(record_route(entry))]).values()
+        record: Record = reader.read_object(record_route(entry))
         skeleton, tensors = record["skeleton"], record["tensors"]
         keys = leaves_by_route(skeleton, None).values()
-        leaves = reader.read_objects([key for key in keys if key not in tensors])
+        leaves = reader.read_into({key: None for key in keys if key not in tensors})
         leaves |= {key: StoredTensor(key, *fields) for key, fields in tensors.items()}
         self.value: Any = map_leaves(lambda _, key: leaves[key], skeleton, None)
         self.details: dict[str, Any] = record["details"]
-        self.targets: dict[str, Tensor] = {}
         self._reader = reader
         self._entry = entry
 
     def fill(self, value: Any, choose: Callable[[Route, StoredTensor], Tensor]) -> Any:
-        """Return a part of `self.value`, with `choose`'s tensor in place of each stored one."""
+        """Return a part of `self.value`, with `choose`'s tensor in place of each stored one.
+
+        Those tensors become the reader's targets, and have their values once it has read them.
+        """
 
         def target_for(route: Route, leaf: object) -> object:
             if not isinstance(leaf, StoredTensor):
@@ -167,7 +161,7 @@ class Saved:
             require_storage(local_tensor(target))
             if target.is_neg() and target.dtype != leaf.dtype:  # torch's cast may lose the sign.
                 raise ValueError(f"{self.name_of(leaf)!r} is a negated view. Clone it first")
-            self.targets[leaf.key] = target
+            self._reader.targets[leaf.key] = target
             return chosen
 
         return map_leaves(target_for, value, StoredTensor)
@@ -191,7 +185,7 @@ class Saved:
             return DTensor.from_local(
                 torch.empty_like(local_tensor(like), dtype=stored.dtype),
                 like.device_mesh,
-                torch_tensors.placements_without_sums(like),
+                placements_without_sums(like),
                 shape=like.shape,
                 stride=like.stride(),
             )

@@ -10,7 +10,7 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from runtime_manager.checkpoint import directory, storage
 from runtime_manager.checkpoint.call import (
@@ -26,14 +26,6 @@ from runtime_manager.comm import Group, Lockstep
 from runtime_manager.errors import CheckpointError, require_count
 
 logger = logging.getLogger("runtime_manager")
-
-
-class _Written(NamedTuple):
-    """A checkpoint whose data is all in its hidden directory."""
-
-    number: int
-    token: str
-    sizes: list[dict[str, int]]  # Of each rank's files.
 
 
 @without_autograd()
@@ -52,18 +44,22 @@ def save_checkpoint(
         require_same_keys(call, entries, f"keep={kept}")
         with explained():
             snapshot = take_snapshot(call, entries)
-            written = _write(call, run, snapshot, cleanup)
+            manifest = _write(call, run, snapshot, cleanup)
             if world.is_main:
-                _commit(run, written, kept)
-        return directory.final_path(run, written.number)
+                _commit(run, manifest, kept)
+        return directory.final_path(run, manifest.number)
 
     # Outside the call, so that after an error nothing is deleted while other ranks still write.
     with ExitStack() as cleanup:
         return call.run(save)
 
 
-def _write(call: Lockstep, run: Path, snapshot: Snapshot, cleanup: ExitStack) -> _Written:
-    """Write into a new hidden directory, which `cleanup` deletes unless it has been committed."""
+def _write(call: Lockstep, run: Path, snapshot: Snapshot, cleanup: ExitStack) -> Manifest:
+    """Write into a new hidden directory, which `cleanup` deletes unless it has been committed.
+
+    Returns:
+        The manifest, with the sizes of the files as the ranks that wrote them see them.
+    """
     begun = None
     if call.group.is_main:
         with explained(f"cannot write into {run}"):
@@ -78,28 +74,23 @@ def _write(call: Lockstep, run: Path, snapshot: Snapshot, cleanup: ExitStack) ->
             f"{run.absolute()} is not the directory {on_main} of the main rank: the "
             f"ranks do not share it. {directory.SHARE_IT}"
         )
-    storage.write(call, partial, snapshot.items, snapshot.routes, snapshot.balance)
-    sizes = call.all_gather(directory.file_sizes(partial, f"__{call.comm.rank}_"))
+    storage.write(call, partial, *snapshot)
+    own = directory.file_sizes(partial, ".") if call.group.is_main else {}
+    sizes = call.all_gather(own | directory.file_sizes(partial, f"__{call.comm.rank}_"))
     await_devices(call)
-    return _Written(number, token, sizes)
+    files = {name: size for theirs in sizes for name, size in theirs.items()}
+    return Manifest(
+        format_version=FORMAT_VERSION, number=number, id=token, world_size=len(sizes), files=files
+    )
 
 
-def _commit(run: Path, written: _Written, keep: int | None) -> None:
+def _commit(run: Path, manifest: Manifest, keep: int | None) -> None:
     """On the main rank alone, make the checkpoint visible, and then delete older ones."""
-    partial = directory.partial_path(run, written.number, written.token)
+    partial = directory.partial_path(run, manifest.number, manifest.id)
     with explained(f"cannot write into {run}"):
-        files = directory.file_sizes(partial, ".")
-        files |= {name: size for theirs in written.sizes for name, size in theirs.items()}
-        manifest = Manifest(
-            format_version=FORMAT_VERSION,
-            number=written.number,
-            id=written.token,
-            world_size=len(written.sizes),
-            files=files,
-        )
         manifest.require_whole(partial)
         manifest.write(partial)
-        directory.commit(partial, directory.final_path(run, written.number))
+        directory.commit(partial, directory.final_path(run, manifest.number))
     try:
         if keep is not None:
             directory.prune(run, keep)

@@ -6,21 +6,15 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from runtime_manager.checkpoint import modules, optimizers, random_state
 from runtime_manager.checkpoint.call import explained
-from runtime_manager.checkpoint.entries import (
-    Entry,
-    Route,
-    leaves_by_route,
-    random_route,
-)
+from runtime_manager.checkpoint.entries import Entry, Route, leaves_by_route, random_route
 from runtime_manager.checkpoint.records import Items, is_stored_as_tensor, memory_of
-from runtime_manager.comm import Group, Lockstep
+from runtime_manager.comm import Lockstep
 from runtime_manager.compat import torch_tensors
 from runtime_manager.errors import CheckpointError
 from runtime_manager.state import replicas, wrappers
@@ -37,23 +31,12 @@ class Snapshot(NamedTuple):
     balance: bool  # Whether any rank that offers an item may write it, and not only the lowest.
 
 
-class _Collected(NamedTuple):
-    common: Items  # Of `state`. The main rank has all of it, and the others have its tensors.
-    own: Items  # Of `per_rank`, and the random state.
-    outline: dict[str, str]  # What the ranks must agree on.
-    replicas: dict[str, object]  # What should be equal on all ranks.
-
-
 def take_snapshot(call: Lockstep, entries: Sequence[Entry]) -> Snapshot:
-    collected = _collect(entries, call.group, call.comm.device)
-    advice = "What differs by rank, such as a pipeline stage, belongs in per_rank."
-    call.require_same_tensors(collected.outline, 0, CheckpointError, advice)
-    return _share_out(call, collected)
-
-
-def _collect(entries: Sequence[Entry], world: Group, device: torch.device) -> _Collected:
-    collected = _Collected(Items(), Items(), {}, {})
-    collected.own.add(random_route(world.rank), random_state.capture(device))
+    common = Items()  # Of `state`. The main rank has all of it, and the others have its tensors.
+    own = Items()  # Of `per_rank`, and the random state.
+    own.add(random_route(call.comm.rank), random_state.capture(call.comm.device))
+    outlines: dict[str, str] = {}  # What the ranks must agree on.
+    replicated: dict[str, object] = {}  # What should be equal on all ranks.
     named = optimizers.named_parameters(entries)
     for entry in entries:
         with explained(f"cannot save {entry.name!r}"):
@@ -70,24 +53,28 @@ def _collect(entries: Sequence[Entry], world: Group, device: torch.device) -> _C
             else:
                 wrappers.refuse_whole_copies(leaves_by_route(value).values())
             if entry.per_rank:
-                collected.own.add_entry(entry, value, details, whole=True)
+                own.add_entry(entry, value, details, whole=True)
                 continue
-            collected.common.add_entry(entry, value, details, whole=world.is_main)
-            collected.outline.update({f"{entry.name}.{key}": each for key, each in outline.items()})
-            collected.replicas[entry.name] = replica
-    for key, item in collected.common.values.items():
+            common.add_entry(entry, value, details, whole=call.group.is_main)
+            outlines.update({f"{entry.name}.{key}": each for key, each in outline.items()})
+            replicated[entry.name] = replica
+    for key, item in common.values.items():
         if isinstance(item, DTensor):
-            collected.outline[key] = f"{item.dtype} {list(item.shape)}, a DTensor"
-    return collected
+            outlines[key] = f"{item.dtype} {list(item.shape)}, a DTensor"
+    advice = "What differs by rank, such as a pipeline stage, belongs in per_rank."
+    call.require_same_tensors(outlines, 0, CheckpointError, advice)
+    return _share_out(call, common, own, replicated)
 
 
-def _share_out(call: Lockstep, collected: _Collected) -> Snapshot:
+def _share_out(
+    call: Lockstep, common: Items, own: Items, replicated: dict[str, object]
+) -> Snapshot:
     """Choose the items that this rank offers to write.
 
     What is not sharded must be the main rank's. Where the replicas are equal, that holds whoever
     writes them, so the ranks can share the work.
     """
-    leaves = leaves_of(collected.replicas)
+    leaves = leaves_of(replicated)
     leaves = [x for x in leaves if x.kind != "buffer" and not isinstance(x.value, Unreadable)]
     # A plain tensor is saved as the main rank's, even if it is the state of a sharded parameter.
     leaves = [leaf._replace(parameter=None) for leaf in leaves]
@@ -100,11 +87,11 @@ def _share_out(call: Lockstep, collected: _Collected) -> Snapshot:
         )
     checked = {memory_of(leaf.value) for leaf in leaves if is_stored_as_tensor(leaf.value)}
     equal = set() if comparison.differences else checked
-    offered, balance = dict(collected.own.values), True
-    for key, item in sorted(collected.common.values.items()):
+    offered, balance = dict(own.values), True
+    for key, item in sorted(common.values.items()):
         is_equal = isinstance(item, Tensor) and memory_of(item) in equal
         if isinstance(item, DTensor):
             offered[key], balance = torch_tensors.summed(item), balance and is_equal
         elif call.group.is_main or is_equal:
             offered[key] = item
-    return Snapshot(offered, collected.common.routes | collected.own.routes, balance)
+    return Snapshot(offered, common.routes | own.routes, balance)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.serialization import default_restore_location
 
 from runtime_manager.checkpoint.call import explained
-from runtime_manager.checkpoint.entries import Route
+from runtime_manager.checkpoint.entries import Route, key_of
 from runtime_manager.comm import Lockstep
 
 _FLAT = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
@@ -83,27 +83,32 @@ def _without_crc32() -> Iterator[None]:
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, checkpoint: Path, device: torch.device) -> None:
+    def __init__(self, reader: Reader) -> None:
         super().__init__(**_FLAT)
-        self._checkpoint = checkpoint
-        self._device = device
+        self._reader = reader
 
     def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
-        with explained(f"cannot unpickle {read_item.dest_index.fqn!r} from {self._checkpoint}"):
-            loaded = torch.load(value, self._place, weights_only=False)
-        self.state_dict[read_item.dest_index.fqn] = loaded
+        key = read_item.dest_index.fqn
+        with explained(f"cannot unpickle {key!r} from {self._reader.checkpoint}"):
+            self.state_dict[key] = torch.load(value, self._place, weights_only=False)
 
     def _place(self, storage: Any, location: str) -> Any:
         """What was on the saving rank's accelerator goes to this rank's device."""
-        return default_restore_location(storage, "cpu" if location == "cpu" else str(self._device))
+        device = "cpu" if location == "cpu" else str(self._reader.device)
+        return default_restore_location(storage, device)
 
 
 class Reader:
-    """Reads a checkpoint's items for one rank. It does not communicate."""
+    """Reads a checkpoint's items for one rank. It does not communicate.
+
+    Attributes:
+        targets: By key, the tensors that a load has chosen to read the stored ones into.
+    """
 
     def __init__(self, checkpoint: Path, device: torch.device) -> None:
+        self.checkpoint = checkpoint
         self.device = device
-        self._checkpoint = checkpoint
+        self.targets: dict[str, Tensor] = {}
         self._reader = dcp.FileSystemReader(checkpoint)
         with explained(f"cannot read {checkpoint / '.metadata'}", "The checkpoint is damaged."):
             self._metadata = self._reader.read_metadata()
@@ -118,12 +123,12 @@ class Reader:
         stored: Any = self._metadata.state_dict_metadata[key]
         return len(stored.chunks) > 1
 
-    def read_objects(self, keys: Iterable[str]) -> dict[str, Any]:
-        return self.read_into(dict.fromkeys(keys))
+    def read_object(self, route: Route) -> Any:
+        return self.read_into({key_of(route): None})[key_of(route)]
 
     def read_into(self, targets: dict[str, Any]) -> dict[str, Any]:
         """Fill the tensors of `targets` with this rank's parts, and replace its other values."""
-        planner = _LoadPlanner(self._checkpoint, self.device)
+        planner = _LoadPlanner(self)
         planner.set_up_planner(targets, self._metadata)
         self._reader.read_data(planner.create_local_plan(), planner).wait()
         return planner.state_dict
