@@ -683,7 +683,7 @@ class DistributedRuntime(Collectives):
         """
         if group is None:
             group = kwargs.pop("process_group", None)
-        if getattr(kwargs.get("device_mesh"), "ndim", None) == 1:
+        if group is None and getattr(kwargs.get("device_mesh"), "ndim", None) == 1:
             group = kwargs["device_mesh"].get_group()
         wrapped = ddp.wrap_ddp(self._member_of(group), module, kwargs)
         self._state.groups.communicators.observer.watch_model(wrapped, [wrapped.process_group])
@@ -729,16 +729,11 @@ class DistributedRuntime(Collectives):
         """
         groups = self._state.groups
         call = Lockstep(groups.world if mesh is None else groups.of_mesh(mesh), "wrap_fsdp")
-
-        def shard_over(mesh: DeviceMesh) -> _Module:
-            fsdp.wrap_fsdp(call, groups.of_mesh, module, mesh, blocks, src, init, kwargs)
-            groups.communicators.observer.watch_model(module, mesh.get_all_groups())
-            return module
-
-        if mesh is not None:
-            return shard_over(mesh)
-        whole_world = "wrap_fsdp", groups.device_mesh, {"fsdp": -1}, False
-        return call.run(lambda: shard_over(groups.comm.run(*whole_world)))
+        if mesh is None:
+            mesh = groups.comm.run("wrap_fsdp", groups.device_mesh, {"fsdp": -1}, False)
+        fsdp.wrap_fsdp(call, groups.of_mesh, module, mesh, blocks, src, init, kwargs)
+        groups.communicators.observer.watch_model(module, mesh.get_all_groups())
+        return module
 
     def unwrap(self, module: nn.Module) -> nn.Module:
         """Remove the DDP and `torch.compile` wrappers around a module. Not collective.

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+# What FSDP calls its collectives in a profile.
+_COLLECTIVES = {"FSDP::all_gather": "all-gather", "FSDP::post_backward_reduce": "reduce-scatter"}
 
 
 def fsdp_units(module: nn.Module) -> list[Any]:
@@ -35,10 +39,6 @@ def fsdp_shards() -> dict[Tensor, Tensor]:
     }
 
 
-def _fsdp_parameter_groups(module: nn.Module) -> list[Any]:
-    return _groups_of(fsdp_units(module))
-
-
 def _groups_of(units: Iterable[Any]) -> list[Any]:
     groups: list[Any] = []
     for state in (unit._get_fsdp_state() for unit in units):
@@ -49,7 +49,7 @@ def _groups_of(units: Iterable[Any]) -> list[Any]:
 
 def fsdp_meshes(module: nn.Module) -> list[Any]:
     """The meshes over which FSDP averages the module's gradients."""
-    meshes = (group.mesh_info.mesh for group in _fsdp_parameter_groups(module))
+    meshes = (group.mesh_info.mesh for group in _groups_of(fsdp_units(module)))
     return list({id(mesh): mesh for mesh in meshes}.values())
 
 
@@ -66,34 +66,29 @@ def replace_groups(unit: nn.Module, replacement: Callable[[Any], Any]) -> None:
 def fsdp_no_sync(module: nn.Module) -> Iterator[None]:
     """`set_requires_gradient_sync(False)` for a block. FSDP has no way to read that setting."""
     with contextlib.ExitStack() as restore:
-        for group in _fsdp_parameter_groups(module):
+        for group in _groups_of(fsdp_units(module)):
             for name in ("reduce_grads", "all_reduce_grads"):
                 restore.callback(setattr, group, name, getattr(group, name))
                 setattr(group, name, False)
         yield
 
 
-def before_fsdp_collectives(module: nn.Module, callback: Callable[[str, Any], None]) -> None:
-    """Call `callback(name, process_group)` before each all-gather and reduce-scatter of a model.
+def before_fsdp_collectives(
+    module: nn.Module, over: object, callback: Callable[[str], None]
+) -> None:
+    """Call `callback(name)` before a model's all-gathers and reduce-scatters over a process group.
 
-    A collective that the user has replaced, or replaces later, is left alone.
+    FSDP makes a label for the profiler just before each, and that method is replaced. Its public
+    `set_custom_all_gather` refuses a unit whose parameters are on several meshes.
     """
-    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
-    def announced(base: Any, name: str) -> Any:
-        class Announced(base):  # type: ignore[misc]  # FSDP's setters ask for its own classes.
-            def __call__(self, *args: Any, **kwargs: Any) -> Any:
-                if not torch.compiler.is_compiling():
-                    callback(name, kwargs["group"])
-                return super().__call__(*args, **kwargs)
+    def announce(group: Any, label: str) -> Any:
+        # After forward, `reshard_after_forward` may have left the shards on a smaller group.
+        communicates = label in _COLLECTIVES and not group.is_sharded_post_forward
+        if communicates and not torch.compiler.is_compiling():
+            callback(_COLLECTIVES[label])
+        return type(group)._with_fqn(group, label)
 
-        return Announced()
-
-    gather = announced(_fsdp_collectives.DefaultAllGather, "all-gather")
-    scatter = announced(_fsdp_collectives.DefaultReduceScatter, "reduce-scatter")
-    for unit in fsdp_units(module):
-        if len(groups := _groups_of([unit])) == 1:  # The setters refuse a unit on several meshes.
-            if type(groups[0]._all_gather_comm) is _fsdp_collectives.DefaultAllGather:
-                unit.set_custom_all_gather(gather)
-            if type(groups[0]._reduce_scatter_comm) is _fsdp_collectives.DefaultReduceScatter:
-                unit.set_custom_reduce_scatter(scatter)
+    for group in _groups_of(fsdp_units(module)):
+        if getattr(group.mesh_info, "shard_process_group", None) is over:
+            group._with_fqn = functools.partial(announce, group)

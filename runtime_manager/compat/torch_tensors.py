@@ -13,13 +13,15 @@ empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[a
 increment_version = torch._C._increment_version  # Takes only a sequence, and so is twice as fast.
 
 
-def swap_contents(tensor: Tensor, other: Tensor) -> None:
+def swap_contents(tensor: Any, other: Any) -> None:
     """Exchange the data, device and autograd state of two tensors, to or from meta too.
 
     `tensor` keeps its identity, class, attributes and hooks. `torch.utils.swap_tensors` would
     exchange those, and refuses a tensor that has a view or, as in every RNN, a weak reference.
     """
     torch._C._swap_tensor_impl(tensor, other)
+    if is_dtensor(tensor):  # The other is one too, with the same layout.
+        tensor._local_tensor, other._local_tensor = other._local_tensor, tensor._local_tensor
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         # Assigning the hooks again attaches them to the new contents.
         if (hooks := getattr(tensor, name)) is not None:
@@ -77,13 +79,6 @@ def placements_without_sums(tensor: Any) -> list[Any]:
     from torch.distributed.tensor import Replicate
 
     return [Replicate() if each.is_partial() else each for each in tensor.placements]
-
-
-def swap_data(tensor: Any, other: Any) -> None:
-    """`swap_contents`, for two DTensors of one layout too."""
-    swap_contents(tensor, other)
-    if is_dtensor(tensor):
-        tensor._local_tensor, other._local_tensor = other._local_tensor, tensor._local_tensor
 
 
 def is_wrapper(tensor: Tensor) -> bool:

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from runtime_manager.comm import Lockstep, lockstep
-from runtime_manager.comm.tensors import is_plain
-from runtime_manager.compat import torch_ddp, torch_tensors
+from runtime_manager.compat import torch_ddp
 from runtime_manager.modules import ddp_checks, ddp_hook, stale
-from runtime_manager.modules.non_dense import is_non_dense
-from runtime_manager.modules.state import StateCopy
+from runtime_manager.modules.state import copying_state, overwrite
 from runtime_manager.state.inventory import ModuleTensor, qualified, registered
 
 # Files from the first release's `torch.save(ddp)` name these. They never call `_route`.
@@ -32,6 +29,8 @@ def wrap_ddp(call: Lockstep, module: nn.Module, kwargs: dict[str, Any]) -> Distr
     if "device_mesh" not in kwargs:
         kwargs["process_group"] = call.group.process_group
         ddp_checks.require_backend(module, kwargs["process_group"])
+    elif kwargs["device_mesh"] is not None:
+        ddp_checks.require_same_ranks(kwargs["device_mesh"], call.comm.ranks)
     ddp = _construct(call, module, kwargs)
     stale.track(ddp)
     # Mixed precision takes the place of the hook itself, and compiled autograd calls none.
@@ -51,27 +50,14 @@ def _construct(
     entries = _synced_tensors(module, kwargs)
     hidden = [name for entry in entries if ddp_checks.must_hide(entry) for name in entry.names]
     copies = kwargs.get("init_sync", True)
-    with ExitStack() as undo:
-        state = StateCopy(call, module, entries, 0, _left_to_each_rank(module))
-        if copies:
-            state.receive(undo)
+    own = _left_to_each_rank(module)
+    with copying_state(call, module, entries, 0, own) if copies else nullcontext():
         call.barrier()  # With `delay_all_reduce_named_params`, it still broadcasts those.
         with torch_ddp.hidden_from_ddp(module, hidden):
             ddp = DistributedDataParallel(module, **{**kwargs, "init_sync": False})
         torch_ddp.free_group_after_reducer(vars(ddp))
-        if copies:
-            call.overwrite([_memory(e.tensor) for e in entries if not is_non_dense(e.tensor)], 0)
-        state.load()
-        undo.pop_all()
+        overwrite(call, entries if copies else [], 0)  # Even for none, all ranks must get here.
     return ddp
-
-
-def _memory(tensor: Tensor) -> Tensor:
-    """A plain tensor with this rank's elements of a DTensor, or of any other subclass."""
-    if is_plain(tensor := torch_tensors.local_tensor(tensor)):
-        return tensor
-    layout = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*layout)
 
 
 def _synced_tensors(module: nn.Module, kwargs: dict[str, Any]) -> list[ModuleTensor]:

@@ -100,3 +100,9 @@ def require_backend(module: nn.Module, group: dist.ProcessGroup) -> None:
                 f"device: it has {backends}. Move the module to a device that one of these "
                 "serves, or start with another backend."
             )
+
+
+def require_same_ranks(mesh: Any, ranks: tuple[int, ...]) -> None:
+    """The weights are copied within the group, and torch averages gradients over the mesh."""
+    if mesh.ndim == 1 and set(mesh.mesh.tolist()) != set(ranks):  # torch refuses any other mesh.
+        raise ValueError("group= and device_mesh= have different ranks. Pass only one of them.")

@@ -1,7 +1,7 @@
 """Shard a module with torch's `fully_shard`, with every shard cut from the source rank's weights.
 
-All ranks shard the module while it is on meta. The weights then pass through one reused buffer,
-from which each rank keeps its part, so a rank that started on meta never holds them all.
+All ranks shard the module while it is on meta. The weights then arrive a few at a time, and each
+rank keeps its part of them, so a rank that started on meta never holds them all.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ from runtime_manager.modules import stale, tensor_parallel
 from runtime_manager.modules.initialise import Init
 from runtime_manager.modules.memory import lend, relocate
 from runtime_manager.modules.source import Source
-from runtime_manager.modules.state import StateCopy
+from runtime_manager.modules.state import overwrite
 from runtime_manager.state.inventory import (
     ModuleTensor,
     describe,
@@ -41,114 +41,84 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
 
-_Module = TypeVar("_Module", bound=nn.Module)
 Blocks = type[nn.Module] | str | Iterable[type[nn.Module] | str]
 _Classes = tuple[type[nn.Module] | str, ...]
 
 _BUCKET_BYTES = 8 * 2**20
-_ALIGNMENT = 16  # The widest element, complex128.
 
 _models: dict[Communicator, list[weakref.ref[nn.Module]]] = {}  # Those wrapped in this run.
 _SIGNATURES = {name: Signature(f"its {name}") for name in ("all-gather", "reduce-scatter")}
 
 
-@dataclasses.dataclass(frozen=True)
-class _Plan:
-    """The arguments of a call, once all ranks of the mesh have checked and compared them."""
-
-    source: Source
-    entries: list[ModuleTensor]
-    classes: _Classes
-    kwargs: dict[str, Any]
-
-    def is_sharded(self, entry: ModuleTensor) -> bool:
-        ignored = self.kwargs.get("ignored_params") or ()
-        return entry.kind == "parameter" and entry.tensor not in ignored
-
-
 def wrap_fsdp(
     call: Lockstep,
     group_of: Callable[[DeviceMesh], Group],
-    module: _Module,
-    mesh: DeviceMesh,
-    blocks: Blocks,
-    src: int,
-    init: Init | None,
-    options: dict[str, Any],
-) -> _Module:
-    """Apply `fully_shard` to each submodule of a class in `blocks`, then to `module`.
-
-    `call` is over the ranks of `mesh`.
-    """
-    check = functools.partial(_check, call, module, mesh, blocks, src, init, options)
-    if (split_over := tensor_parallel.mesh_of(module, mesh)) is None:
-        call.run(lambda: _shard(call, module, mesh, init, check()))
-        return module
-
-    # The calls on `mesh` run inside one across it, so that an error reaches the ranks of both.
-    across = Lockstep(group_of(split_over), "wrap_fsdp")
-
-    def shard_each_part() -> None:
-        plan = call.run(check)
-        replicated = tensor_parallel.replicated_names(across, module)
-        call.run(lambda: _shard(call, module, mesh, init, plan))
-        tensor_parallel.copy_replicated(across, module, replicated)
-
-    across.run(shard_each_part)
-    return module
-
-
-def _check(
-    call: Lockstep,
     module: nn.Module,
     mesh: DeviceMesh,
     blocks: Blocks,
     src: int,
     init: Init | None,
     options: dict[str, Any],
-) -> _Plan:
-    source = Source.agree(call, module, src, init, allow_dtensors=True)
-    tensor_parallel.refuse_other_meshes(module, mesh)
-    classes, kwargs = _check_blocks(blocks, module), _check_options(options)
-    entries = source.tensors(module, init)
-    plan = _Plan(source, entries, classes, kwargs)
-    _refuse_unshardable(module, entries, plan.is_sharded)
-    call.require_same("the arguments", _describe_arguments(mesh, classes, kwargs))
-    call.require_same_tensors(describe(entries), source.rank)
-    call.require_same_tensors(_describe_layout(filter(plan.is_sharded, entries)), source.rank)
-    return plan
+) -> None:
+    """Apply `fully_shard` to each submodule of a class in `blocks`, then to `module`.
+
+    `call` is over the ranks of `mesh`.
+    """
+
+    def check() -> Callable[[], None]:
+        """Check and compare the arguments, and return what then shards the module."""
+        source = Source(call, module, src, init, allow_dtensors=True)
+        tensor_parallel.refuse_other_meshes(module, mesh)
+        classes, kwargs = _check_blocks(blocks, module), _check_options(options)
+        entries = source.tensors()
+        _refuse_unshardable(module, entries, sharded := _sharded(entries, kwargs))
+        call.require_same("the arguments", _describe_arguments(mesh, classes, kwargs))
+        call.require_same_tensors(describe(entries), source.rank)
+        call.require_same_tensors(_describe_layout(sharded), source.rank)
+        return functools.partial(_shard, call, module, mesh, source, entries, classes, kwargs)
+
+    if (split_over := tensor_parallel.mesh_of(module, mesh)) is None:
+        shard = call.run(check)
+        call.run(shard)
+        return
+
+    # The calls on `mesh` run inside one across it, so that an error reaches the ranks of both.
+    across = Lockstep(group_of(split_over), "wrap_fsdp")
+
+    def shard_each_part() -> None:
+        shard = call.run(check)
+        replicated = tensor_parallel.replicated_names(across, module)
+        call.run(shard)
+        tensor_parallel.copy_replicated(across, module, replicated)
+
+    across.run(shard_each_part)
+
+
+def _sharded(entries: list[ModuleTensor], kwargs: dict[str, Any]) -> list[ModuleTensor]:
+    ignored = kwargs.get("ignored_params") or ()
+    return [entry for entry in entries if entry.kind == "parameter" and entry.tensor not in ignored]
 
 
 def _shard(
-    call: Lockstep, module: nn.Module, mesh: DeviceMesh, init: Init | None, plan: _Plan
+    call: Lockstep,
+    module: nn.Module,
+    mesh: DeviceMesh,
+    source: Source,
+    entries: list[ModuleTensor],
+    classes: _Classes,
+    kwargs: dict[str, Any],
 ) -> None:
-    source, kwargs = plan.source, plan.kwargs
     device = torch.device("cpu") if mesh.device_type == "cpu" else call.comm.device
-    with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
-        entries = source.fill(module, plan.entries, init, undo)
-        state = StateCopy(call, module, entries, source.rank)
-        state.receive(undo, requires_grad=True)  # init may have frozen some.
+    with source.filling(entries) as (entries, undo):
         call.barrier()  # torch shards a module only once, so none may begin if one failed.
-        sharded = [entry for entry in entries if plan.is_sharded(entry)]
-        whole = sorted((e for e in entries if not plan.is_sharded(e)), key=lambda e: e.name)
+        sharded = _sharded(entries, kwargs)
+        whole = set(entries).difference(sharded)
         undo.callback(put_back, module, sharded)
         relocate(whole, lambda e: (source.device_for(e, device), e.tensor.dtype), undo)
-        _shard_empty(module, _units(module, plan.classes, sharded), sharded, mesh, device, kwargs)
-        weights = [local_tensor(entry.tensor) for entry in sharded]
-        sizes = [_padded(weight.nbytes) for weight in weights]
-        capacity = max([min(sum(sizes), _BUCKET_BYTES), *sizes])
-        buffer = torch.empty(capacity, dtype=torch.uint8, device=device)
-
-        call.overwrite([local_tensor(entry.tensor) for entry in whole], source.rank)
-        for run in runs(sizes, capacity):
-            values = _carve(buffer, weights[run])
-            for weight, value in zip(weights[run], values, strict=True) if source.is_here else ():
-                value.copy_(weight)
-            call.overwrite(values, source.rank)
-            for entry, value in zip(sharded[run], values, strict=True):
-                _keep_shard(cast("DTensor", module.get_parameter(entry.name)), value, entry.tensor)
-        state.load()
-        undo.pop_all()
+        _shard_empty(module, _units(module, classes, sharded), sharded, mesh, device, kwargs)
+        overwrite(call, whole, source.rank)
+        for run in runs([local_tensor(entry.tensor).nbytes for entry in sharded], _BUCKET_BYTES):
+            _fill_shards(call, module, sharded[run], source, device)
     stale.track(*fsdp_units(module))
     if kwargs.get("reshard_after_forward") is None:
         module.register_forward_hook(_reshard_without_backward)
@@ -166,16 +136,15 @@ def _keep_apart(comm: Communicator, process_group: object, module: nn.Module) ->
         comm.on_close(functools.partial(_models.pop, comm, None))
     models = _models.setdefault(comm, [])
     models.append(weakref.ref(module))
-    own = weakref.ref(process_group)
 
-    def check(origin: Origin, name: str, group: object) -> None:
-        # A model may outlive the run, and `reshard_after_forward` may give it a smaller group.
-        if comm in _models and group is own():
+    def check(origin: Origin, name: str) -> None:
+        if comm in _models:  # A model may outlive the run.
             comm.run(origin.text, Communicator.exchange, _SIGNATURES[name], origin)
 
     for number, reference in enumerate(models, 1) if len(models) > 1 else ():
         if (model := reference()) is not None:
-            before_fsdp_collectives(model, functools.partial(check, Origin(f"FSDP model {number}")))
+            callback = functools.partial(check, Origin(f"FSDP model {number}"))
+            before_fsdp_collectives(model, process_group, callback)
 
 
 def _reshard_without_backward(root: Any, args: object, output: object) -> None:
@@ -231,23 +200,23 @@ def _check_options(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_unshardable(
-    module: nn.Module, entries: list[ModuleTensor], is_sharded: Callable[[ModuleTensor], bool]
+    module: nn.Module, entries: list[ModuleTensor], sharded: list[ModuleTensor]
 ) -> None:
     """FSDP replaces each parameter, which would silently cut any other way to reach it."""
-    sharded = {id(entry.tensor): entry.name for entry in entries if is_sharded(entry)}
+    names = {id(entry.tensor): entry.name for entry in sharded}
     for name, tensor, _ in plain_attributes(module):
-        if id(tensor) in sharded:
+        if id(tensor) in names:
             raise PlacementError(
-                f"{name!r} is a plain reference to {sharded[id(tensor)]!r}, which FSDP replaces. "
+                f"{name!r} is a plain reference to {names[id(tensor)]!r}, which FSDP replaces. "
                 "Read the parameter from its module when it is needed."
             )
     for sharing in overlapping(entries):
-        if len(sharing) > 1 and any(map(is_sharded, sharing)):
+        if len(sharing) > 1 and any(id(entry.tensor) in names for entry in sharing):
             raise PlacementError(
                 f"{sharing[0].name!r} and {sharing[1].name!r} share memory, which FSDP cannot "
                 "keep. Tie them as one parameter, as in head.weight = embedding.weight."
             )
-    for entry in filter(is_sharded, entries):
+    for entry in sharded:
         if is_scripted(module.get_submodule(entry.name.rpartition(".")[0])):
             raise PlacementError(
                 f"{entry.name!r} is in a TorchScript module, which FSDP cannot shard. "
@@ -327,17 +296,15 @@ def _on_meta(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def _padded(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-
-
-def _carve(buffer: Tensor, bucket: list[Tensor]) -> list[Tensor]:
-    """Return views of `buffer` with the dtypes and shapes of the bucket's tensors."""
-    views, start = [], 0
-    for tensor in bucket:
-        views.append(buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape))
-        start += _padded(tensor.nbytes)
-    return views
+def _fill_shards(
+    call: Lockstep, module: nn.Module, bucket: list[ModuleTensor], source: Source, to: torch.device
+) -> None:
+    """Keep this rank's part of a few weights. Their whole copies are freed when this returns."""
+    weights = (local_tensor(entry.tensor) for entry in bucket)
+    values = [w.to(to) if source.is_here else w.new_empty(w.shape, device=to) for w in weights]
+    call.overwrite(values, source.rank)
+    for entry, value in zip(bucket, values, strict=True):
+        _keep_shard(cast("DTensor", module.get_parameter(entry.name)), value, entry.tensor)
 
 
 def _keep_shard(parameter: DTensor, value: Tensor, old: Tensor) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runtime_manager.comm.tensors import is_expanded
-from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor, swap_data
+from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor, swap_contents
 from runtime_manager.state.inventory import ModuleTensor, extent, overlapping
 
 Target = tuple[torch.device, torch.dtype]
@@ -39,8 +39,8 @@ def relocate(
 def lend(tensor: Tensor, data: Tensor, undo: ExitStack) -> None:
     """Make `tensor` hold `data` until `undo` is closed. One of the two is on meta."""
     data.requires_grad_(tensor.requires_grad and tensor.is_leaf)
-    swap_data(tensor, data)
-    undo.callback(swap_data, tensor, data)
+    swap_contents(tensor, data)
+    undo.callback(swap_contents, tensor, data)
 
 
 def _place(tensor: Tensor) -> tuple[torch.device, torch.dtype, int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from typing import TypeVar
 
 import torch
@@ -17,7 +16,7 @@ from runtime_manager.modules.initialise import Init
 from runtime_manager.modules.memory import relocate
 from runtime_manager.modules.non_dense import is_non_dense
 from runtime_manager.modules.source import Source
-from runtime_manager.modules.state import StateCopy
+from runtime_manager.modules.state import copying_state, overwrite
 from runtime_manager.nested import label_of
 from runtime_manager.state.inventory import (
     Cast,
@@ -47,28 +46,21 @@ def place_module(
     """Move and cast `module`; if any rank has a meta tensor, make all ranks' like `src`'s."""
     cast = _check_cast(dtype, cast_buffers)
     target = call.comm.device if device is None else _check_device(device, call.comm.device)
-    source = Source.agree(call, module, src, init)
+    source = Source(call, module, src, init)
+    if not source.any_meta:
+        _move(module, target, cast)
+        return module
 
-    # Tensors made in inference mode could never be trained.
-    with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
-        if not source.any_meta:
-            _move(module, target, cast)
-            return module
-        entries = source.tensors(module, init)
-        call.require_same("name", f"name={name!r}")
-        call.require_same_tensors(describe(entries, cast), source.rank)
-        entries = source.fill(module, entries, init, undo)
-        state = StateCopy(call, module, entries, source.rank)
-        state.receive(undo, requires_grad=True)
+    entries = source.tensors()
+    call.require_same("name", f"name={name!r}")
+    call.require_same_tensors(describe(entries, cast), source.rank)
+    with source.filling(entries) as (entries, undo):
         relocate(
             entries,
             lambda e: (source.device_for(e, target), cast.dtype_for(e.tensor, e.kind)),
             undo,
         )
-        call.overwrite(_in_name_order(entries), source.rank)
-        state.load()
-        undo.pop_all()
-
+        overwrite(call, entries, source.rank)
     for submodule in module.modules():
         if isinstance(submodule, nn.RNNBase):
             submodule.flatten_parameters()  # cuDNN wants its weights in one block
@@ -84,17 +76,12 @@ def broadcast_parameters(
     if not isinstance(target, nn.Module):
         entries = _entries_of(target)
         _check_broadcast(call, entries, src)
-        call.overwrite(_in_name_order(entries), src)
+        overwrite(call, entries, src)
         return
     entries = registered(target)
-    dense = [entry for entry in entries if not is_non_dense(entry.tensor)]
-    _check_broadcast(call, dense, src)
-    with ExitStack() as undo:
-        state = StateCopy(call, target, entries, src)
-        state.receive(undo, mismatch=MismatchError)
-        call.overwrite(_in_name_order(dense), src)
-        state.load()
-        undo.pop_all()
+    _check_broadcast(call, [entry for entry in entries if not is_non_dense(entry.tensor)], src)
+    with copying_state(call, target, entries, src, mismatch=MismatchError):
+        overwrite(call, entries, src)
 
 
 def _check_broadcast(call: Lockstep, entries: list[ModuleTensor], src: int) -> None:
@@ -106,10 +93,6 @@ def _check_broadcast(call: Lockstep, entries: list[ModuleTensor], src: int) -> N
             )
     call.require_same("src", f"src={src}")
     call.require_same_tensors(describe(entries), src, MismatchError)
-
-
-def _in_name_order(entries: list[ModuleTensor]) -> list[Tensor]:
-    return [entry.tensor for entry in sorted(entries, key=lambda entry: entry.name)]
 
 
 def _entries_of(target: object) -> list[ModuleTensor]:
@@ -134,6 +117,8 @@ def _entries_of(target: object) -> list[ModuleTensor]:
     return distinct((name, autograd.wait(tensor), "tensor") for name, tensor in named.items())
 
 
+@torch.inference_mode(False)  # Tensors made in inference mode could never be trained.
+@torch.no_grad()
 def _move(module: nn.Module, device: torch.device, cast: Cast) -> None:
     entries = registered(module)
     buffers = {id(entry.tensor) for entry in entries if entry.kind == "buffer"}

@@ -1,9 +1,9 @@
-"""The opening that `place_module` and `wrap_fsdp` share: who is on meta, and what to fill."""
+"""What `place_module` and `wrap_fsdp` share: who is on meta, and what to fill."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
@@ -12,67 +12,57 @@ from runtime_manager.comm import Lockstep
 from runtime_manager.compat.torch_modules import is_scripted
 from runtime_manager.errors import PlacementError, list_names
 from runtime_manager.modules.initialise import Init, initialise
-from runtime_manager.state.inventory import (
-    ModuleTensor,
-    refuse_unfillable,
-    refuse_unplaceable,
-    survey,
-)
+from runtime_manager.modules.state import copying_state
+from runtime_manager.state import inventory, modes
+from runtime_manager.state.inventory import ModuleTensor, survey
 
 
-@dataclass(frozen=True)
 class Source:
-    """The rank whose values all get, and the plain attributes that some rank has on meta."""
+    """The rank whose values a module gets. Making it checks the arguments, and is collective.
 
-    rank: int
-    is_here: bool
-    any_meta: bool
-    attributes: frozenset[str]
-    on_accelerator: frozenset[str]
-    allow_dtensors: bool
+    Attributes:
+        any_meta: Whether some rank has a tensor on meta.
+    """
 
-    @classmethod
-    def agree(
-        cls,
+    def __init__(
+        self,
         call: Lockstep,
-        module: object,
+        module: nn.Module,
         src: int,
-        init: object,
+        init: Init | None,
         allow_dtensors: bool = False,
-    ) -> Source:
-        """Check the arguments, and combine what every rank holds."""
+    ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, not a {type(module).__name__}.")
         if init is not None and not callable(init):
             raise TypeError(f"init must be a function that fills the module, not {init!r}.")
         entries = survey(module)
-        refuse_unplaceable((entry for entry in entries if entry.is_registered), allow_dtensors)
+        inventory.refuse_unplaceable((e for e in entries if e.is_registered), allow_dtensors)
         plain = [e for e in entries if not e.is_registered and not e.tensor.is_cpu]
-        src = call.comm.require_rank("src", src)
-        call.require_same("src", f"src={src}")
+        self.rank = call.comm.require_rank("src", src)
+        self.is_here = self.rank == call.comm.rank
+        call.require_same("src", f"src={self.rank}")
         on_meta = any(entry.tensor.is_meta for entry in entries)
         types = {entry.name: entry.tensor.device.type for entry in plain}
         metas, all_types = zip(*call.all_gather((on_meta, types)), strict=True)
-        return cls(
-            src,
-            src == call.comm.rank,
-            any(metas),
-            frozenset(n for theirs in all_types for n, kind in theirs.items() if kind == "meta"),
-            frozenset(n for n, kind in all_types[src].items() if kind != "meta"),
-            allow_dtensors,
-        )
+        self.any_meta = any(metas)
+        # The plain attributes that some rank has on meta, and those on the source's accelerator.
+        self._attributes = {n for theirs in all_types for n in theirs if theirs[n] == "meta"}
+        self._on_accelerator = {n for n, kind in all_types[self.rank].items() if kind != "meta"}
+        self._call, self._module, self._init = call, module, init
+        self._allow_dtensors = allow_dtensors
 
-    def tensors(self, module: nn.Module, init: Init | None) -> list[ModuleTensor]:
+    def tensors(self) -> list[ModuleTensor]:
         """Return all that is to be filled, or raise if it cannot be. Changes nothing."""
-        entries = survey(module, self.attributes)
-        refuse_unfillable(entries, self.allow_dtensors)
-        for submodule in module.modules():
+        entries = survey(self._module, self._attributes)
+        inventory.refuse_unfillable(entries, self._allow_dtensors)
+        for submodule in self._module.modules():
             scripted = is_scripted(submodule)
             if scripted and any(entry.tensor.is_meta for entry in survey(submodule)):
                 raise PlacementError(
                     "A TorchScript module cannot leave meta in place. Script it after this call."
                 )
-        if init is None and (empty := self._lacks(entries)):
+        if self._init is None and (empty := self._lacks(entries)):
             raise PlacementError(
                 f"src has no values to send for {list_names(empty)}, which it holds on meta. "
                 "Build or load the module off meta on that rank, or pass init=, a function "
@@ -80,17 +70,29 @@ class Source:
             )
         return entries
 
-    def fill(
-        self, module: nn.Module, entries: list[ModuleTensor], init: Init | None, undo: ExitStack
-    ) -> list[ModuleTensor]:
-        """Run `init` if this rank is the source and on meta. Return the tensors after it."""
-        if init is None or not self._lacks(entries):
-            return entries
-        return initialise(module, init, self.attributes, undo)
+    @contextmanager
+    def filling(
+        self, entries: list[ModuleTensor]
+    ) -> Iterator[tuple[list[ModuleTensor], ExitStack]]:
+        """Run `init` if need be, and copy the source's state around a block that fills the tensors.
+
+        The block gets the tensors as `init` left them, and a stack that is closed only on an error.
+        """
+        call, module = self._call, self._module
+        # Tensors made in inference mode could never be trained.
+        with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
+            if self._init is not None and self._lacks(entries):
+                entries = initialise(module, self._init, self._attributes, undo)
+            with copying_state(call, module, entries, self.rank):
+                # Only here, since `init` and a module's `train` may each freeze parameters.
+                undo.callback(modes.set_trainable, module, own := modes.trainable(module))
+                modes.set_trainable(module, call.broadcast(own, self.rank))
+                yield entries, undo
+            undo.pop_all()
 
     def device_for(self, entry: ModuleTensor, device: torch.device) -> torch.device:
         """Return `device`, or the CPU for a plain attribute that `Module.to` would leave there."""
-        moves = entry.is_registered or entry.name in self.on_accelerator
+        moves = entry.is_registered or entry.name in self._on_accelerator
         return device if moves else torch.device("cpu")
 
     def _lacks(self, entries: list[ModuleTensor]) -> list[str]:

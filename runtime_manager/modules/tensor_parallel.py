@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -11,9 +10,9 @@ from torch import nn
 
 from runtime_manager.comm import Lockstep
 from runtime_manager.compat.torch_fsdp import fsdp_units
-from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
+from runtime_manager.compat.torch_tensors import is_dtensor
 from runtime_manager.errors import PlacementError
-from runtime_manager.modules.state import StateCopy
+from runtime_manager.modules.state import copying_state, overwrite
 from runtime_manager.state.inventory import ModuleTensor, describe, registered, survey
 
 if TYPE_CHECKING:
@@ -70,13 +69,9 @@ def copy_replicated(call: Lockstep, module: nn.Module, names: Collection[str]) -
 
     Each has had a source of its own, and their weights may come from different seeds.
     """
-    entries = sorted((e for e in survey(module) if e.name in names), key=lambda e: e.name)
-    with torch.no_grad(), ExitStack() as undo:
-        state = StateCopy(call, module, entries, 0)
-        state.receive(undo)
-        call.overwrite([local_tensor(entry.tensor) for entry in entries], 0)
-        state.load()
-        undo.pop_all()
+    entries = [entry for entry in survey(module) if entry.name in names]
+    with torch.no_grad(), copying_state(call, module, entries, 0):
+        overwrite(call, entries, 0)
 
 
 def _is_replicated(entry: ModuleTensor) -> bool:

@@ -52,7 +52,7 @@ def test_a_dtensor_leaves_meta_in_place(manager):
 
     mesh = manager.device_mesh(tp=1)
     empty, full = (DTensor.from_local(torch.ones(2, device=d), mesh) for d in ("meta", "cpu"))
-    torch_tensors.swap_data(empty, full)
+    torch_tensors.swap_contents(empty, full)
     torch_tensors.local_tensor(empty).add_(1)
     assert full.is_meta and not empty.is_meta and empty.full_tensor().tolist() == [2, 2]
 
@@ -80,8 +80,9 @@ def test_the_collectives_of_ddp_and_fsdp_are_announced(manager):
     ddp = DistributedDataParallel(nn.BatchNorm1d(2))
     torch_ddp.before_buffer_broadcast(ddp, lambda: calls.append("buffers"))
     ddp(x)
-    sharded = manager.wrap_fsdp(nn.Linear(2, 2))
-    torch_fsdp.before_fsdp_collectives(sharded, lambda name, group: calls.append(name))
+    mesh = manager.device_mesh(dp=2)
+    sharded = manager.wrap_fsdp(nn.Linear(2, 2), mesh=mesh)
+    torch_fsdp.before_fsdp_collectives(sharded, mesh.get_group(), calls.append)
     sharded(x).sum().backward()
     assert calls == ["buffers", "all-gather", "reduce-scatter"]
 

@@ -212,6 +212,17 @@ def test_unused_parameters_beside_a_collective_in_the_model(manager):
 
 
 @pytest.mark.distributed(world_size=2, config=cpu)
+def test_a_group_and_a_mesh_must_have_the_same_ranks(manager):
+    mesh = manager.device_mesh(dp=2, tp=1)
+    for group, dimension in (("tp", "dp"), ("dp", "tp")):
+        with pytest.raises(ValueError, match="group= and device_mesh= have different ranks"):
+            manager.wrap_ddp(model(), group=group, device_mesh=mesh[dimension])
+    manager.check_replicas(
+        manager.wrap_ddp(model(manager.rank), group="dp", device_mesh=mesh["dp"])
+    )
+
+
+@pytest.mark.distributed(world_size=2, config=cpu)
 def test_the_run_outlives_an_error_in_torchs_constructor(manager):
     with pytest.raises(ValueError, match="SyncBatchNorm layers only work with GPU"):
         manager.wrap_ddp(nn.SyncBatchNorm(2))

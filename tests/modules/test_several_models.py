@@ -74,6 +74,30 @@ def test_so_are_fsdp_models(manager, backend, backward):
         losses[manager.rank].backward() if backward else models[manager.rank](x)
 
 
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+@pytest.mark.parametrize("backward", [False, True])
+def test_so_are_fsdp_units_on_several_meshes(manager, backward):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp._fully_shard import _fsdp_common
+
+    if not hasattr(_fsdp_common, "ShardPlacementResult"):
+        pytest.skip("this torch has one mesh for each unit")
+    other = _fsdp_common.FSDPMeshInfo(DeviceMesh.from_group(dist.new_group(), "cpu"), 0)
+
+    def biases_apart(parameter):
+        return _fsdp_common.ShardPlacementResult(None, other) if parameter.ndim == 1 else None
+
+    models = [
+        manager.wrap_fsdp(network(seed, "cpu"), shard_placement_fn=biases_apart)
+        for seed in range(2)
+    ]
+    assert len(models[0]._get_fsdp_state()._fsdp_param_groups) == 2
+    x = batch(0, 0, "cpu")
+    losses = [model(x).sum() for model in models if backward]
+    with pytest.raises(MismatchError, match=r"(?s)FSDP model \d.*FSDP model \d"):
+        losses[manager.rank].backward() if backward else models[manager.rank](x)
+
+
 @on_each_backend(2)
 def test_healthy_fsdp_models_match_one_process(manager, backend):
     def train(first, second, ranks):
