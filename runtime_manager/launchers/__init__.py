@@ -2,19 +2,15 @@
 
 from runtime_manager.launchers.base import Environment, Launch, Number, token
 from runtime_manager.launchers.mpi import launcher_process
-from runtime_manager.launchers.nesting import (
-    detect,
-    is_launcher_variable,
-    suggests_several_hosts,
-)
+from runtime_manager.launchers.nesting import detect, launcher_variables, suggests_several_hosts
 
 __all__ = [
     "Environment",
     "Launch",
     "Number",
     "detect",
-    "is_launcher_variable",
     "launcher_process",
+    "launcher_variables",
     "suggests_several_hosts",
     "token",
 ]

@@ -9,8 +9,6 @@ from runtime_manager.launchers import slurm
 from runtime_manager.launchers.base import Environment, Hosts
 from runtime_manager.launchers.hostlist import HostList
 
-VARIABLES = frozenset({"PBS_JOBID", "PBS_NODEFILE", "LSB_JOBID", "LSB_DJOB_RANKFILE"})
-
 
 def job_id(env: Environment) -> str | None:
     return slurm.job_id(env) or env.text("PBS_JOBID", "LSB_JOBID")

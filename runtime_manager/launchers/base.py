@@ -69,12 +69,14 @@ class Environment:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
+        self.asked: set[str] = set()  # Every name that was looked up.
 
     def __contains__(self, name: str) -> bool:
         return self.text(name) is not None
 
     def text(self, *names: str) -> str | None:
         """The value of the first of `names` that is set."""
+        self.asked.update(names)
         texts = (clean(self._environ.get(name, "")) for name in names)
         return next((text for text in texts if text not in _UNSET), None)
 

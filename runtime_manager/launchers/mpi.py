@@ -4,24 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
+from contextlib import suppress
 
 from runtime_manager.launchers import allocation, slurm
 from runtime_manager.launchers.base import Environment, Launch, token
-
-_IDENTITY = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
-
-VARIABLES = frozenset(
-    {
-        *(f"OMPI_COMM_WORLD_{name}" for name in _IDENTITY),
-        *(f"MV2_COMM_WORLD_{name}" for name in _IDENTITY),
-        *(f"JSM_NAMESPACE_{name}" for name in _IDENTITY),
-        *(f"PMI_{name}" for name in _IDENTITY),
-        *("OMPI_MCA_ess_base_jobid", "PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR"),
-        *("PMI_ID", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME"),
-        *("PALS_RANKID", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_NODEID", "PALS_APID"),
-    }
-)
 
 
 def _read_prefixed(
@@ -103,26 +89,20 @@ def read_bare_size(env: Environment) -> Launch | None:
     return Launch("hydra", world_size=size) if size else None
 
 
-def launcher_process(markers: Iterable[str], proc: Path = Path("/proc")) -> str:
+def launcher_process(markers: Iterable[str]) -> str:
     """Name the process that started this host's ranks, for launchers that give no job id.
 
     It is the nearest ancestor without the ranks' variables. The parent will not do, since each
     rank may have a wrapper script of its own.
     """
-    prefixes = tuple(f"{name}=".encode() for name in markers)
-    pid = os.getppid()
-    while pid > 0:
-        try:
-            # The fields after the command's name, which may itself hold spaces and brackets.
-            stat = (proc / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        except OSError:
-            break
-        try:
-            variables = (proc / f"{pid}/environ").read_bytes().split(b"\0")
-        except OSError:
-            pass  # a setuid wrapper, as container runtimes have; the launcher runs as this user
-        else:
-            if not any(variable.startswith(prefixes) for variable in variables):
-                return f"pid{pid}@{int(stat[19])}"
-        pid = int(stat[1])
+    import psutil  # Late: a single process never needs it.
+
+    process = psutil.Process()
+    with suppress(psutil.Error):  # The system may hide other users' processes.
+        while process := process.parent():
+            # A setuid wrapper, as container runtimes have, is not the launcher, and cannot be read.
+            with suppress(psutil.AccessDenied):
+                if process.environ().keys().isdisjoint(markers):
+                    # Containers may share pids. Counted from the boot, which no clock step changes.
+                    return f"pid{process.pid}@{process.create_time() - psutil.boot_time():.2f}"
     return f"pid{os.getppid()}"

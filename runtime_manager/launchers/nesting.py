@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from runtime_manager.errors import ConfigError
-from runtime_manager.launchers import allocation, host_count, mpi, plain, sagemaker, slurm
+from runtime_manager.launchers import mpi, plain, sagemaker, slurm
 from runtime_manager.launchers.base import Environment, Launch
 
 Reader = Callable[[Environment], Launch | None]
@@ -27,14 +28,20 @@ _LOOSE: tuple[Reader, ...] = (plain.read_kubeflow, sagemaker.read_sagemaker, pla
 # These count only where nothing else speaks.
 _REMNANTS: tuple[Reader, ...] = (slurm.read_bare_task, mpi.read_bare_size)
 
-_VARIABLES = (
-    allocation.VARIABLES | mpi.VARIABLES | plain.VARIABLES | sagemaker.VARIABLES | slurm.VARIABLES
+# As in PET_NNODES, SLURM_JOB_NUM_NODES, SM_HOST_COUNT, or a script's own NNODES.
+_HOST_COUNT = re.compile(
+    r"(\w+_)?(NNODES|NUM_NODES|NUM_MACHINES|NODE_COUNT|HOST_COUNT)|GROUP_WORLD_SIZE", re.IGNORECASE
 )
 
 
-def is_launcher_variable(name: str) -> bool:
-    """Whether identity or the endpoint can depend on this launcher's variable."""
-    return name in _VARIABLES or host_count.is_variable(name)
+def launcher_variables(environ: Mapping[str, str]) -> set[str]:
+    """The names of the launchers' variables that identity, the device or the endpoint go by."""
+    env = Environment(environ)
+    for read in (*_INNERMOST, *_CLUSTER, *_LOOSE, *_REMNANTS):
+        read(env)
+    slurm.unused_allocation(env)
+    slurm.gpus_per_task(env)
+    return {*env.asked, "MASTER_ADDR", "MASTER_PORT", *filter(_HOST_COUNT.fullmatch, environ)}
 
 
 def detect(environ: Mapping[str, str], world_size: int | None = None) -> Launch:
@@ -58,7 +65,13 @@ def suggests_several_hosts(environ: Mapping[str, str]) -> bool:
     """Whether any launcher or scheduler around this process speaks of a second host."""
     env = Environment(environ)
     launches = filter(None, (read(env) for read in (*_INNERMOST, *_CLUSTER, *_LOOSE)))
-    return any(map(_spans_hosts, launches)) or host_count.exceeds_one(environ)
+    counts = (env.text(name) or "" for name in environ if _HOST_COUNT.fullmatch(name))
+    return any(map(_spans_hosts, launches)) or any(map(_exceeds_one, counts))
+
+
+def _exceeds_one(count: str) -> bool:
+    found = re.fullmatch(r"(?:[0-9]+:)?([0-9]{1,18})", count)  # An elastic job has MIN:MAX.
+    return found is not None and int(found[1]) > 1
 
 
 def _spans_hosts(launch: Launch) -> bool:

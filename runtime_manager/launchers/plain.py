@@ -6,17 +6,6 @@ from dataclasses import replace
 
 from runtime_manager.launchers.base import Environment, Launch
 
-_LAUNCH = "_RUNTIME_MANAGER_LAUNCH"
-
-VARIABLES = frozenset(
-    {
-        *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
-        *("NODE_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE", _LAUNCH),
-        *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_USE_AGENT_STORE"),
-        *("LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE", "PET_NNODES", "PET_NODE_RANK"),
-    }
-)
-
 
 def _identity(env: Environment, name: str) -> Launch:
     return Launch(
@@ -49,7 +38,7 @@ def read_torchrun(env: Environment) -> Launch | None:
 
 def read_launch(env: Environment) -> Launch | None:
     """Our own `launch`."""
-    job = env.text(_LAUNCH)
+    job = env.text("_RUNTIME_MANAGER_LAUNCH")
     return replace(_identity(env, "launch"), job=job) if job and _has_identity(env) else None
 
 

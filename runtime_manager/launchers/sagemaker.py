@@ -7,8 +7,6 @@ import json
 from runtime_manager.errors import ConfigError
 from runtime_manager.launchers.base import Environment, Hosts, Launch, Number
 
-VARIABLES = frozenset({"SM_HOSTS", "SM_CURRENT_HOST"})
-
 
 def read_sagemaker(env: Environment) -> Launch | None:
     text, current = env.text("SM_HOSTS"), env.text("SM_CURRENT_HOST")

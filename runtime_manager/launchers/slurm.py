@@ -9,16 +9,6 @@ from runtime_manager.errors import ConfigError
 from runtime_manager.launchers.base import Environment, Hosts, Launch, Number, token
 from runtime_manager.launchers.hostlist import HostList
 
-VARIABLES = frozenset(
-    {
-        *("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_STEP_ID", "SLURM_STEPID", "SLURM_PTY_PORT"),
-        *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NTASKS", "SLURM_JOB_NUM_NODES"),
-        *("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES", "SLURM_STEP_TASKS_PER_NODE"),
-        *("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"),
-        *("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"),
-    }
-)
-
 # The ids from here up stand for the batch script, salloc's shell and adopted ssh sessions.
 _FIRST_PSEUDO_STEP = 0xFFFFFFF0
 

@@ -1,11 +1,14 @@
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from runtime_manager.errors import ConfigError
-from runtime_manager.launchers import detect, is_launcher_variable, launcher_process
+from runtime_manager.launchers import detect, launcher_process, launcher_variables
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "envs.json").read_text())
 ENVS = {case["name"]: case["env"] for case in RECORDED}
@@ -90,34 +93,42 @@ def test_sagemaker_host_must_be_listed():
         detect(ENVS["sagemaker_python"] | {"SM_CURRENT_HOST": "algo-9"}).rank.get()
 
 
-def test_every_variable_that_is_read_is_listed_and_no_other():
-    asked = set()
+@pytest.mark.parametrize("environ", [{}, OURS, {"RANK": "0"}, *ENVS.values()])
+def test_every_variable_that_is_read_is_listed_and_no_other(environ):
+    asked, private = set(), dict.fromkeys(["SLURM_JWT", "PMI_SHARED_SECRET", "SM_HPS", "HOME"], "1")
 
     class Recording(dict):
         def get(self, name, default=None):
             asked.add(name)
             return super().get(name, default)
 
-    for environ in [{}, OURS, {"RANK": "0"}, *ENVS.values()]:
-        detect(Recording(environ))
-    assert {name for name in asked if not is_launcher_variable(name)} == set()
-    assert is_launcher_variable("MASTER_ADDR")
-    assert not any(map(is_launcher_variable, ["SLURM_JWT", "PMI_SHARED_SECRET", "SM_HPS", "HOME"]))
+    detect(Recording(environ))
+    listed = launcher_variables(environ | private | {"MY_NNODES": "2"})
+    assert listed >= {*asked, "MASTER_ADDR", "MY_NNODES"}
+    assert listed.isdisjoint(private)
 
 
-def test_launcher_process_is_found_past_wrappers(tmp_path):
-    def process(pid, parent, environ):
-        folder = tmp_path / str(pid)
-        folder.mkdir()
-        (folder / "stat").write_text(f"{pid} (odd) name) S {parent} {'0 ' * 17}777 0")
-        if environ is not None:
-            (folder / "environ").write_text(environ)
+def test_launcher_process_is_found_past_wrappers():
+    code = "from runtime_manager.launchers import *; print(launcher_process(['PMI_RANK']))"
+    rank = [sys.executable, "-c", code]
+    wrapped = ["sh", "-c", '"$@"; true', "sh", *rank]
+    (name,) = {
+        subprocess.check_output(command, env=os.environ | {"PMI_RANK": "1"}, text=True, timeout=60)
+        for command in (rank, wrapped)
+    }
+    assert name.startswith(f"pid{os.getpid()}@")
 
-    assert launcher_process(["PMI_RANK"], tmp_path) == f"pid{os.getppid()}"
-    process(os.getppid(), 9_000_001, "HOME=/\0PMI_RANK=1\0")
-    process(9_000_001, 9_000_002, None)
-    process(9_000_002, 0, "HOME=/\0NOT_PMI_RANK=1\0")
-    assert launcher_process(["PMI_RANK"], tmp_path) == "pid9000002@777"
+
+def test_launcher_process_is_found_past_a_wrapper_that_cannot_be_read(monkeypatch):
+    def environ(process):
+        if process.pid == os.getppid():
+            raise psutil.AccessDenied
+        return {}
+
+    monkeypatch.setattr(psutil.Process, "environ", environ)
+    above = psutil.Process().parents()[1:2]
+    name = launcher_process(["PMI_RANK"])
+    assert name.partition("@")[0] == f"pid{above[0].pid if above else os.getppid()}"
 
 
 def test_what_is_left_of_a_launchers_variables_is_not_one_process():

@@ -15,7 +15,7 @@ import torch
 
 from runtime_manager.comm.backends.shm.segment import missing_kernel
 from runtime_manager.config.variables import PREFIX
-from runtime_manager.launchers import is_launcher_variable
+from runtime_manager.launchers import launcher_variables
 from runtime_manager.process.cores import usable_cores
 from runtime_manager.process.devices import visible_accelerators
 from runtime_manager.runtime import DistributedRuntime
@@ -26,11 +26,8 @@ _LARGE_BYTES = 8 << 20
 
 def examine(manager: DistributedRuntime, before_start: dict[str, str]) -> dict[str, Any]:
     if manager.launcher == "launch":  # `--nproc` has set the launcher's variables since.
-        before_start = {
-            name: value
-            for name, value in variables().items()
-            if name in before_start or is_launcher_variable(name)
-        }
+        shown = before_start.keys() | launcher_variables(os.environ)
+        before_start = {name: value for name, value in variables().items() if name in shown}
     device = manager.device
     me = {
         "rank": manager.rank,
@@ -59,12 +56,11 @@ def examine(manager: DistributedRuntime, before_start: dict[str, str]) -> dict[s
 
 def variables() -> dict[str, str]:
     """Return the variables that bear on a job, and no others: reports get pasted in public."""
+    named = {*launcher_variables(os.environ), "CUDA_VISIBLE_DEVICES"}
     return {
         name: value
         for name, value in sorted(os.environ.items())
-        if is_launcher_variable(name)
-        or name.upper().startswith(_PREFIXES)
-        or name == "CUDA_VISIBLE_DEVICES"
+        if name in named or name.upper().startswith(_PREFIXES)
     }
 
 
