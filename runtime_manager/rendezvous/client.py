@@ -42,10 +42,10 @@ def rendezvous(
 ) -> Membership:
     """Meet at `place`: an address, or the store of an existing group, where rank 0 leads.
 
-    With `one_host`, or an endpoint that says so, only loopback is listened on.
+    With `one_host`, or an endpoint that says so, only loopback is listened on. Call it inside
+    `leaving_nothing`.
     """
-    with leaving_nothing():
-        return RendezvousClient(me, place, timeout, one_host).run()
+    return RendezvousClient(me, place, timeout, one_host).run()
 
 
 @contextlib.contextmanager
@@ -124,7 +124,7 @@ class RendezvousClient:
 
     def _serve(self, endpoint: Endpoint) -> None:
         try:
-            self._finder.look_only_at(store.serve(endpoint))
+            self._finder = store.Finder(store.serve(endpoint), self._me.rank)
         except OSError as error:
             advice = "Check MASTER_ADDR, and set MASTER_PORT to a free port above 1023."
             if error.errno == errno.EADDRINUSE:
@@ -175,7 +175,7 @@ class RendezvousClient:
     def _attend(self, found: dist.Store) -> Membership | None:
         posted = _read(found, self._key)
         if isinstance(invitation := messages.decode(posted), messages.Invitation):
-            with self._finder.using(None):
+            with self._finder.idle():
                 if link := self._greet(found, invitation):
                     return self._follow(found, link, invitation)
         return self._lead(found, posted) if self._leads else None
@@ -213,17 +213,10 @@ class RendezvousClient:
         token = secrets.token_hex(16)
         port = listener.getsockname()[1]
         invitation = messages.encode(messages.Invitation(hosts, port, token, self._me))
-        if not _replace(found, self._key, stale, invitation):
+        # torch takes bytes too, and junk need not be text.
+        posted = found.compare_set(self._key, stale, invitation)  # type: ignore[arg-type]
+        if posted != invitation.encode():
             return None
-        address = self._finder.in_use
-
-        def repost() -> None:
-            """Replace junk that has overwritten the invitation, but not a rival's invitation."""
-            with self._finder.using(address), contextlib.suppress(RuntimeError):
-                posted = _read(found, self._key)
-                if not isinstance(messages.decode(posted), messages.Invitation):
-                    _replace(found, self._key, posted, invitation)
-
         place = f"on any port{self._where}"
         if hosts == [network.LOOPBACK]:
             place = (
@@ -231,8 +224,8 @@ class RendezvousClient:
                 "set LOCAL_WORLD_SIZE to the number of ranks on each"
             )
         try:
-            with self._finder.using(None):
-                server = RendezvousServer(self._me, listener, token, place, self._deadline, repost)
+            with self._finder.idle():
+                server = RendezvousServer(self._me, listener, token, place, self._deadline)
                 members, self._links = server.gather(self._timeout)
         finally:
             with contextlib.suppress(RuntimeError):
@@ -342,9 +335,3 @@ class RendezvousClient:
 def _read(found: dist.Store, key: str) -> bytes:
     # We never delete a key, so it cannot vanish between the calls, which would block the second.
     return found.get(key) if found.check([key]) else b""
-
-
-def _replace(found: dist.Store, key: str, old: bytes, new: str) -> bool:
-    """Set `key` if it still holds `old`, and return whether it did."""
-    # torch takes bytes too, and junk need not be text.
-    return found.compare_set(key, old, new) == new.encode()  # type: ignore[arg-type]

@@ -23,7 +23,7 @@ LINKING_TIME = 5.0  # The least that ranks get to reach their parents, however l
 _LINGER = 3.0
 _HEARING = 1.5  # After a conflict, for more ranks to come and show which side is the odd one.
 _SEND_TIMEOUT = 10.0
-_TICK = 1.0
+_TICK = 1.0  # Between checks of the descriptors.
 
 
 class RendezvousServer:
@@ -34,24 +34,16 @@ class RendezvousServer:
 
     Args:
         place: Where the ranks are awaited, in words for an error.
-        tick: Called once a second while it waits.
     """
 
     def __init__(
-        self,
-        me: RankInfo,
-        port: socket.socket,
-        token: str,
-        place: str,
-        deadline: float,
-        tick: Callable[[], None],
+        self, me: RankInfo, port: socket.socket, token: str, place: str, deadline: float
     ) -> None:
         self._me = replace(me, address=network.LOOPBACK)
         self._listener = Listener(port, token, me.world_size, messages.Hello(token[:16]))
         self._own_user_only = port.getsockname()[0] == network.LOOPBACK
         self._other_users: dict[int, StartupError] = {}  # By the rank that each claimed.
         self._place = place
-        self._tick = tick
         self._present: dict[Link, RankInfo] = {}
         self._told: list[RankInfo] = []
         self._ranks = {me.rank}
@@ -85,11 +77,8 @@ class RendezvousServer:
 
     def _listen_while(self, due: Callable[[], bool], hearing: float = math.inf) -> None:
         """Take calls while anyone is `due`, but for at most `hearing` seconds after a conflict."""
-        deadline, ticked = self._deadline, time.monotonic()
+        deadline = self._deadline
         while due() and (left := min(deadline, self._deadline) - time.monotonic()) > 0:
-            if time.monotonic() - ticked >= _TICK:
-                self._tick()
-                ticked = time.monotonic()
             for link, info in self._listener.poll(min(left, _TICK)):
                 if info and self._has_right_user(link, info):
                     self._admit(link, info)
@@ -134,9 +123,8 @@ class RendezvousServer:
     def _hear(self, link: Link) -> None:
         while link in self._present and (message := link.receive()):
             if isinstance(message, messages.Overdue):
-                if message.linking == (
-                    self._unlinked is not None
-                ):  # Else its answer is on the way.
+                # If it is of the other phase, its answer is on the way.
+                if message.linking == (self._unlinked is not None):
                     self._give_up(message.waited)
             elif isinstance(message, messages.Refusal):
                 self._fail(StartupError(message.text, message.ranks))

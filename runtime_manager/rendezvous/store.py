@@ -8,8 +8,9 @@ import os
 import socket
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
-from itertools import islice
+from itertools import cycle, islice
 
 import torch.distributed as dist
 
@@ -34,7 +35,7 @@ def stop_serving() -> None:
     _server = None
 
 
-def serve(endpoint: Endpoint) -> tuple[str, int]:
+def serve(endpoint: Endpoint) -> Endpoint:
     """Host the store on the first free port, and return this process's way to it."""
     global _server
     host = next(iter(endpoint.hosts))
@@ -43,7 +44,7 @@ def serve(endpoint: Endpoint) -> tuple[str, int]:
         bound = host if network.is_loopback(host) and host != "localhost" else network.LOOPBACK
     own = bound or network.LOOPBACK
     if _server and _server[0] == bound and _server[1].port in endpoint.ports:
-        return own, _server[1].port
+        return replace(endpoint, hosts=(own,), ports=(_server[1].port,))
     _server = None
     for port in endpoint.ports:
         try:
@@ -67,7 +68,7 @@ def serve(endpoint: Endpoint) -> tuple[str, int]:
         )
         _server = bound, store
         break
-    return own, port
+    return replace(endpoint, hosts=(own,), ports=(port,))
 
 
 def _is_our_store(host: str, port: int) -> bool:
@@ -140,10 +141,9 @@ class Finder:
     def __init__(self, place: Endpoint | dist.Store, rank: int) -> None:
         self._place = place
         self._rank = rank
-        self._only: tuple[str, int] | None = None
         self._clients: dict[object, dist.Store] = {}
         self._began = time.monotonic()
-        self._others: Iterator[str] = iter(())
+        self._others = cycle(islice(place.hosts, 1, None) if isinstance(place, Endpoint) else ())
         self.problem = ""
         self.in_use: network.Address | None = None  # The store that a call may be waiting for.
 
@@ -151,17 +151,14 @@ class Finder:
         """Keep the first line of why the likeliest store is of no use, for the error."""
         self.problem = problem.partition("\n")[0]
 
-    def look_only_at(self, address: tuple[str, int]) -> None:
-        self._only = address
-
     def forget(self) -> None:
         """Drop the connections: a store whose start failed goes away, and a retry makes another."""
         self._clients.clear()
 
     @contextlib.contextmanager
-    def using(self, store: network.Address | None) -> Iterator[None]:
-        """For a block that calls only this store, or none."""
-        address, self.in_use = self.in_use, store
+    def idle(self) -> Iterator[None]:
+        """For a block that calls no store."""
+        address, self.in_use = self.in_use, None
         try:
             yield
         finally:
@@ -190,15 +187,9 @@ class Finder:
                 yield client
 
     def _addresses(self, place: Endpoint) -> list[tuple[str, int]]:
-        if self._only:
-            return [self._only]
         hosts = list(islice(place.hosts, 1))
         if time.monotonic() - self._began > _PATIENCE:
-            other = next(self._others, None)
-            if other is None:
-                self._others = islice(place.hosts, 1, None)
-            else:
-                hosts.append(other)
+            hosts += islice(self._others, 1)
         return [(host, port) for host in hosts for port in place.ports]
 
     def _connect(self, address: tuple[str, int]) -> dist.Store:

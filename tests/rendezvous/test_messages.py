@@ -3,6 +3,7 @@
 import math
 import socket
 import time
+import types
 import typing
 
 import pytest
@@ -66,17 +67,29 @@ def test_brackets_in_a_string_are_not_nesting():
     assert decode(encode(message)) == message
 
 
+def test_text_that_is_not_unicode_still_travels():
+    assert decode(encode(Refusal("no file a\udcffb", [1]))) == Refusal("no file a?b", [1])
+
+
 def test_the_members_of_a_job_of_200_000_ranks_are_within_the_limit():
     host, node = "h" * 64, "/tmp/" + "n" * 64
     info = RankInfo(199_999, 200_000, host, 2**22, {}, node, 127, 128, "c" * 32, "f" * 39, 65535, 7)
     assert len(encode(Members([info] * 1000))) * 200 < messages.LONGEST_MESSAGE
 
 
-def test_the_types_of_every_messages_fields_can_be_read():
-    import runtime_manager.runtime  # noqa: F401
+def example(kind):
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:
+        return example(parts[0])
+    if origin:
+        return {"key": example(parts[1])} if origin is dict else [example(parts[0])]
+    return kind(**{name: example(each) for name, each in typing.get_type_hints(kind).items()})
 
-    for kind in messages.Message.__subclasses__():
-        typing.get_type_hints(kind)
+
+@pytest.mark.parametrize("kind", messages.Message.__subclasses__())
+def test_every_field_of_every_message_has_a_type_that_travels(kind):
+    line = encode(example(kind))
+    assert encode(decode(line)) == line
 
 
 @pytest.mark.parametrize("end", [b"", b"\n"])

@@ -14,7 +14,7 @@ import pytest
 import torch.distributed as dist
 
 from runtime_manager import DistributedRuntime, StartupError
-from runtime_manager.rendezvous import RankInfo, client, network, rendezvous, server, users
+from runtime_manager.rendezvous import RankInfo, client, network, rendezvous, users
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.rendezvous.messages import Hello, Invitation, Refusal, decode, encode
 
@@ -153,16 +153,6 @@ def test_junk_in_the_store(value):
         attend(store, 1, 2, timeout=0.01)
     with ThreadPoolExecutor(2) as pool:
         check([pool.submit(attend, store, rank, 2) for rank in range(2)])
-
-
-def test_junk_that_overwrites_the_invitation(monkeypatch):
-    monkeypatch.setattr(server, "_TICK", 0.02)
-    store = dist.HashStore()
-    with ThreadPoolExecutor(2) as pool:
-        leader = pool.submit(attend, store, 0, 2)
-        invitation_in(store)
-        store.set(KEY, "[" * 5000)
-        check([leader, pool.submit(attend, store, 1, 2)])
 
 
 def test_a_system_that_names_no_users_refuses_nobody(monkeypatch):
