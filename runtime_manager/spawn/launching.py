@@ -188,7 +188,7 @@ def _run_rank(
             result = fn(manager, *args)
         except BaseException as error:
             if not (isinstance(error, SystemExit) and error.code in (None, 0)):
-                me.report_error(error, final=False)  # Now, since a hook may be slow or crash.
+                me.report_error(error)  # Now, since a hook may be slow or crash.
                 raise
         me.report_return()
     return result

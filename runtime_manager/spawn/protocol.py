@@ -45,7 +45,7 @@ class JobSpec:
 class Report:
     """How a rank's function ended.
 
-    `payload` is the pickled result or, if there is a `summary` of one, the exception. A report is
+    `payload` is the pickled result or, if there is a `summary` of one, the exception. A return is
     not `final` while the runtime has yet to shut down, since that may raise too.
     """
 

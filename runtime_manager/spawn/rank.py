@@ -56,7 +56,7 @@ class Rank:
         """Tell the caller that the user's function is done, though the rank is not."""
         self._send(protocol.Report(final=False))
 
-    def report_error(self, error: BaseException, *, final: bool = True) -> None:
+    def report_error(self, error: BaseException) -> None:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):
             frames = frames.tb_next
@@ -64,7 +64,7 @@ class Rank:
         payload = None
         with suppress(Exception):
             payload = serialization.dump_result(error)
-        self._send(protocol.Report(payload, summarize(error), text, final))
+        self._send(protocol.Report(payload, summarize(error), text))
 
     def _report_value(self, value: object) -> None:
         try:
