@@ -9,7 +9,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from runtime_manager.config import RuntimeConfig
-from runtime_manager.config.variables import effective_config
+from runtime_manager.config.variables import _warn_of_unknown, effective_config
 from runtime_manager.errors import ConfigError
 
 FULL = RuntimeConfig(
@@ -151,7 +151,7 @@ def test_bad_durations(given):
         ({"rank": -2}, "greater than or equal to 0"),
         ({"seed": -1}, "greater than or equal to 0"),
         ({"rank": 1.5}, "integer"),
-        ({"rank": 2, "world_size": 2}, "rank=2 must be below world_size=2"),
+        ({"rank": 2, "world_size": 2}, "rank=2 does not fit world_size=2.*must be below"),
         ({"local_rank": 2, "local_world_size": 2}, "must be below local_world_size"),
         ({"local_world_size": 3, "world_size": 2}, "cannot exceed"),
         ({"seed": 2**32}, "less than"),
@@ -224,8 +224,8 @@ def test_minus_one_is_unset(given):
         ("Q", r"\w+"),
     ],
 )
-def test_an_unknown_variable_warns_once_and_names_the_nearest_field(monkeypatch, name, nearest):
-    monkeypatch.setattr("runtime_manager.config.variables._warned_of", set())
+def test_an_unknown_variable_warns_once_and_names_the_nearest_field(name, nearest):
+    _warn_of_unknown.cache_clear()
     environ = {f"RUNTIME_MANAGER_{name}": "a secret"}
     with pytest.warns(UserWarning, match=f"_{name} is not a setting.* is {nearest}:") as caught:
         configs = [effective_config(RuntimeConfig(), environ) for _ in range(2)]

@@ -11,6 +11,7 @@ import torch
 from runtime_manager.cluster import devices, nccl
 from runtime_manager.cluster.model import INDEX_MARK, Accelerators, GroupSnapshot, Topology
 from runtime_manager.config import RuntimeConfig, split_init_method
+from runtime_manager.config.model import misfit
 from runtime_manager.config.variables import find_variables, parse_variable
 from runtime_manager.errors import ConfigError
 from runtime_manager.launchers import Launch, Number, detect, suggests_several_hosts
@@ -91,8 +92,8 @@ def _above_launchers(
             found[name] = _Found(value, "process_group", f"the process group's {name} {value}")
         elif name in variables:
             variable, text = variables[name]
-            value = parse_variable(name, variable, text)
-            found[name] = _Found(value, "environment", f"{variable}={text}")
+            if (value := parse_variable(name, variable, text)) is not None:
+                found[name] = _Found(value, "environment", f"{variable}={text}")
     return found
 
 
@@ -163,20 +164,9 @@ def _fit(launch: Launch, found: dict[str, _Found]) -> Launch:
 
 
 def _cross_check(found: dict[str, _Found]) -> None:
-    for low, high, may_equal in [
-        ("rank", "world_size", False),
-        ("local_rank", "local_world_size", False),
-        ("local_rank", "world_size", False),
-        ("local_world_size", "world_size", True),
-        ("node_rank", "num_nodes", False),
-        ("num_nodes", "world_size", True),
-    ]:
-        if low in found and high in found and found[low].value >= found[high].value + may_equal:
-            rule = "cannot exceed" if may_equal else "counts from 0 and must be below"
-            raise ConfigError(
-                f"{found[low].origin} does not fit {found[high].origin}: {low} {rule} {high}. "
-                "Correct or unset the one that is wrong."
-            )
+    values = {name: item.value for name, item in found.items()}
+    if problem := misfit(values, {name: item.origin for name, item in found.items()}):
+        raise ConfigError(f"{problem}. Correct or unset the one that is wrong.")
 
 
 def _infer_local(found: dict[str, _Found]) -> None:

@@ -167,27 +167,31 @@ class RuntimeConfig(pydantic.BaseModel):
 
     @model_validator(mode="after")
     def _check_identity(self) -> Self:
-        for index, count in [
-            ("rank", "world_size"),
-            ("local_rank", "local_world_size"),
-            ("local_rank", "world_size"),
-        ]:
-            low, high = getattr(self, index), getattr(self, count)
-            if low is not None and high is not None and low >= high:
-                raise ValueError(f"{index}={low} must be below {count}={high}: ranks count from 0")
-        local, world = self.local_world_size, self.world_size
-        if local is not None and world is not None and local > world:
-            raise ValueError(f"local_world_size={local} cannot exceed world_size={world}")
+        values = {name: value for name, value in self if value is not None}
+        if problem := misfit(values, {name: f"{name}={value}" for name, value in values.items()}):
+            raise ValueError(problem)
         return self
+
+
+def misfit(values: Mapping[str, Any], origins: Mapping[str, str]) -> str | None:
+    """Say which two numbers of a rank's identity contradict each other, if any do."""
+    for low, high, may_equal in [
+        ("rank", "world_size", False),
+        ("local_rank", "local_world_size", False),
+        ("local_rank", "world_size", False),
+        ("local_world_size", "world_size", True),
+        ("node_rank", "num_nodes", False),
+        ("num_nodes", "world_size", True),
+    ]:
+        if low in values and high in values and values[low] >= values[high] + may_equal:
+            rule = "cannot exceed" if may_equal else "counts from 0 and must be below"
+            return f"{origins[low]} does not fit {origins[high]}: {low} {rule} {high}"
+    return None
 
 
 def nearest_field(name: str, cutoff: float = 0.6) -> str | None:
     fields = list(RuntimeConfig.model_fields)
     return next(iter(difflib.get_close_matches(name.lower(), fields, 1, cutoff)), None)
-
-
-def minus_one_unsets(field: str) -> bool:
-    return _Unset in RuntimeConfig.model_fields[field].metadata
 
 
 def split_init_method(config: RuntimeConfig) -> tuple[str, dict[str, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from runtime_manager.config import RuntimeConfig, split_init_method
-from runtime_manager.config.model import minus_one_unsets, nearest_field
+from runtime_manager.config.model import nearest_field
 from runtime_manager.environ import clean
 from runtime_manager.errors import ConfigError
 
@@ -18,8 +19,6 @@ PREFIX = "RUNTIME_MANAGER_"
 # `cluster` reads these fields' variables itself, and they never enter a config: an existing process
 # group must outrank them, and a config that held one rank's identity would not suit the others.
 _RESOLVED = {"rank", "world_size", "local_rank", "local_world_size", "backend", "device"}
-
-_warned_of: set[str] = set()
 
 
 def find_variables(environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:
@@ -33,8 +32,8 @@ def find_variables(environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:
             continue
         if field not in RuntimeConfig.model_fields:
             _warn_of_unknown(name, field)
-        elif _means_unset(field, text):
-            continue
+        elif text.lower() in ("none", "null") and not RuntimeConfig.model_fields[field].default:
+            continue  # Where the default is "nothing", a template's None means the same as unset.
         elif field in found and found[field][1] != text:
             other, other_text = found[field]
             raise ConfigError(f"{other}={other_text!r} and {name}={text!r} disagree. Unset one.")
@@ -43,27 +42,19 @@ def find_variables(environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     return found
 
 
-def _means_unset(field: str, text: str) -> bool:
-    if text == "-1":
-        return minus_one_unsets(field)
-    # Where the default is "nothing", a template's None means the same as unset.
-    return text.lower() in ("none", "null") and not RuntimeConfig.model_fields[field].default
-
-
+@functools.cache
 def _warn_of_unknown(name: str, field: str) -> None:
     """Warn once a process. It is no error, as the variable may be another program's."""
-    if name not in _warned_of:
-        nearest = str(nearest_field(field, cutoff=0))
-        warnings.warn(
-            f"{name} is not a setting, and is ignored. The nearest field is {nearest}: did you "
-            f"mean {PREFIX}{nearest.upper()}? Rename it or unset it.",
-            stacklevel=1,
-        )
-        _warned_of.add(name)
+    nearest = str(nearest_field(field, cutoff=0))
+    warnings.warn(
+        f"{name} is not a setting, and is ignored. The nearest field is {nearest}: did you "
+        f"mean {PREFIX}{nearest.upper()}? Rename it or unset it.",
+        stacklevel=1,
+    )
 
 
 def parse_variable(field: str, name: str, text: str) -> Any:
-    """Return the value of `field` that the variable `name` spells as `text`."""
+    """Return the value of `field` that the variable `name` spells as `text`; None if unset."""
     try:
         return getattr(RuntimeConfig.model_validate({field: text}), field)
     except ValidationError as error:
