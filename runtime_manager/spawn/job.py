@@ -108,8 +108,7 @@ class Job(AbstractContextManager["Job"]):
         try:
             self._pump(0)
             for rank in self.ranks[: len(self._files)]:
-                rank.stack = _tidy(self._stack(rank.rank))
-                rank.unfinished = rank.alive
+                rank.record_end(_tidy(self._stack(rank.rank)))
             with suppress(OSError):
                 self._link.shutdown(socket.SHUT_WR)
             # The supervisor exits, which closes its end, once it has no descendant left.
@@ -144,7 +143,7 @@ class Job(AbstractContextManager["Job"]):
     def _record(self, kind: int, rank: int, number: int, at: float) -> None:
         outcome = self.ranks[rank]
         if kind == protocol.FORKED:
-            outcome.pid = number
+            outcome.record_fork(number)
         elif kind == protocol.EXITED:
             outcome.record_exit(number, at)
         elif not outcome.unfinished:  # Else it reports only that a peer was ended before it.

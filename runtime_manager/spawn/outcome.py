@@ -49,6 +49,9 @@ class Outcome:
         ended_badly = not self.alive and (self.exit_code != 0 or not self.returned)
         return self.error is not None or (ended_badly and not self.unfinished)
 
+    def record_fork(self, pid: int) -> None:
+        self.pid = pid
+
     def record_report(self, report: Report, at: float) -> None:
         self.at = at if self.error is None else self.at
         self.left_function, self.summary, self.traceback = True, report.summary, report.traceback
@@ -66,6 +69,10 @@ class Outcome:
 
     def record_exit(self, code: int, at: float) -> None:
         self.exit_code, self.at = code, at if self.error is None else self.at
+
+    def record_end(self, stack: str) -> None:
+        """The caller is about to end the job."""
+        self.stack, self.unfinished = stack, self.alive
 
     def headline(self) -> str:
         if self.error is not None:
