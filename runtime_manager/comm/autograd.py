@@ -13,7 +13,8 @@ from runtime_manager.compat import torch_tensors
 # Takes the results' gradients and the saved tensors; returns the inputs' gradients. It is made of
 # differentiable collectives, so it can be differentiated again.
 Rule = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor | None]]
-Backward = Callable[..., Sequence[Tensor]]  # A rule that first takes what its operation knew.
+# By the name of their collective. These first take the communicator, a key and what the call knew.
+RULES: dict[str, Callable[..., Sequence[Tensor]]] = {}
 
 
 def records(leaf: object) -> bool:

@@ -374,21 +374,33 @@ class Communicator:
         self.call, self._inline = call, inline
         return results
 
-    def backward_key(self, name: str, key: object, index: int | None = None) -> Origin:
-        """The key for the backward of the present call, which ties it to that very call."""
-        which = "" if index is None else f", tensor {index}"
-        key = key.key if isinstance(key, Origin) else key
-        return Origin(f"backward of {name} [collective {self.calls}{which}]", key)
-
     def link(
-        self, inputs: list[Tensor], results: list[Tensor], rule: autograd.Rule, save: bool = False
+        self,
+        name: str,
+        key: object,
+        known: tuple[Any, ...],
+        inputs: list[Tensor],
+        results: list[Tensor],
+        index: int | None = None,
+        save: bool = False,
     ) -> list[Tensor]:
-        """Make `results` record a graph whose backward is `rule`, run as one call."""
+        """Make the `results` of the present call record a graph, whose backward is one call.
+
+        Args:
+            name: The collective, under which its gradient rule is registered.
+            key: The user's label for the call.
+            known: What the rule needs to know of the call.
+            index: Which of the call's tensors this is, if each has a backward of its own.
+            save: Whether the rule needs the values of `inputs`.
+        """
         on_cpu = self._asynchronous and all(result.is_cpu for result in results)
         if on_cpu and torch.autograd.is_multithreading_enabled():
             # Autograd runs CPU and device nodes in two threads, whose order differs by rank.
             self._restore.enter_context(torch.autograd.set_multithreading_enabled(False))
-        backward = functools.partial(self.run, "backward", lambda _, *tensors: rule(*tensors))
+        which = "" if index is None else f", tensor {index}"
+        key = key.key if isinstance(key, Origin) else key
+        origin = Origin(f"backward of {name} [collective {self.calls}{which}]", key)
+        backward = functools.partial(self.run, "backward", autograd.RULES[name], origin, *known)
         return autograd.link(inputs, results, backward, save=save)
 
     # For the owner

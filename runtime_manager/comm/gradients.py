@@ -12,9 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runtime_manager.comm.autograd import RULES
 from runtime_manager.comm.buckets import Index
 from runtime_manager.comm.communicator import EVERY_RANK, Communicator
-from runtime_manager.comm.ops import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
+from runtime_manager.comm.ops.all_gather import all_gather
+from runtime_manager.comm.ops.all_reduce import all_reduce
+from runtime_manager.comm.ops.all_to_all import all_to_all_lists, regroup
+from runtime_manager.comm.ops.broadcast import broadcast
+from runtime_manager.comm.ops.reduce_scatter import reduce_scatter
 
 _Tensors = Sequence[Tensor]
 
@@ -28,10 +33,8 @@ def of_all_reduce(
     grads: _Tensors,
     saved: _Tensors,
 ) -> list[Tensor]:
-    if dst is None:
-        total = _reduce(comm, key, grads[0])
-    else:
-        total = broadcast.broadcast(comm, key, grads[0], dst, of_broadcast)
+    (grad,) = grads
+    total = _reduce(comm, key, grad) if dst is None else broadcast(comm, key, grad, dst)
     return [_own_part(comm, key, op, share, total, saved)]
 
 
@@ -72,14 +75,13 @@ def of_all_gather(
     if dst is None:
         spans: list[Any] = [window[axis] for window in windows]
         lengths = tuple(span.stop - span.start if type(span) is slice else 1 for span in spans)
-        arguments = key, grads[0], "sum", axis, lengths, of_reduce_scatter
-        mine = reduce_scatter.reduce_scatter(comm, *arguments)
+        mine = reduce_scatter(comm, key, grads[0], "sum", axis, lengths)
         if mine.numel() != torch.Size(shape).numel():  # It was padded.
             mine = mine[tuple(map(slice, shape))]
     elif comm.rank == dst:
-        (mine,) = _send(comm, key, [[grads[0][window]] for window in windows])[dst]
+        (mine,) = all_to_all_lists(comm, key, [[grads[0][window]] for window in windows])[dst]
     else:
-        (mine,) = _send(comm, key, _only_to(comm, {comm.rank}, grads))[dst]
+        (mine,) = all_to_all_lists(comm, key, _only_to(comm, {comm.rank}, grads))[dst]
     return [mine.reshape(shape)]
 
 
@@ -95,7 +97,7 @@ def of_broadcast(
 def of_scatter(
     comm: Communicator, key: object, src: int, inputs: _Tensors, grads: _Tensors, saved: _Tensors
 ) -> list[Tensor]:
-    back = _send(comm, key, _only_to(comm, {src, comm.rank}, grads))
+    back = all_to_all_lists(comm, key, _only_to(comm, {src, comm.rank}, grads))
     if comm.rank == src:
         return [grad for theirs in back for grad in theirs]
     return _zeros(inputs, back[comm.rank][0])
@@ -104,7 +106,8 @@ def of_scatter(
 def of_all_to_all(
     comm: Communicator, key: object, counts: list[int], grads: _Tensors, saved: _Tensors
 ) -> list[Tensor]:
-    return [grad for each in _send(comm, key, all_to_all.regroup(grads, counts)) for grad in each]
+    back = all_to_all_lists(comm, key, regroup(grads, counts))
+    return [grad for each in back for grad in each]
 
 
 def _only_to(comm: Communicator, ranks: set[int], grads: _Tensors) -> list[_Tensors]:
@@ -121,14 +124,19 @@ def _zeros(inputs: _Tensors, grad: Tensor) -> list[Tensor]:
 def _reduce(
     comm: Communicator, key: object, tensor: Tensor, op: str = "sum", dst: int = EVERY_RANK
 ) -> Tensor:
-    total: Tensor = all_reduce.all_reduce(comm, key, tensor, op, None, False, dst, of_all_reduce)
+    total: Tensor = all_reduce(comm, key, tensor, op, None, False, dst)
     return total
 
 
 def _gather(comm: Communicator, key: object, tensor: Tensor, axis: int) -> Tensor:
-    whole: Tensor = all_gather.all_gather(comm, key, tensor, axis, None, EVERY_RANK, of_all_gather)
+    whole: Tensor = all_gather(comm, key, tensor, axis, None, EVERY_RANK)
     return whole
 
 
-def _send(comm: Communicator, key: object, outgoing: Sequence[_Tensors]) -> list[list[Tensor]]:
-    return all_to_all.all_to_all_lists(comm, key, outgoing, of_all_to_all)
+# The operations cannot import their rules, which import the operations.
+RULES["all_reduce"] = RULES["reduce"] = of_all_reduce
+RULES["all_gather"] = RULES["gather"] = of_all_gather
+RULES["reduce_scatter"] = of_reduce_scatter
+RULES["broadcast"] = of_broadcast
+RULES["scatter"] = of_scatter
+RULES["all_to_all"] = of_all_to_all

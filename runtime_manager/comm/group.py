@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import Unpack
 
-from runtime_manager.comm import gradients, sharding
+from runtime_manager.comm import sharding
 from runtime_manager.comm.communicator import EVERY_RANK, Communicator
 from runtime_manager.comm.ops.all_gather import all_gather
 from runtime_manager.comm.ops.all_reduce import all_reduce
@@ -143,15 +143,7 @@ class Collectives:
             {'loss': 0.5, 'seen': tensor([1., 1.])}
         """
         return (self._comm or self._idle_comm()).run(
-            "all_reduce",
-            all_reduce,
-            key,
-            value,
-            op,
-            weight,
-            inplace,
-            EVERY_RANK,
-            gradients.of_all_reduce,
+            "all_reduce", all_reduce, key, value, op, weight, inplace, EVERY_RANK
         )
 
     @overload
@@ -193,7 +185,7 @@ class Collectives:
             True
         """
         return (self._comm or self._idle_comm()).run(
-            "reduce", all_reduce, key, value, op, weight, False, dst, gradients.of_all_reduce
+            "reduce", all_reduce, key, value, op, weight, False, dst
         )
 
     @overload
@@ -220,9 +212,7 @@ class Collectives:
             >>> manager.broadcast("run-1" if manager.is_main else None)
             'run-1'
         """
-        return (self._comm or self._idle_comm()).run(
-            "broadcast", broadcast, key, obj, src, gradients.of_broadcast
-        )
+        return (self._comm or self._idle_comm()).run("broadcast", broadcast, key, obj, src)
 
     @overload
     def all_gather(self, value: Tensor, **options: Unpack[_AllGather]) -> Tensor: ...
@@ -259,14 +249,7 @@ class Collectives:
             tensor([0, 1, 2, 3, 4])
         """
         return (self._comm or self._idle_comm()).run(
-            "all_gather",
-            all_gather,
-            key,
-            value,
-            dim,
-            pad_value,
-            EVERY_RANK,
-            gradients.of_all_gather,
+            "all_gather", all_gather, key, value, dim, pad_value, EVERY_RANK
         )
 
     @overload
@@ -309,7 +292,7 @@ class Collectives:
             True
         """
         return (self._comm or self._idle_comm()).run(
-            "gather", all_gather, key, value, dim, pad_value, dst, gradients.of_all_gather
+            "gather", all_gather, key, value, dim, pad_value, dst
         )
 
     @eager_only
@@ -335,14 +318,7 @@ class Collectives:
             tensor([1., 1.])
         """
         return (self._comm or self._idle_comm()).run(
-            "reduce_scatter",
-            reduce_scatter,
-            key,
-            tensor,
-            op,
-            dim,
-            None,
-            gradients.of_reduce_scatter,
+            "reduce_scatter", reduce_scatter, key, tensor, op, dim, None
         )
 
     @overload
@@ -373,9 +349,7 @@ class Collectives:
             >>> manager.scatter(files if manager.is_main else None) == f"part-{manager.rank}"
             True
         """
-        return (self._comm or self._idle_comm()).run(
-            "scatter", scatter, key, items, src, gradients.of_scatter
-        )
+        return (self._comm or self._idle_comm()).run("scatter", scatter, key, items, src)
 
     @eager_only
     def all_to_all(self, tensors: Sequence[Tensor], *, key: object = None) -> list[Tensor]:
@@ -396,9 +370,7 @@ class Collectives:
             >>> [int(each) for each in manager.all_to_all(sent)] == list(range(manager.world_size))
             True
         """
-        return (self._comm or self._idle_comm()).run(
-            "all_to_all", all_to_all, key, tensors, gradients.of_all_to_all
-        )
+        return (self._comm or self._idle_comm()).run("all_to_all", all_to_all, key, tensors)
 
     @eager_only
     def all_gather_object(self, obj: _T, *, key: object = None) -> list[_T]:

@@ -8,7 +8,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
 
-from runtime_manager.comm import gradients
 from runtime_manager.comm.communicator import Communicator, LockstepError
 from runtime_manager.comm.group import Group, communicator_of
 from runtime_manager.comm.ops.broadcast import broadcast, broadcast_into
@@ -88,7 +87,7 @@ class Lockstep:
 
     def broadcast(self, obj: Any, src: int) -> Any:
         origin = Origin(self.title, self._key)
-        return self.comm.run(self.title, broadcast, origin, obj, src, gradients.of_broadcast)
+        return self.comm.run(self.title, broadcast, origin, obj, src)
 
     def overwrite(self, tensors: Sequence[Tensor], src: int) -> None:
         self.comm.run(self.title, broadcast_into, Origin(self.title, self._key), tensors, src)

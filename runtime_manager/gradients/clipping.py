@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from runtime_manager.comm import Communicator, Group, Signature, communicator_of
 from runtime_manager.comm.communicator import EVERY_RANK
-from runtime_manager.comm.gradients import of_all_gather
 from runtime_manager.comm.ops.all_gather import all_gather
 from runtime_manager.compat import torch_fsdp, torch_tensors
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
@@ -108,7 +107,7 @@ def _clip(
     for sharded_over, parameters in by_groups.items():
         norm = _local_norm(parameters, order)
         for comm in map(communicator_of, sharded_over):
-            args = _NAME, norm[None], 0, None, EVERY_RANK, of_all_gather
+            args = _NAME, norm[None], 0, None, EVERY_RANK
             inside = comm is entered
             shares = all_gather(comm, *args) if inside else comm.run(_NAME, all_gather, *args)
             norm = torch.linalg.vector_norm(shares, order)

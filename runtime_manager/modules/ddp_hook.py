@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from runtime_manager.comm import Communicator, Signature, gradients
+from runtime_manager.comm import Communicator, Signature
 from runtime_manager.comm.communicator import EVERY_RANK
 from runtime_manager.comm.ops.all_reduce import all_reduce
 from runtime_manager.comm.signature import Origin
@@ -105,7 +105,7 @@ class _GradientRouter:
         if running and is_ours and (by_active or self.in_shared_memory):
             # A rank that has joined only shadows the backward.
             weight = float(torch_autograd.in_backward()) if by_active else None
-            arguments = buffer.detach(), "mean", weight, True, EVERY_RANK, gradients.of_all_reduce
+            arguments = buffer.detach(), "mean", weight, True, EVERY_RANK
             self._run(bucket.index(), all_reduce, self._origin, *arguments)
             done: torch.futures.Future[Tensor] = torch.futures.Future()
             done.set_result(buffer)

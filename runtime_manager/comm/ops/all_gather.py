@@ -6,7 +6,6 @@ the digest covers only the nesting. The tensors' specs are metadata, which every
 
 from __future__ import annotations
 
-import functools
 import itertools
 import marshal
 import math
@@ -19,7 +18,6 @@ from torch import Tensor
 
 from runtime_manager import nested
 from runtime_manager.comm import tree
-from runtime_manager.comm.autograd import Backward
 from runtime_manager.comm.buckets import ALONE_BYTES, Bucket, Index, in_rounds, join, make_buckets
 from runtime_manager.comm.caches import cached
 from runtime_manager.comm.communicator import EVERY_RANK, Communicator
@@ -204,13 +202,7 @@ def _pattern(column: Any) -> list[tuple[TensorSpec, int | None]]:
 
 
 def all_gather(
-    comm: Communicator,
-    key: object,
-    value: Any,
-    dim: int,
-    pad_value: Any,
-    dst: Any,
-    backward: Backward,
+    comm: Communicator, key: object, value: Any, dim: int, pad_value: Any, dst: Any
 ) -> Any:
     dst = None if dst is EVERY_RANK else comm.require_rank("dst", dst)
     tensors: list[Tensor] = []
@@ -235,13 +227,11 @@ def all_gather(
 
     records = any(recordings)
     for index in sorted(set().union(*recordings)) if records else ():
-        tensor, label = tensors[index], comm.backward_key(plan.name, key, index)
-        where = layout.axes[index], layout.windows[index], tensor.shape
-        rule = functools.partial(backward, comm, label, dst, *where)
-        result = results[index]
+        tensor, result = tensors[index], results[index]
         if result is None:
             result = layout.results[index]._replace(shape=(0,)).allocator()()
-        (results[index],) = comm.link([tensor], [result], rule)
+        known = dst, layout.axes[index], layout.windows[index], tensor.shape
+        (results[index],) = comm.link(plan.name, key, known, [tensor], [result], index)
     if plan.keeps:
         joined = map(_join, plan.kinds, others, *rows) if others else iter(())
         return tree.unflatten(spec, value, iter(results), joined)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Container, Sequence
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 
 from runtime_manager.comm import tree
-from runtime_manager.comm.autograd import Backward
 from runtime_manager.comm.buckets import Bucket, make_buckets
 from runtime_manager.comm.caches import cached
 from runtime_manager.comm.communicator import EVERY_RANK, Communicator, PayloadError
@@ -84,14 +82,7 @@ class _Plan:
 
 
 def all_reduce(
-    comm: Communicator,
-    key: object,
-    value: Any,
-    op: str,
-    weight: Any,
-    inplace: bool,
-    dst: Any,
-    backward: Backward,
+    comm: Communicator, key: object, value: Any, op: str, weight: Any, inplace: bool, dst: Any
 ) -> Any:
     dst = None if dst is EVERY_RANK else comm.require_rank("dst", dst)
     tensors: list[Tensor] = []
@@ -148,12 +139,12 @@ def all_reduce(
         _overwrite(plan, value, tensors, results)
         return value
     if records:
-        share = shares[comm.rank] if shares else 1 / comm.size
+        known = plan.op, dst, shares[comm.rank] if shares else 1 / comm.size
+        save = plan.op not in ("sum", "mean")
         for index in sorted(set().union(*recordings)):
-            tensor, label = tensors[index], comm.backward_key(plan.name, key, index)
-            rule = functools.partial(backward, comm, label, plan.op, dst, share)
+            tensor = tensors[index]
             result = results[index] if plan.keeps else tensor.new_empty(0)
-            (results[index],) = comm.link([tensor], [result], rule, plan.op not in ("sum", "mean"))
+            (results[index],) = comm.link(plan.name, key, known, [tensor], [result], index, save)
     if plan.keeps:
         reduced = reduce_numbers(rows, plan.op, shares and weights) if numbers else ()
         return tree.unflatten(spec, value, iter(results), iter(reduced))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -33,15 +32,13 @@ class _Plan:
         self.sends = Sends(comm, specs, (1,) * comm.size, True, comm.size)
 
 
-def all_to_all(
-    comm: Communicator, key: object, tensors: Any, backward: autograd.Backward
-) -> list[Tensor]:
+def all_to_all(comm: Communicator, key: object, tensors: Any) -> list[Tensor]:
     if type(tensors) is not list or set(map(type, tensors)) != _ONLY_TENSORS:
         if not isinstance(tensors, list | tuple) or not all(isinstance(t, Tensor) for t in tensors):
             raise TypeError("all_to_all takes a list of tensors, one for each rank")
         tensors = list(map(autograd.wait, tensors))
     plan = _Plan(comm, tuple(map(describe, tensors)))
-    received = _send(comm, key, plan.signature, plan.sends, tensors, backward)
+    received = _send(comm, key, plan.signature, plan.sends, tensors)
     results = list(map(_ONLY, received))
     if plan.may_land_elsewhere:
         return [result.to(tensor.device) for result, tensor in zip(results, tensors)]
@@ -49,24 +46,16 @@ def all_to_all(
 
 
 def all_to_all_lists(
-    comm: Communicator,
-    key: object,
-    outgoing: Sequence[Sequence[Tensor]],
-    backward: autograd.Backward,
+    comm: Communicator, key: object, outgoing: Sequence[Sequence[Tensor]]
 ) -> list[list[Tensor]]:
     """Send each rank any number of tensors, of any kinds."""
     tensors = [autograd.wait(tensor) for tensors in outgoing for tensor in tensors]
     sends = Sends(comm, tuple(map(describe, tensors)), tuple(map(len, outgoing)), True, comm.size)
-    return _send(comm, key, _ANY_TENSORS, sends, tensors, backward)
+    return _send(comm, key, _ANY_TENSORS, sends, tensors)
 
 
 def _send(
-    comm: Communicator,
-    key: object,
-    signature: Signature,
-    sends: Sends,
-    tensors: list[Tensor],
-    backward: autograd.Backward,
+    comm: Communicator, key: object, signature: Signature, sends: Sends, tensors: list[Tensor]
 ) -> list[list[Tensor]]:
     mine = sends.manifest, sends.requires_grad and torch.is_grad_enabled()
     manifests, records = comm.exchange(signature, key, mine, sends.buckets, tensors)
@@ -74,8 +63,8 @@ def _send(
     if not any(records):
         return received
     counts = list(map(len, received))
-    rule = functools.partial(backward, comm, comm.backward_key("all_to_all", key), counts)
-    return regroup(comm.link(tensors, [t for each in received for t in each], rule), counts)
+    results = [tensor for each in received for tensor in each]
+    return regroup(comm.link("all_to_all", key, (counts,), tensors, results), counts)
 
 
 def regroup(tensors: Sequence[Tensor], counts: Sequence[int]) -> list[list[Tensor]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,9 +19,7 @@ from runtime_manager.comm.tensors import CPU, TensorSpec, describe, require_writ
 from runtime_manager.compat.torch_tensors import increment_version
 
 
-def broadcast(
-    comm: Communicator, key: object, obj: Any, src: int, backward: autograd.Backward
-) -> Any:
+def broadcast(comm: Communicator, key: object, obj: Any, src: int) -> Any:
     src = comm.require_rank("src", src)
     if comm.rank == src:
         data, tensors, specs, may_fail, leaves = serialize(obj, FOR_ALL, as_value=True)
@@ -51,13 +48,10 @@ def broadcast(
         recorded = set(range(count))
     results = tree.plain_leaves(result) or []
     for index in sorted(recorded):
-        if autograd.is_differentiable(results[index]):
-            inputs = list(
-                filter(autograd.records, [leaves[index]] if len(leaves) == count else leaves)
-            )
-            label = comm.backward_key("broadcast", key, index)
-            rule = functools.partial(backward, comm, label, src, inputs)
-            (results[index],) = comm.link(inputs, [results[index]], rule)
+        if autograd.is_differentiable(leaf := results[index]):
+            own = [leaves[index]] if len(leaves) == count else leaves
+            inputs = list(filter(autograd.records, own))
+            (results[index],) = comm.link("broadcast", key, (src, inputs), inputs, [leaf], index)
     return tree.replace_plain_leaves(result, results)
 
 

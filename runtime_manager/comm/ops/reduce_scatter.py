@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from typing import Any
@@ -61,13 +60,7 @@ class _Plan:
 
 
 def reduce_scatter(
-    comm: Communicator,
-    key: object,
-    tensor: Any,
-    op: str,
-    dim: int,
-    lengths: tuple[int, ...] | None,
-    backward: autograd.Backward,
+    comm: Communicator, key: object, tensor: Any, op: str, dim: int, lengths: tuple[int, ...] | None
 ) -> Tensor:
     """`lengths` are those of the ranks' parts, if not as even as they can be."""
     if not isinstance(tensor, Tensor):
@@ -97,7 +90,6 @@ def reduce_scatter(
             target.unpack(recv, results)
 
     if any(records):
-        label = comm.backward_key("reduce_scatter", key)
-        rule = functools.partial(backward, comm, label, plan.op, plan.axis)
-        results = comm.link([tensor], results, rule, plan.op not in ("sum", "mean"))
+        known, save = (plan.op, plan.axis), plan.op not in ("sum", "mean")
+        results = comm.link("reduce_scatter", key, known, [tensor], results, save=save)
     return results[0]

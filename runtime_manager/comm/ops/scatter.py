@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,9 +14,7 @@ from runtime_manager.comm.ops.routing import transfer
 from runtime_manager.comm.tensors import TensorSpec
 
 
-def scatter(
-    comm: Communicator, key: object, items: Any, src: int, backward: autograd.Backward
-) -> Any:
+def scatter(comm: Communicator, key: object, items: Any, src: int) -> Any:
     src = comm.require_rank("src", src)
     tensors: list[Tensor] = []
     specs: tuple[TensorSpec, ...] = ()
@@ -47,8 +44,7 @@ def scatter(
     results = tree.plain_leaves(result) or []
     if indices := [index for index, leaf in enumerate(results) if autograd.is_differentiable(leaf)]:
         inputs = list(filter(autograd.is_differentiable, own))
-        rule = functools.partial(backward, comm, comm.backward_key("scatter", key), src, inputs)
-        linked = comm.link(inputs, [results[index] for index in indices], rule)
+        linked = comm.link("scatter", key, (src, inputs), inputs, [results[i] for i in indices])
         for index, tensor in zip(indices, linked, strict=True):
             results[index] = tensor
     return tree.replace_plain_leaves(result, results)
