@@ -111,9 +111,7 @@ def test_collectives_and_checks_open_the_same_containers(manager):
 
 
 @pytest.mark.parametrize("make", UNWALKABLE)
-def test_to_device_refuses_only_what_it_would_have_to_rebuild(make):
-    moved = to_device({"x": [torch.ones(1)], "about": (about := make("text"))}, META)
-    assert moved["x"][0].is_meta and moved["about"] is about
+def test_to_device_refuses_what_it_cannot_walk(make):
     with pytest.raises(TypeError, match=UNWALKABLE[make]):
         to_device(make(torch.ones(1)), META)
 

@@ -16,40 +16,37 @@ from runtime_manager import nested
 
 # A packed sequence is a named tuple, but its batch sizes must stay on the CPU.
 _TENSORS: Any = (Tensor, PackedSequence)
+_PLAIN = frozenset((dict, list, tuple))
 _DICTS = (dict, UserDict, ChainMap)  # These are opened even if they have a `to`, which may do less.
 
 
-def to_device(batch: Any, device: torch.device, non_blocking: bool = False) -> Any:
-    """Return `batch` with its tensors on `device`. Types are kept, and `batch` is not changed."""
-    # A copy to the CPU that is not waited for could be read before it has arrived.
-    non_blocking = non_blocking and device.type != "cpu"
-    seen = {} if torch.compiler.is_compiling() else {id(batch): batch}  # It cannot trace `id`.
-    try:
-        return _move(batch, device, non_blocking, _children, 0, seen)
-    except nested.NestingError:  # It does no harm in a part that has nothing to move.
-        nested.require_tree(batch, _children_to_move)
-        return _move(batch, device, non_blocking, _children_to_move, 0, {})
-
-
-def _move(
-    item: Any,
-    device: torch.device,
-    non_blocking: bool,
-    opener: nested.Opener,
-    depth: int,
-    seen: dict[int, Any],
+def to_device(
+    item: Any, device: torch.device, non_blocking: bool = False, depth: int = 0, seen: Any = None
 ) -> Any:
-    if isinstance(item, _TENSORS):
-        return item.to(device, non_blocking=non_blocking)
+    """Return `item` with its tensors on `device`. Types are kept, and `item` is not changed.
+
+    `depth` and `seen` are for its calls of itself, as `nested.enter` takes them.
+    """
     if type(item) in nested.SCALARS:
         return item
-    if (found := opener(item)) is None:
+    if type(item) in _PLAIN:  # Asking what else it might be is slow.
+        found = nested.children(item)
+    elif isinstance(item, _TENSORS):
+        # A copy to the CPU that is not waited for could be read before it has arrived.
+        return item.to(device, non_blocking=non_blocking and device.type != "cpu")
+    else:
+        found = _children(item)
+    if found is None:
         # An object's own `to` often works in place, and may not take `non_blocking`.
         return copy.copy(item).to(device) if _has_to(item) else item
-    if depth and seen:
-        nested.enter(item, depth, seen, opener)
+    if seen:
+        nested.enter(item, depth, seen, _children)
+    elif not depth and not torch.compiler.is_compiling():  # It cannot trace `id`.
+        seen = {id(item): item}
     kind, keys, items = found
-    moved = [_move(each, device, non_blocking, opener, depth + 1, seen) for each in items]
+    moved = []
+    for each in items:  # Before Python 3.12, a comprehension is slower.
+        moved.append(to_device(each, device, non_blocking, depth + 1, seen))
     if kind in (nested.TUPLE, nested.SET) and all(map(operator.is_, moved, items)):
         return item
     return nested.rebuild(item, kind, keys, moved)
@@ -61,8 +58,6 @@ def _has_to(item: object) -> bool:
 
 
 def _children(item: Any) -> nested.Children | None:
-    if type(item) is dict or type(item) is list:
-        return nested.children(item)
     is_other_mapping = isinstance(item, Mapping) and not isinstance(item, _DICTS)
     if isinstance(item, (nn.Module, *_TENSORS)) or (is_other_mapping and _has_to(item)):
         return None
@@ -72,7 +67,3 @@ def _children(item: Any) -> nested.Children | None:
     if found is not None and found[0] == nested.FIELDS:  # `__post_init__` may have set others.
         return nested.attributes(item, {*found[1], *getattr(item, "__dict__", ())})
     return found
-
-
-def _children_to_move(item: Any) -> nested.Children | None:
-    return _children(item) if any(map(_has_to, nested.parts(item, _children))) else None
