@@ -11,7 +11,7 @@ from torch import Tensor
 
 from runtime_manager.comm import Lockstep, lockstep
 from runtime_manager.errors import NonFiniteError, group_ranks, name_ranks
-from runtime_manager.state.leaves import Leaf, leaves_of_arguments, plain_parts
+from runtime_manager.state.leaves import Leaf, leaves_of_arguments, plain_parts, read_back
 
 _NAN, _INFINITY = "NaN", "an infinity"
 _SENT, _SHOWN = 8, 4  # After a bad step every tensor has one, and the first few tell the most.
@@ -45,36 +45,23 @@ def _with_gradients(leaves: Sequence[Leaf]) -> Iterator[Leaf]:
 
 def _find(leaves: Sequence[Leaf]) -> list[tuple[str, str, str]]:
     """The name, the fault and the kind of each leaf that has one. It waits once for each device."""
-    faults: dict[int, str] = {}
-    extremes: dict[torch.device, dict[torch.dtype, list[tuple[int, Tensor]]]] = {}
-    for index, (_, value, kind, _) in enumerate(leaves):
-        if not isinstance(value, Tensor):
-            items = value if isinstance(value, list | tuple) else [value]
-            numbers = [item for item in items if isinstance(item, float | complex | np.inexact)]
-            if any(map(cmath.isnan, numbers)):
-                faults[index] = _NAN
-            elif kind == "value" and any(map(cmath.isinf, numbers)):  # Not a scheduler's best loss.
-                faults[index] = _INFINITY
-            continue
-        for extreme in _extremes(value):
-            extremes.setdefault(extreme.device, {}).setdefault(extreme.dtype, []).append(
-                (index, extreme)
-            )
-    for by_dtype in extremes.values():
-        stacks = [torch.stack([extreme for _, extreme in pairs]) for pairs in by_dtype.values()]
-        flags = torch.cat(
-            [torch.stack([each.isnan(), each.isinf()], 1) for each in stacks]
-        ).tolist()
-        indices = (index for pairs in by_dtype.values() for index, _ in pairs)
-        for index, (nan, infinite) in zip(indices, flags, strict=True):
-            if nan or (infinite and index not in faults):
-                faults[index] = _NAN if nan else _INFINITY
-    return [(leaves[index].name, faults[index], leaves[index].kind) for index in sorted(faults)]
+    extremes = read_back([list(_extremes(leaf.value)) for leaf in leaves])
+    found: list[tuple[str, str, str]] = []
+    for (name, value, kind, _), numbers in zip(leaves, extremes, strict=True):
+        if not numbers:
+            items = value if isinstance(value, (list, tuple)) else [value]
+            numbers = [item for item in items if isinstance(item, (float, complex, np.inexact))]
+        if any(map(cmath.isnan, numbers)):
+            found.append((name, _NAN, kind))
+        # A plain number elsewhere may be meant to be infinite, as a scheduler's best loss is.
+        elif any(map(cmath.isinf, numbers)) and (kind == "value" or isinstance(value, Tensor)):
+            found.append((name, _INFINITY, kind))
+    return found
 
 
-def _extremes(tensor: Tensor) -> Iterator[Tensor]:
-    """The least and the greatest element. They keep a NaN, and need no mask of the whole tensor."""
-    for part in plain_parts(tensor):
+def _extremes(value: object) -> Iterator[Tensor]:
+    """A tensor's least and greatest element. They keep a NaN, and need no mask of the whole."""
+    for part in plain_parts(value):
         if part.is_complex():
             part = torch.view_as_real(part.resolve_conj())
         if part.is_floating_point() and part.numel():

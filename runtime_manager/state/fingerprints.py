@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from runtime_manager.comm.tensors import byte_view, dtype_name
 from runtime_manager.compat import torch_ddp
 from runtime_manager.compat.torch_tensors import is_dtensor
-from runtime_manager.state.leaves import plain_parts
+from runtime_manager.state.leaves import plain_parts, read_back
 
 _BLOCK = 1 << 14  # Words. Their keys stay in a CPU's cache.
 _BLOCKS_ON_DEVICE = 256  # At once. Their products take 32 MiB.
@@ -29,12 +29,12 @@ _BLOCKS_ON_DEVICE = 256  # At once. Their products take 32 MiB.
 
 def describe_values(values: Sequence[Any]) -> list[str]:
     """For each value, a short text that is equal only where the bits are."""
-    parts = [plain_parts(value) if isinstance(value, Tensor) else [] for value in values]
+    parts = list(map(plain_parts, values))
     digests = iter(fingerprints([part for own in parts for part in own]))
     texts = []
     for value, own in zip(values, parts, strict=True):
         if isinstance(value, Tensor):
-            bits = "".join(next(digests).hex()[:12] for _ in own)
+            bits = "".join(next(digests)[:12] for _ in own)
             texts.append(f"{outline_of(value)}, fingerprint {bits}")
         elif len(text := repr(value)) > 80:
             texts.append(f"{reprlib.repr(value)}, fingerprint {digest(text)[:12]}")
@@ -62,22 +62,9 @@ def outline_of(value: object) -> str:
     )
 
 
-def fingerprints(tensors: Sequence[Tensor]) -> list[bytes]:
+def fingerprints(tensors: Sequence[Tensor]) -> list[str]:
     """Return a digest of each plain tensor's elements, and wait for each device only once."""
-    sums = [list(_sums(tensor)) for tensor in tensors]
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for tensor, own in zip(tensors, sums, strict=True):
-        by_device.setdefault(tensor.device, []).extend(own)
-    on_host = {
-        device: iter(torch.cat(parts).cpu().split([len(part) for part in parts]))
-        for device, parts in by_device.items()
-        if parts
-    }
-    digests = []
-    for tensor, own in zip(tensors, sums, strict=True):
-        data = b"".join(next(on_host[tensor.device]).numpy().tobytes() for _ in own)
-        digests.append(hashlib.blake2b(data, digest_size=8).digest())
-    return digests
+    return list(map(digest, read_back([list(_sums(tensor)) for tensor in tensors])))
 
 
 def _sums(tensor: Tensor) -> Iterator[Tensor]:

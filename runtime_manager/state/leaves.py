@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import itertools
 import numbers
 import pathlib
 from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
@@ -176,9 +177,11 @@ def _of_optimizer(name: str, optimizer: Optimizer, names: Mapping[Tensor, str]) 
                 yield leaf._replace(parameter=parameter)
 
 
-def plain_parts(tensor: Tensor) -> list[Tensor]:
-    """The plain tensors that hold this rank's elements of any kind of tensor."""
-    if is_dtensor(tensor := autograd.wait(tensor)):
+def plain_parts(value: object) -> list[Tensor]:
+    """The plain tensors that hold this rank's elements of a tensor of any kind; else none."""
+    if not isinstance(value, Tensor):
+        return []
+    if is_dtensor(tensor := autograd.wait(value)):
         return plain_parts(torch_tensors.local_tensor(tensor))
     if is_plain(tensor):
         require_storage(tensor)
@@ -199,3 +202,12 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
     if not (inner := [each for each in held if isinstance(each, Tensor)]):
         raise TypeError(f"a {type(tensor).__name__} does not show the tensors that hold its values")
     return [part for each in inner for part in plain_parts(each)]
+
+
+def read_back(lists: Sequence[Sequence[Tensor]]) -> list[list[Any]]:
+    """The numbers in each list of small, flat tensors. It waits only once for each device."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for tensor in itertools.chain(*lists):
+        by_device.setdefault(tensor.device, []).append(tensor)
+    numbers = {device: iter(torch.hstack(each).tolist()) for device, each in by_device.items()}
+    return [[next(numbers[t.device]) for t in each for _ in range(t.numel())] for each in lists]
