@@ -15,11 +15,12 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from runtime_manager.comm import autograd
 from runtime_manager.comm.buckets import runs
-from runtime_manager.comm.tensors import describe, from_buffer, is_plain, require_eager
+from runtime_manager.comm.tensors import describe, from_numpy, is_plain, require_eager
 from runtime_manager.compat import torch_autograd, torch_tensors
 
 _PROTOCOL = 5  # The first that hands out an array's memory.
@@ -34,10 +35,6 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 def _lifted(index: int) -> Tensor:
     raise pickle.UnpicklingError("this pickle needs the tensors that were lifted out of it")
-
-
-def _parameter(data: Tensor, requires_grad: bool) -> nn.Parameter:
-    return nn.Parameter(data, requires_grad)
 
 
 def _attributes(tensor: Tensor) -> tuple[Any, ...]:
@@ -82,7 +79,7 @@ class _Pickler(pickle.Pickler):
                 self.tensors.append(tensor)
                 return _lifted, (len(self.tensors) - 1,), *_attributes(tensor)
             if kind is nn.Parameter:
-                return _parameter, (tensor.detach(), tensor.requires_grad), *_attributes(tensor)
+                return nn.Parameter, (tensor.detach(), tensor.requires_grad), *_attributes(tensor)
             describe(tensor)  # Refuses one whose storage has gone.
         if not (tensor.is_cpu or tensor.is_meta):
             raise pickle.PicklingError(
@@ -109,7 +106,7 @@ class _Unpickler(pickle.Unpickler):
 
 def _stays_inside(arrays: list[Tensor], buffer: pickle.PickleBuffer) -> bool:
     if (memory := buffer.raw()).nbytes >= _OUT_OF_BAND:
-        arrays.insert(0, from_buffer(memory))
+        arrays.insert(0, from_numpy(np.asarray(memory)))
     return memory.nbytes < _OUT_OF_BAND
 
 
@@ -132,8 +129,10 @@ def dumps(obj: Any, longest: int) -> tuple[bytes | int, list[Tensor], bool]:
         raise pickle.PicklingError(f"cannot pickle it: {error}") from error
     if sum(map(len, frames)) <= longest:
         return b"".join(frames), pickler.tensors + arrays, pickler.may_fail
-    joined = (b"".join(frames[run]) for run in runs(list(map(len, frames)), _PART_BYTES))
-    parts = [p for data in joined for p in from_buffer(data).chunk(len(data) // _PART_BYTES or 1)]
+    parts: list[Tensor] = []
+    for run in runs(list(map(len, frames)), _PART_BYTES):
+        data = np.frombuffer(b"".join(frames[run]), np.uint8)
+        parts += from_numpy(data).chunk(len(data) // _PART_BYTES or 1)
     return len(parts), pickler.tensors + arrays + parts, pickler.may_fail
 
 

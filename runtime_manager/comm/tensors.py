@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -166,33 +167,22 @@ def _what_is_special(tensor: Tensor) -> str:
 
 
 def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
-    """The array's memory as a tensor, or a copy if torch lacks its strides or byte order."""
+    """The array's memory as a tensor, or a copy if torch lacks its strides or byte order.
+
+    The memory may be read-only, and must then not be written.
+    """
+    whole_steps = all(step >= 0 and step % (array.itemsize or 1) == 0 for step in array.strides)
     try:
-        if array.flags.aligned and array.dtype.isnative:
-            dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
-            if array.flags.c_contiguous:
-                return from_buffer(array.reshape(-1).view(np.uint8).data, dtype).view(array.shape)
-            if all(step >= 0 and step % array.itemsize == 0 for step in array.strides):
-                steps = [step // array.itemsize for step in array.strides]
-                reach = 1 + sum((n - 1) * step for n, step in zip(array.shape, steps, strict=True))
-                span = np.lib.stride_tricks.as_strided(array, (reach,), (array.itemsize,))
-                return from_buffer(span.view(np.uint8).data, dtype).as_strided(array.shape, steps)
-        return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
+        if not (whole_steps and array.flags.aligned and array.dtype.isnative):
+            array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+        elif not array.flags.writeable:  # torch warns of that, so it is shown as writable.
+            interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+            array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+        return torch.from_numpy(array)
     except TypeError:
         raise TypeError(
             f"a collective cannot take a NumPy array of {array.dtype}; use all_gather_object"
         ) from None
-
-
-def from_buffer(data: bytes | memoryview, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """Contiguous bytes as a flat tensor, without a copy. They may be read-only: do not write."""
-    owner = np.frombuffer(data, np.uint8)
-    if not owner.size:
-        return torch.empty(0, dtype=dtype, device=CPU)
-    # torch warns of read-only memory, and ctypes is the way to show it as writable.
-    memory = (ctypes.c_char * owner.size).from_address(owner.ctypes.data)
-    vars(memory)["owner"] = owner
-    return torch.frombuffer(memory, dtype=dtype)
 
 
 def to_bytes(tensor: Tensor) -> bytes:
