@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -132,7 +132,7 @@ def make_buckets(
     first: int = 0,
     sharers: int = 1,
     alone: int = ALONE_BYTES,
-    whole: Container[int] = (),
+    whole: Sequence[bool] = (),
 ) -> list[Bucket]:
     """Divide tensors into buckets, those on the accelerator first.
 
@@ -141,7 +141,7 @@ def make_buckets(
         wires: How each travels.
         sharers: How many such buckets exist at once, and share the bound on memory.
         alone: The size in bytes from which a tensor is not packed with others.
-        whole: The indices of tensors that are not cut into blocks, however large.
+        whole: For each tensor, whether it is not cut into blocks, however large.
     """
     kinds: dict[Wire, list[int]] = {}
     for index, wire in enumerate(wires):
@@ -159,7 +159,7 @@ def make_buckets(
                 small.append(Piece(first + index, (), shape, dense))
             else:
                 # On an accelerator, each further call would cost more than the memory saves.
-                cut = wire.device == CPU and index not in whole
+                cut = wire.device == CPU and not (whole and whole[index])
                 blocks = _blocks(shape, room) if cut else [((), shape)]
                 groups += [[Piece(first + index, *block, dense)] for block in blocks]
         groups += [small[run] for run in runs([math.prod(piece.shape) for piece in small], room)]

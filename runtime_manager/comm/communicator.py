@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from threading import RLock, get_ident
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -46,13 +46,6 @@ _READY = Signature("the next step of its call")
 _UNCONNECTED = Backend(0, 0)
 _MAY_NOT_FIT = 256 << 20
 _IN_STEP = "_runtime_manager_in_step"
-
-
-class _Attachment(NamedTuple):
-    """What the communicator adds to an operation's metadata, on gloo or with an accelerator."""
-
-    payload: Payload
-    issued: int  # Collectives so far, on the accelerator's process group.
 
 
 def _unchecked(digest: bytes) -> bytes:
@@ -290,7 +283,11 @@ class Communicator:
 
     def _attachment(
         self, host: Backend, sends: _Sends, tensors: Sequence[Tensor], synchronize: bool
-    ) -> tuple[Any, ...]:
+    ) -> tuple[Payload, int]:
+        """What goes with an operation's metadata, on gloo or with an accelerator.
+
+        That is the data, if it is small, and the count of the accelerator's collectives so far.
+        """
         self._inline, self._issued = None, ()
         limit = host.inline_bytes
         payload = pack_payload(sends, tensors, limit) if sends and limit else None
@@ -299,13 +296,14 @@ class Communicator:
                 torch.accelerator.synchronize(self.device)
             self._abort_token.check()  # Else this rank might pass on what an aborted kernel left.
         issued = self._accelerator.sequence_number() if self._accelerator else 0
-        return new(_Attachment, (payload, issued))[:]
+        return payload, issued
 
     def _read_attachments(self, attachments: Sequence[Any]) -> None:
         if None in attachments:  # From a rank on the CPU, among ranks with an accelerator.
             return
         payloads, issued = zip(*attachments, strict=True)
-        self._inline = InlineBackend.of(payloads, self.rank) if any(payloads) else None
+        if any(payloads) and False not in payloads:
+            self._inline = InlineBackend([payload or [] for payload in payloads], self.rank)
         self._issued = issued if issued.count(issued[0]) != self.size else ()
 
     def _all_gather_records(self, record: CallRecord) -> dict[int, CallRecord]:

@@ -8,7 +8,7 @@ import numbers
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -29,11 +29,6 @@ _SIGNATURE = Signature("accumulate()")
 _under_way: weakref.WeakSet[_Accumulation[Any]] = weakref.WeakSet()
 
 
-class _Share(NamedTuple):
-    batches: int
-    weight: float
-
-
 def accumulate(
     groups: Groups,
     group: Group | None,
@@ -45,18 +40,18 @@ def accumulate(
         comm = communicator_of(group := group or averaging_group(groups, model))
     except (TypeError, ValueError) as error:
         communicator_of(groups.world).run("accumulate", reraise, error)
-    wrappers, weighed, shares = comm.run("accumulate", _agree, model, batches, weight)
-    total = math.fsum(shares.weight)
+    wrappers, weighed, (counts, weights) = comm.run("accumulate", _agree, model, batches, weight)
+    total = math.fsum(weights)
     pairs = [(batch, amount * comm.size / total) for batch, amount in weighed]
 
     # Every rank must join each forward and backward, so one that runs short repeats a batch.
     spare = pairs[-1][0] if pairs else None
-    if total and 0 in shares.batches:
-        lender = next(rank for rank, count in enumerate(shares.batches) if count)
+    if total and 0 in counts:
+        lender = next(rank for rank, count in enumerate(counts) if count)
         # Beside a string it travels as an object, so it arrives without a graph.
         _, lent = group.broadcast(("batch", spare), src=lender, key="accumulate")
         spare = spare if pairs else lent
-    padding: list[Any] = [(spare, 0.0)] * (max(shares.batches) - len(pairs))
+    padding: list[Any] = [(spare, 0.0)] * (max(counts) - len(pairs))
     # With a static graph, DDP fails in a first backward that does not communicate.
     return _Accumulation(pairs + padding, [ddp for ddp in wrappers if not ddp.static_graph])
 
@@ -86,7 +81,7 @@ def _agree(
             "weigh the same. Pass the length of one field, as in lambda batch: len(batch[0]).",
             stacklevel=5,
         )
-    mine = _Share(len(weighed), math.fsum(amount for _, amount in weighed))
+    mine = len(weighed), math.fsum(amount for _, amount in weighed)
     return wrappers, weighed, comm.exchange(_SIGNATURE, None, mine)
 
 

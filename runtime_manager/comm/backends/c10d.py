@@ -61,21 +61,20 @@ def _movable(tensor: Tensor) -> Tensor:
 class _C10dBackend(Backend):
     """What gloo and NCCL do alike."""
 
-    def _group(self) -> Any:
-        raise NotImplementedError
+    _group: Any
 
     def broadcast(self, sends: Sequence[Tensor] | None, recvs: Sequence[Tensor], src: int) -> None:
         for send, recv in zip(sends or (), recvs, strict=False):
             copy(send, recv)
         options = _options(dist.BroadcastOptions, root=src)
-        for work in [self._group().broadcast([_movable(recv)], options) for recv in recvs]:
+        for work in [self._group.broadcast([_movable(recv)], options) for recv in recvs]:
             _wait(work)
 
     def all_reduce(self, send: Tensor, recv: Tensor, op: str) -> None:
         if not _reduces_natively(send.dtype, op):
             return super().all_reduce(send, recv, op)
         copy(send, recv)
-        _wait(self._group().allreduce([_real(recv)], _options(dist.AllreduceOptions, op)))
+        _wait(self._group.allreduce([_real(recv)], _options(dist.AllreduceOptions, op)))
 
     def reduce(self, send: Tensor, recv: Tensor | None, op: str, dst: int) -> None:
         if not _reduces_natively(send.dtype, op):
@@ -83,7 +82,7 @@ class _C10dBackend(Backend):
         copy(send, recv)
         if recv is None:  # gloo leaves partial sums in every rank's tensor.
             recv = staging_like(send).copy_(send) if send.is_cpu else send
-        _wait(self._group().reduce([_real(recv)], _options(dist.ReduceOptions, op, dst)))
+        _wait(self._group.reduce([_real(recv)], _options(dist.ReduceOptions, op, dst)))
 
 
 class GlooBackend(_C10dBackend):
@@ -101,20 +100,19 @@ class GlooBackend(_C10dBackend):
     ) -> None:
         super().__init__(rank, size)
         self.inline_bytes = _INLINE_BYTES // size
-        self._connect = connect
+        self._connect = functools.cache(connect)
         self._all_gather_bytes = all_gather_bytes
-        self._gloo: Any = None
 
+    @property
     def _group(self) -> Any:
-        self._gloo = self._gloo or self._connect()
-        return self._gloo
+        return self._connect()
 
     def all_gather_bytes(self, message: bytes) -> list[bytes] | None:
         messages = self._all_gather_bytes(message)
         return None if messages.count(message) == self.size else messages
 
     def all_to_all(self, sends: Buffers, recvs: Buffers) -> None:
-        gloo, works = self._group(), []
+        gloo, works = self._group, []
         # Each rank begins with its neighbour, so that not all address one at once.
         for distance in range(1, self.size):
             source, target = self.rank - distance, (self.rank + distance) % self.size
@@ -136,38 +134,35 @@ class DeviceBackend(_C10dBackend):
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group.rank(), group.size())
         self.sequence_number = torch_groups.collective_counter(group, device)
-        self._process_group = group
+        self._group = group
         self._device = device
-
-    def _group(self) -> Any:
-        return self._process_group
 
     def all_to_all(self, sends: Buffers, recvs: Buffers) -> None:
         inputs = [self._or_empty(send, torch.uint8) for send in sends]
         outputs = [self._or_empty(recv, torch.uint8) for recv in recvs]
         options = _options(dist.AllToAllOptions)
-        _wait(self._group().alltoall([*map(_movable, outputs)], [*map(_movable, inputs)], options))
+        _wait(self._group.alltoall([*map(_movable, outputs)], [*map(_movable, inputs)], options))
 
     def all_gather(self, send: Tensor | None, recv: Tensor, sizes: list[int]) -> None:
         send, recv = _movable(self._or_empty(send, recv.dtype)), _movable(recv)
         options = _options(torch_groups.AllgatherOptions)
         if sizes.count(sizes[0]) == self.size:
-            _wait(torch_groups.all_gather_flat(self._group(), recv, send, options))
+            _wait(torch_groups.all_gather_flat(self._group, recv, send, options))
         else:
-            _wait(self._group().allgather([split(recv, sizes)], [flat_view(send)], options))
+            _wait(self._group.allgather([split(recv, sizes)], [flat_view(send)], options))
 
     def gather(self, send: Tensor | None, recv: Tensor | None, sizes: list[int], dst: int) -> None:
         if send is None or sizes.count(sizes[0]) != self.size:
             return super().gather(send, recv, sizes, dst)
         outputs = [] if recv is None else [split(_movable(recv), sizes)]
         options = _options(dist.GatherOptions, root=dst)
-        _wait(self._group().gather(outputs, [flat_view(_movable(send))], options))
+        _wait(self._group.gather(outputs, [flat_view(_movable(send))], options))
 
     def scatter(self, sends: Buffers, recv: Tensor, src: int) -> None:
         inputs = [flat_view(_movable(send)) for send in sends if send is not None]
         options = _options(dist.ScatterOptions, root=src)
         outputs = [flat_view(_movable(recv))]
-        _wait(self._group().scatter(outputs, [inputs] if inputs else [], options))
+        _wait(self._group.scatter(outputs, [inputs] if inputs else [], options))
 
     def reduce_scatter(self, send: Tensor, recv: Tensor | None, sizes: list[int], op: str) -> None:
         if not _reduces_natively(send.dtype, op):
@@ -175,9 +170,9 @@ class DeviceBackend(_C10dBackend):
         send, recv = _real(send), _real(self._or_empty(recv, send.dtype))
         options = _options(dist.ReduceScatterOptions, op)
         if sizes.count(sizes[0]) == self.size:
-            _wait(torch_groups.reduce_scatter_flat(self._group(), recv, send, options))
+            _wait(torch_groups.reduce_scatter_flat(self._group, recv, send, options))
         else:
-            _wait(self._group().reduce_scatter([flat_view(recv)], [split(send, sizes)], options))
+            _wait(self._group.reduce_scatter([flat_view(recv)], [split(send, sizes)], options))
 
     def _or_empty(self, buffer: Tensor | None, dtype: torch.dtype) -> Tensor:
         return torch.empty(0, dtype=dtype, device=self._device) if buffer is None else buffer

@@ -35,12 +35,6 @@ class InlineBackend(Backend):
         self._due = [deque(data for dst, data in sent if dst in (None, rank)) for sent in payloads]
         self._factors: Sequence[float] | None = None
 
-    @classmethod
-    def of(cls, payloads: Sequence[Payload], rank: int) -> InlineBackend | None:
-        """None if any rank's data was too large to come along."""
-        lists = [payload or [] for payload in payloads if payload is not False]
-        return cls(lists, rank) if len(lists) == len(payloads) else None  # type: ignore[arg-type]
-
     def all_to_all(self, sends: Buffers, recvs: Buffers) -> None:
         for source, recv in enumerate(recvs):
             if recv is not None and recv.numel():

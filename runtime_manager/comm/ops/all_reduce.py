@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ class _Plan:
         self.dense = all(leaf.dense for leaf in inputs)
         self.has_arrays = any(leaf.numpy for leaf in inputs)
 
-        def steps(whole: Container[int]) -> list[tuple[Bucket, Bucket, Reduction]]:
+        def steps(whole: Sequence[bool]) -> list[tuple[Bucket, Bucket, Reduction]]:
             sources = make_buckets(inputs, wires, alone=_ALONE, whole=whole)
             targets = make_buckets(results, wires, alone=_ALONE, whole=whole)
             return [(s, target, reduction(s)) for s, target in zip(sources, targets, strict=True)]
@@ -77,8 +77,8 @@ class _Plan:
         plain_sum = op in ("sum", "mean") and not weighted and dst is None
         as_they_lie = self.dense and all(x.device == w.device for x, w in zip(inputs, wires))
         cut = {p.position for _, source in self.sends for p in source.pieces if p.block}
-        whole = {i for i in cut if inputs[i].dtype is wires[i].dtype}
-        self.uncut_steps = steps(whole) if whole and plain_sum and as_they_lie else None
+        whole = [i in cut and leaf.dtype is wires[i].dtype for i, leaf in enumerate(inputs)]
+        self.uncut_steps = steps(whole) if any(whole) and plain_sum and as_they_lie else None
 
 
 def all_reduce(

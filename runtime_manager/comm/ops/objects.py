@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -12,16 +12,10 @@ from runtime_manager.comm.caches import cached
 from runtime_manager.comm.communicator import EVERY_RANK, Communicator, PayloadError
 from runtime_manager.comm.ops.routing import Sends, transfer
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import TensorSpec, describe, new
+from runtime_manager.comm.tensors import TensorSpec, describe
 
 # The longest pickle that travels as metadata, which every rank hears.
 FOR_ALL, FOR_ONE = 256 << 10, 1 << 10
-
-
-class _Metadata(NamedTuple):
-    pickle: bytes | int
-    manifest: bytes
-    may_fail: bool
 
 
 @cached
@@ -80,7 +74,7 @@ def gather_object(comm: Communicator, key: object, obj: Any, dst: Any) -> Any:
     data, tensors, specs, may_fail, _ = serialize(obj, longest)
     signature, sends = plan_objects(comm, name, dst, specs, None, False)
 
-    mine = new(_Metadata, (data, sends.manifest, may_fail))
+    mine = data, sends.manifest, may_fail
     pickles, manifests, risks = comm.exchange(signature, key, mine, sends.buckets, tensors)
     received = transfer(comm, sends, tensors, manifests)
     keeps = dst is None or dst == comm.rank

@@ -35,13 +35,6 @@ def _lane(buckets: Sequence[Bucket], accelerated: bool) -> list[Bucket]:
     return [bucket for bucket in buckets if bucket.accelerated == accelerated]
 
 
-def _divide(
-    specs: Sequence[TensorSpec], wires: list[Wire], whole: list[bool], first: int, sharers: int
-) -> list[Bucket]:
-    uncut = {index for index, flag in enumerate(whole) if flag}
-    return make_buckets(specs, wires, first=first, sharers=sharers, whole=uncut)
-
-
 class _Round(list[Any]):
     """A bucket or None for each rank, or one for all."""
 
@@ -85,10 +78,10 @@ class Sends:
         wires = [comm.wire(spec.dtype, spec.device if accelerated else CPU) for spec in specs]
         # These need no staging at either end, and only a large buffer gets huge pages.
         whole = [spec.dense and spec.device == CPU for spec in specs]
-        spans = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        ends = itertools.accumulate(counts, initial=0)
         self.by_dst = [
-            _divide(specs[start:stop], wires[start:stop], whole[start:stop], start, sharers)
-            for start, stop in spans
+            make_buckets(specs[own], wires[own], first=own.start, sharers=sharers, whole=whole[own])
+            for own in itertools.starmap(slice, itertools.pairwise(ends))
         ]
         self.buckets = [
             (dst if len(counts) > 1 else None, bucket)
@@ -133,10 +126,9 @@ class Receives:
                 Wire(spec.dtype, comm.device if accelerated else CPU)
                 for spec, accelerated in zip(specs, sent.accelerated[mine], strict=True)
             ]
-            by_src.append(
-                _divide(specs, wires, sent.whole[mine], len(self.allocators), sent.sharers)
-            )
-            self.spans.append(slice(len(self.allocators), len(self.allocators) + len(specs)))
+            first, sharers, whole = len(self.allocators), sent.sharers, sent.whole[mine]
+            by_src.append(make_buckets(specs, wires, first=first, sharers=sharers, whole=whole))
+            self.spans.append(slice(first, first + len(specs)))
             self.allocators += [spec.allocator() for spec in specs]
             self.nbytes += sent.nbytes
             rounds = list(map(max, rounds, sent.rounds))
