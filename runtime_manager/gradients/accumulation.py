@@ -16,12 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from runtime_manager.comm import Communicator, Group, Signature, communicator_of
 from runtime_manager.data import MicroBatches
 from runtime_manager.errors import name_ranks
-from runtime_manager.gradients.synchronization import (
-    Groups,
-    averaging_group,
-    ddp_modules,
-    reraise,
-)
+from runtime_manager.gradients.synchronization import averaging_group, ddp_modules, reraise
+from runtime_manager.job.groups import Groups
 
 _T = TypeVar("_T")
 

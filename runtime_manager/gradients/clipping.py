@@ -17,7 +17,8 @@ from runtime_manager.comm.communicator import EVERY_RANK
 from runtime_manager.comm.ops.all_gather import all_gather
 from runtime_manager.compat import torch_fsdp, torch_tensors
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
-from runtime_manager.gradients.synchronization import Groups, reraise
+from runtime_manager.gradients.synchronization import reraise
+from runtime_manager.job.groups import Groups
 from runtime_manager.state import wrappers
 
 _NAME = "clip_grad_norm_"

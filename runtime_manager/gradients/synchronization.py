@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NoReturn, Protocol
+from typing import NoReturn
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -12,20 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from runtime_manager.comm import Communicator, Group
 from runtime_manager.compat import torch_fsdp
 from runtime_manager.errors import name_ranks
+from runtime_manager.job.groups import Groups
 from runtime_manager.modules import stale
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-
-
-class Groups(Protocol):
-    """The run's groups, as far as this package needs them."""
-
-    world: Group
-
-    def find(self, which: object) -> Group | None: ...
-
-    def of_mesh(self, mesh: DeviceMesh) -> Group: ...
 
 
 def reraise(comm: Communicator, error: Exception) -> NoReturn:
