@@ -199,12 +199,12 @@ def label_of(key: object) -> str:
     """A key as text that is the same on all ranks wherever the keys are equal."""
     if isinstance(key, str):
         return str.__repr__(key)
+    if isinstance(key, (int, numbers.Integral)):  # Asking only the second is slow.
+        return str(int(key))
     if isinstance(key, tuple):
         return f"({', '.join(map(label_of, key))},)"
     if isinstance(key, frozenset):
         return f"{{{', '.join(sorted(map(label_of, key)))}}}"
-    if isinstance(key, numbers.Integral):
-        return str(int(key))
     if isinstance(key, numbers.Real) and (number := float(key)) == key:
         return str(int(number) if number.is_integer() else number)
     return repr(key)

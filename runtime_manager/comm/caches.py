@@ -31,7 +31,8 @@ def cached(function: Callable[..., _T], typed: bool = False) -> Callable[..., _T
             _taken = 0
             for cache in _caches:
                 cache.cache_clear()
-        _taken += sum(map(_estimate, args))
+        for argument in args:
+            _taken += _estimate(argument)
         return function(*args)
 
     _caches.append(compute)
@@ -52,5 +53,6 @@ def _estimate(argument: object) -> int:
         return 64 + sum(map(_estimate, argument))
     if type(argument) is bytes:  # A peer's specs, which take far more once they are decoded.
         return 16 * len(argument)
-    # Once more for its text in a signature. A tensor can be a dict's key.
-    return 2 * sys.getsizeof(argument) + getattr(argument, "nbytes", 0)
+    if isinstance(argument, str):  # Once more for its text in a signature.
+        return 2 * sys.getsizeof(argument)
+    return 128 + getattr(argument, "nbytes", 0)  # A tensor can be a dict's key.

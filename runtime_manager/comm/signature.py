@@ -23,6 +23,7 @@ from runtime_manager.nested import label_of
 
 DIGEST_BYTES = 16
 
+_HASHER = hashlib.blake2b(digest_size=DIGEST_BYTES)
 _WIDTH = 160
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (errors.__file__, torch.__file__))
 
@@ -35,9 +36,10 @@ class Signature:
     def __init__(self, call: str, value: str = "", digest_of: bytes | None = None) -> None:
         self.call = call
         self.value = value
-        data = call.encode(errors="backslashreplace")
-        data += digest_of or value.encode(errors="backslashreplace")
-        self.digest = hashlib.blake2b(data, digest_size=DIGEST_BYTES).digest()
+        hasher = _HASHER.copy()  # It is quicker than a new one.
+        hasher.update(call.encode("utf-8", "backslashreplace"))
+        hasher.update(digest_of or value.encode("utf-8", "backslashreplace"))
+        self.digest = hasher.digest()
 
     def __str__(self) -> str:
         return _excerpt(f"{self.call} {self.value}".rstrip(), 0)

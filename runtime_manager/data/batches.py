@@ -16,7 +16,7 @@ from runtime_manager import nested
 
 # A packed sequence is a named tuple, but its batch sizes must stay on the CPU.
 _TENSORS: Any = (Tensor, PackedSequence)
-_PLAIN = frozenset((dict, list, tuple))
+_PLAIN = frozenset((dict, list, tuple))  # Asking what else these might be is slow.
 _DICTS = (dict, UserDict, ChainMap)  # These are opened even if they have a `to`, which may do less.
 
 
@@ -27,15 +27,14 @@ def to_device(
 
     `depth` and `seen` are for its calls of itself, as `nested.enter` takes them.
     """
+    if type(item) not in _PLAIN and isinstance(item, _TENSORS):
+        # A copy to the CPU that is not waited for could be read before it has arrived.
+        if non_blocking and device.type != "cpu":
+            return item.to(device, non_blocking=True)
+        return item.to(device)
     if type(item) in nested.SCALARS:
         return item
-    if type(item) in _PLAIN:  # Asking what else it might be is slow.
-        found = nested.children(item)
-    elif isinstance(item, _TENSORS):
-        # A copy to the CPU that is not waited for could be read before it has arrived.
-        return item.to(device, non_blocking=non_blocking and device.type != "cpu")
-    else:
-        found = _children(item)
+    found = nested.children(item) if type(item) in _PLAIN else _children(item)
     if found is None:
         # An object's own `to` often works in place, and may not take `non_blocking`.
         return copy.copy(item).to(device) if _has_to(item) else item

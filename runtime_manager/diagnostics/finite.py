@@ -45,10 +45,13 @@ def _with_gradients(leaves: Sequence[Leaf]) -> Iterator[Leaf]:
 
 def _find(leaves: Sequence[Leaf]) -> list[tuple[str, str, str]]:
     """The name, the fault and the kind of each leaf that has one. It waits once for each device."""
-    extremes = read_back([list(_extremes(leaf.value)) for leaf in leaves])
+    tensors = [value for _, value, _, _ in leaves if isinstance(value, Tensor)]
+    extremes = iter(read_back([list(_extremes(tensor)) for tensor in tensors]))
     found: list[tuple[str, str, str]] = []
-    for (name, value, kind, _), numbers in zip(leaves, extremes, strict=True):
-        if not numbers:
+    for name, value, kind, _ in leaves:
+        if isinstance(value, Tensor):
+            numbers = next(extremes)
+        else:
             items = value if isinstance(value, (list, tuple)) else [value]
             numbers = [item for item in items if isinstance(item, (float, complex, np.inexact))]
         if any(map(cmath.isnan, numbers)):
@@ -59,9 +62,9 @@ def _find(leaves: Sequence[Leaf]) -> list[tuple[str, str, str]]:
     return found
 
 
-def _extremes(value: object) -> Iterator[Tensor]:
-    """A tensor's least and greatest element. They keep a NaN, and need no mask of the whole."""
-    for part in plain_parts(value):
+def _extremes(tensor: Tensor) -> Iterator[Tensor]:
+    """The least and the greatest element. They keep a NaN, and need no mask of the whole tensor."""
+    for part in plain_parts(tensor):
         if part.is_complex():
             part = torch.view_as_real(part.resolve_conj())
         if part.is_floating_point() and part.numel():

@@ -29,7 +29,7 @@ _BLOCKS_ON_DEVICE = 256  # At once. Their products take 32 MiB.
 
 def describe_values(values: Sequence[Any]) -> list[str]:
     """For each value, a short text that is equal only where the bits are."""
-    parts = list(map(plain_parts, values))
+    parts = [plain_parts(value) if isinstance(value, Tensor) else [] for value in values]
     digests = iter(fingerprints([part for own in parts for part in own]))
     texts = []
     for value, own in zip(values, parts, strict=True):

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from runtime_manager import nested
 from runtime_manager.comm import autograd
-from runtime_manager.comm.tensors import from_numpy, is_plain, require_storage
+from runtime_manager.comm.tensors import describe, from_numpy, is_plain
 from runtime_manager.compat import torch_fsdp, torch_tensors
 from runtime_manager.compat.torch_tensors import is_dtensor
 from runtime_manager.state import wrappers
@@ -123,7 +123,9 @@ def _children(value: Any) -> nested.Children | None:
 def _walk(
     name: str, value: Any, kind: Kind, names: Mapping[Tensor, str], owners: Sequence[object]
 ) -> Iterator[Leaf]:
-    if isinstance(value, Tensor):
+    if type(value) in nested.SCALARS:  # Asking what else it might be is slow.
+        yield Leaf(name, value, kind)
+    elif isinstance(value, Tensor):
         yield Leaf(name, autograd.wait(value), kind)
     elif isinstance(value, _ATOMS) or (isinstance(value, list | tuple) and _all_atoms(value)):
         yield Leaf(name, value, kind)
@@ -177,14 +179,12 @@ def _of_optimizer(name: str, optimizer: Optimizer, names: Mapping[Tensor, str]) 
                 yield leaf._replace(parameter=parameter)
 
 
-def plain_parts(value: object) -> list[Tensor]:
-    """The plain tensors that hold this rank's elements of a tensor of any kind; else none."""
-    if not isinstance(value, Tensor):
-        return []
-    if is_dtensor(tensor := autograd.wait(value)):
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The plain tensors that hold this rank's elements of any kind of tensor."""
+    if is_dtensor(tensor := autograd.wait(tensor)):
         return plain_parts(torch_tensors.local_tensor(tensor))
     if is_plain(tensor):
-        require_storage(tensor)
+        describe(tensor)  # Refuses one whose storage has gone.
         return [tensor.detach().as_subclass(Tensor)]
     if tensor.is_meta or nn.parameter.is_lazy(tensor):
         return []
