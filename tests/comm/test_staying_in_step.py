@@ -131,8 +131,10 @@ def test_the_caches_stay_flat(manager):
 
     tracemalloc.start()
     for call in (new_key, new_shapes, backward):
-        full = held_after(call, range(300, 1000))  # Until the caches' tables have their final size.
-        assert held_after(call, range(1000, 1200)) - full < 50_000, call.__name__
+        held = [held_after(call, range(300, 1000))]  # Until the caches' tables are full.
+        held += [held_after(call, range(start, start + 200)) for start in (1000, 1200, 1400)]
+        # A leak shows in every interval. What the watchdog's thread holds just then does not.
+        assert min(np.diff(held)) < 50_000, call.__name__
 
 
 @pytest.mark.distributed(world_size=3, config={"device": "cpu"})
