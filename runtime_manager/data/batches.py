@@ -27,11 +27,11 @@ def to_device(
 
     `depth` and `seen` are for its calls of itself, as `nested.enter` takes them.
     """
+    if type(item) is Tensor and not non_blocking:  # The keyword would add a fifth.
+        return item.to(device)
     if type(item) not in _PLAIN and isinstance(item, _TENSORS):
         # A copy to the CPU that is not waited for could be read before it has arrived.
-        if non_blocking and device.type != "cpu":
-            return item.to(device, non_blocking=True)
-        return item.to(device)
+        return item.to(device, non_blocking=non_blocking and device.type != "cpu")
     if type(item) in nested.SCALARS:
         return item
     found = nested.children(item) if type(item) in _PLAIN else _children(item)
