@@ -152,7 +152,8 @@ class DistributedRuntime(Collectives):
         """Run the shutdown hooks and undo `start`. Collective, unless the run has failed.
 
         It does nothing if the runtime is not running. Called from a `finally` or `except` block, it
-        counts that exception as the run's failure.
+        makes that exception the run's `error`. If an `except` does not raise it again, the run
+        fails only if another rank waits for this one.
 
         Raises:
             PeerError: Another rank failed, and no earlier call has raised that error.

@@ -237,7 +237,8 @@ class Communicator:
 
     def _note_thread(self) -> None:
         self.thread = get_ident()
-        if not in_backward():  # Autograd's own threads only work for the caller of backward.
+        # On a device, autograd's own thread only works for the caller of backward.
+        if not (self._asynchronous and in_backward()):
             self.callers.add(self.thread)
 
     def _unavailable(self) -> Exception:

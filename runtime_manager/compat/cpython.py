@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dis
 import linecache
 import logging
 import multiprocessing
@@ -50,6 +51,18 @@ def watch_exit_status() -> Callable[[], int | None]:
     while frame is not None and frame.f_code.co_name != "_bootstrap":
         frame = frame.f_back
     return lambda: frame.f_locals.get("exitcode") if frame else None
+
+
+def will_be_raised_again(error: BaseException) -> bool:
+    """Whether the code that handles `error` runs straight on to a `raise`, as `finally` does."""
+    if error.__traceback__ is None:
+        return False
+    frame = error.__traceback__.tb_frame  # The outermost that it has reached, which handles it.
+    for step in dis.get_instructions(frame.f_code):
+        ends = step.opname in ("RERAISE", "RAISE_VARARGS", "POP_EXCEPT") or "JUMP" in step.opname
+        if ends and step.offset > frame.f_lasti:
+            return step.opname in ("RERAISE", "RAISE_VARARGS")
+    return False
 
 
 def fail_at_exit() -> None:

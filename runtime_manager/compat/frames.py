@@ -64,7 +64,9 @@ def _at_once(items: Iterator[Any]) -> list[Any]:
 
     The collector is off only within one native call, so no other thread can see or undo that.
     """
-    if_enabled = filter(None, _lazily(gc.isenabled))  # If it is not, `zip` calls none of the rest.
+    # One `next` takes four steps: see that the collector is on, turn it off, list, turn it on.
+    # If it is off already, the first yields nothing, and `zip` takes none of the rest.
+    if_enabled = filter(None, _lazily(gc.isenabled))
     steps = zip(if_enabled, _lazily(gc.disable), map(list, [items]), _lazily(gc.enable))  # noqa: B905
     done = next(steps, None)
     return list(items) if done is None else done[2]

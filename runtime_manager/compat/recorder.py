@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -77,6 +78,15 @@ def device_is_in_collective() -> bool | None:
         for enqueued, started, completed in _counters(_NCCL)
     ]
     return any(busy) if busy else None
+
+
+def gloo_callers(since_ns: int, group_names: Container[str]) -> set[int]:
+    """The identifiers of the threads that have given these groups a collective on gloo."""
+    return {
+        int(entry["thread_id"])
+        for entry in _read(_GLOO, True).get("entries", ())
+        if entry["time_created_ns"] >= since_ns and entry["process_group"][0] in group_names
+    }
 
 
 def unfinished(since_ns: int) -> dict[tuple[str, str], Unfinished | None]:

@@ -75,6 +75,7 @@ class DefaultGroup:
         torch gets no `device_id`, or it would split each new group from this one. A split blocks
         on ranks outside the group, connects groups that are never used, and can crash.
         """
+        store.set_timeout(torch_timeout(timeout))  # NCCL waits there for a late rank, too.
         backend, excepthook = usable_backend(topology), sys.excepthook
         init = functools.partial(
             dist.init_process_group,

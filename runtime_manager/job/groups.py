@@ -167,7 +167,7 @@ class Groups:
             if group not in before:
                 torch_groups.set_timeout(group, self._timeout)
                 self._made.append(group)
-                self.communicators.observer.time_group(group, despite_its_own=True)
+                self.communicators.observer.time_group(group, override=True)
                 self.communicators.own_groups.add(group.group_name)
         return made
 

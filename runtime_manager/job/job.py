@@ -176,7 +176,6 @@ class Job:
         The exception `handled` fails the job only if a peer turns out to wait for this rank.
         """
         self.await_device()
-        self._failed_here = handled is not None
         self.watchdog.finish(None if handled is None else failure.raised(self.watchdog.me, handled))
         return self.unheard_failure()
 
@@ -243,8 +242,8 @@ class Job:
                     self._connect_default(partial(first_collective, topology.device))
         assert dist.group.WORLD is not None
         chosen = config.timeout != RuntimeConfig.model_fields["timeout"].default
-        despite_its_own = chosen or not self._adopted
-        self.watchdog.observer.time_group(dist.group.WORLD, despite_its_own=despite_its_own)
+        override = chosen or not self._adopted
+        self.watchdog.observer.time_group(dist.group.WORLD, override=override)
         comm.exchange(START, timeout=timeout)  # No rank goes on while another is connecting.
 
     def _connect_default(self, step: Callable[[], None]) -> None:

@@ -44,9 +44,11 @@ def _is_failure(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, GeneratorExit)
 
 
-def _is_ordinary(error: BaseException | None) -> bool:
-    """Whether a program might catch this in its normal course, unlike Ctrl-C or a lost peer."""
-    return isinstance(error, Exception) and not torch_groups.is_communication_error(error)
+def _may_be_harmless(error: BaseException | None) -> bool:
+    """Whether the program may have caught this for good, in its normal course."""
+    if not isinstance(error, Exception) or torch_groups.is_communication_error(error):
+        return False
+    return not cpython.will_be_raised_again(error)
 
 
 class Lifecycle:
@@ -147,8 +149,13 @@ class Lifecycle:
 
     def shutdown(self) -> None:
         """Shut down, counting an exception in flight as the run's error, if it is newer."""
-        handled = sys.exc_info()[1]
-        self._shut_down(None if handled is self._handled_at_start else handled, may_be_caught=True)
+        error = None if sys.exc_info()[1] is self._handled_at_start else sys.exc_info()[1]
+        try:
+            self._shut_down(error, _may_be_harmless(error))
+        except DistributedRuntimeError:
+            if not threading.main_thread().is_alive():  # In an exit handler, no one can catch it.
+                cpython.fail_at_exit()
+            raise
 
     def require_rank_process(self) -> None:
         if self._is_child():
@@ -161,7 +168,7 @@ class Lifecycle:
         self._state = state
         self._on_state(state)
 
-    def _shut_down(self, error: BaseException | None, *, may_be_caught: bool = False) -> None:
+    def _shut_down(self, error: BaseException | None, may_be_harmless: bool = False) -> None:
         if self._is_child():
             return
         with self._lock:
@@ -175,7 +182,7 @@ class Lifecycle:
             self._stopping = True
             try:
                 raised = self._wind_down(
-                    session, error if _is_failure(error) else None, may_be_caught
+                    session, error if _is_failure(error) else None, may_be_harmless
                 )
             except BaseException as interruption:
                 self._note_failure(interruption)
@@ -186,13 +193,12 @@ class Lifecycle:
             raise raised
 
     def _wind_down(
-        self, session: Session, error: BaseException | None, may_be_caught: bool
+        self, session: Session, error: BaseException | None, may_be_harmless: bool
     ) -> BaseException | None:
         """Run the hooks and wait for the peers. Return the first failure that is still to raise."""
         job = session.job
         raised: BaseException | None = None
-        # `finally` and `except` look alike from here, so the exception may be a harmless one.
-        handled = error if may_be_caught and self.error is None and _is_ordinary(error) else None
+        handled = error if may_be_harmless and self.error is None else None
         if error is not handled and error is not None:
             raised = self._note_failure(error)
         elif self.error is None:

@@ -82,7 +82,7 @@ class Aborter:
         """To be called with each sample. A rank that stays blocked in one place is ended."""
         if self.failure is None or now - self._failed_at < FINISH:
             return
-        # Waking now and then misses, so it is repeated.
+        # A call that begins just after a cut can still block, so the cut is repeated.
         if sample.waits or now - self._failed_at < 1.0:
             self.cut(in_use)
         stuck = now - max(sample.stuck_since, self._failed_at)

@@ -10,8 +10,8 @@ from runtime_manager.errors import name_ranks
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import deadlocks
 from runtime_manager.watchdog.deadlocks import Arrivals, Deadlock
-from runtime_manager.watchdog.failure import Failure
-from runtime_manager.watchdog.messages import Complaint, Status, Wait
+from runtime_manager.watchdog.failure import Failure, left_early
+from runtime_manager.watchdog.messages import Complaint, Departure, Status, Wait
 
 _STACKS_SHOWN = 3
 _ADVICE = (
@@ -45,7 +45,7 @@ def find_laggards(
             seen |= causes
         return sorted(ends)
 
-    wait, direct, astray = complaint.wait, absent(complaint.wait), deadlocks.astray(deadlock)
+    wait, direct, minority = complaint.wait, absent(complaint.wait), deadlocks.minority(deadlock)
     if ends := culprits(direct):
         return complaint, ends
     # Any member may be held up by its device: of a group's complaints, only one gets here.
@@ -53,9 +53,9 @@ def find_laggards(
         for earlier in _on_device_before(wait, status):
             if behind := absent(earlier):
                 held_up = replace(wait, call=f"{wait.call}, behind {earlier.call}")
-                blamed = culprits(behind) or astray or behind
+                blamed = culprits(behind) or minority or behind
                 return replace(complaint, rank=rank, wait=held_up), blamed
-    return complaint, direct and (astray or list(deadlock) or direct)
+    return complaint, direct and (minority or list(deadlock) or direct)
 
 
 def _on_device_before(wait: Wait, status: Status) -> list[Wait]:
@@ -79,6 +79,27 @@ def suspected(deadlock: Deadlock) -> str:
         f"possible deadlock: {name_ranks(deadlock)} seem to wait for each other\n"
         f"{deadlocks.account(deadlock)}\n{deadlocks.ADVICE} The job goes on until a wait times "
         "out, since another thread may yet make the missing call."
+    )
+
+
+def left(gone: Sequence[Departure], rank: int, wait: Wait, infos: Sequence[RankInfo]) -> Failure:
+    """The failure for a wait that cannot end without ranks that have finished."""
+    raised = next((each.failure for each in gone if each.failure), None)
+    return raised or left_early([infos[each.rank] for each in gone], rank, wait.call)
+
+
+def stuck(
+    deadlock: Deadlock,
+    departed: Mapping[int, Departure],
+    statuses: Mapping[int, Status],
+    infos: Sequence[RankInfo],
+) -> Failure:
+    """The failure for what `deadlocks.find_certain` has found."""
+    for rank, (wait, awaited) in deadlock.items():
+        if gone := [departed[peer] for peer in awaited if peer in departed]:
+            return left(gone, rank, wait, infos)
+    return timed_out(
+        None, deadlocks.minority(deadlock) or list(deadlock), statuses, infos, deadlock
     )
 
 

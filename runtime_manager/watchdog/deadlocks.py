@@ -76,15 +76,16 @@ def find(arrivals: Arrivals, departed: Collection[int], seconds: float) -> Deadl
         stuck = deadlock.keys() & awaited_by_some
 
 
-def find_certain(arrivals: Arrivals) -> Deadlock:
-    """Ranks that wait in a wrapped model for peers that wait for them in a call of ours.
+def find_certain(arrivals: Arrivals, departed: Collection[int]) -> Deadlock:
+    """Ranks that wait in a wrapped model for peers that have left, or wait in a call of ours.
 
     That is a rank with one batch too many, the commonest hang. It is certain only where one thread
     has made all such calls on each rank, so that no other can be expected to make the missing one.
     """
     sole = {
-        rank: [wait for wait in _blocking(status, 1.0) if wait.is_sole]
+        rank: [wait for wait in _blocking(status, 1.0) if wait.blocks_only_caller]
         for rank, status in arrivals.statuses.items()
+        if status.has_one_caller
     }
     in_ours = {rank: wait for rank, waits in sole.items() for wait in waits if wait.ours}
     deadlock: Deadlock = {}
@@ -92,11 +93,12 @@ def find_certain(arrivals: Arrivals) -> Deadlock:
         if not (waits and arrivals.statuses[rank].in_model):
             continue
         peers = {peer for peer, wait in in_ours.items() if rank in arrivals.absent(wait)}
+        peers |= sole.keys() & departed
         # Which of torch's collectives it waits for cannot be seen, so each must lack such a peer.
         awaited = [sorted(peers.intersection(arrivals.absent(wait))) for wait in waits]
         if all(awaited):
             deadlock[rank] = waits[0], awaited[0]
-            for peer in awaited[0]:
+            for peer in in_ours.keys() & awaited[0]:
                 deadlock.setdefault(peer, (in_ours[peer], arrivals.absent(in_ours[peer])))
     # Ranks that have only just come to the same calls count too, when it comes to the blame.
     for wait, absent in {_key(w): (w, arrivals.absent(w)) for w, _ in deadlock.values()}.values():
@@ -125,7 +127,7 @@ def account(deadlock: Deadlock) -> str:
     )
 
 
-def astray(deadlock: Deadlock) -> list[int]:
+def minority(deadlock: Deadlock) -> list[int]:
     """If more ranks make one call than any other, the rest. Else none."""
     sides = group_ranks((rank, _key(wait)) for rank, (wait, _) in deadlock.items()).values()
     largest, second, *_ = [*sorted(map(len, sides), reverse=True), 0, 0]

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from runtime_manager.cluster import RankInfo
 from runtime_manager.rendezvous.messages import Message
 from runtime_manager.rendezvous.tree import Tree
+from runtime_manager.watchdog import blame
 from runtime_manager.watchdog import failure as failures
 from runtime_manager.watchdog.failure import Failure
 from runtime_manager.watchdog.hangs import HangDetector
@@ -65,14 +66,16 @@ class FailureDetector:
         self._parent = tree.parent(rank)
         self._patience = heartbeat_timeout
         self._is_unacknowledged = is_unacknowledged
-        self._hangs = HangDetector(rank, infos, tree, status, self._send, self._suspect)
+        self._departed: dict[int, Departure] = {}
+        self._hangs = HangDetector(
+            rank, infos, tree, self._departed, status, self._send, self._suspect
+        )
         self._outbox: list[tuple[int, Message]] = []
         self._heard = dict.fromkeys(neighbours, 0.0)  # When each last sent a message.
         self._alive = dict(self._heard)  # When each last did that, or answered a ping.
         self._ports: dict[int, int] = {}
         self._heartbeat = Heartbeat(port)
         self._next_beat = 0.0
-        self._departed: dict[int, Departure] = {}
         self._pauses: deque[tuple[float, float]] = deque(maxlen=64)  # When, and for how long.
         self._suspicion: tuple[Failure, float] | None = None
         self._broken: Sequence[Wait] = ()
@@ -161,7 +164,6 @@ class FailureDetector:
     def depart(self, departure: Departure, source: int | None = None) -> None:
         """A rank has finished: this one, or another that the neighbour `source` tells of."""
         self._departed[departure.rank] = departure
-        self._hangs.departed.add(departure.rank)
         self._send(self._heard.keys() - {source}, departure)
         if self._parent is None and len(self._departed) == len(self._infos):
             self._all_finished()
@@ -177,9 +179,7 @@ class FailureDetector:
         departures = map(self._departed.__getitem__, sorted(self._departed.keys() & wait.ranks))
         gone = [each for each in departures if wait.awaits(each.rank, each.progress)]
         if gone and len(gone) >= len(wait.any_of):
-            infos = [self._infos[each.rank] for each in gone]
-            raised = next((each.failure for each in gone if each.failure), None)
-            self._suspect(raised or failures.left_early(infos, self._me.rank, wait.call))
+            self._suspect(blame.left(gone, self._me.rank, wait, self._infos))
 
     def _send(self, ranks: Iterable[int], message: Message) -> None:
         self._outbox += [(rank, message) for rank in ranks if rank in self._heard]

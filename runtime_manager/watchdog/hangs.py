@@ -15,7 +15,7 @@ from runtime_manager.rendezvous.messages import Message
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import blame, deadlocks
 from runtime_manager.watchdog.failure import Failure
-from runtime_manager.watchdog.messages import Complaint, Poll, Status, Wait
+from runtime_manager.watchdog.messages import Complaint, Departure, Poll, Status, Wait
 
 logger = logging.getLogger("runtime_manager")
 
@@ -37,11 +37,12 @@ class HangDetector:
         rank: int,
         infos: Sequence[RankInfo],
         tree: Tree,
+        departed: Mapping[int, Departure],
         status: Callable[[int, int, float], Status],
         send: Callable[[Iterable[int], Message], None],
         suspect: Callable[[Failure], None],
     ) -> None:
-        self.departed: set[int] = set()
+        self._departed = departed
         self._ended: Sequence[Wait] = ()
         self._rank = rank
         self._infos = infos
@@ -127,9 +128,8 @@ class HangDetector:
         elif len(self._statuses) == len(self._infos) or now - self._poll_began > _POLL:
             complaints, self._complaints, self._poll_began = self._complaints, [], None
             arrivals = deadlocks.Arrivals(self._statuses)
-            if certain := deadlocks.find_certain(arrivals):
-                blamed = deadlocks.astray(certain) or list(certain)
-                self._suspect(blame.timed_out(None, blamed, self._statuses, self._infos, certain))
+            if certain := deadlocks.find_certain(arrivals, self._departed):
+                self._suspect(blame.stuck(certain, self._departed, self._statuses, self._infos))
                 return
             for complaint in complaints:
                 self._conclude(complaint, arrivals)
@@ -137,7 +137,7 @@ class HangDetector:
     def _conclude(self, complaint: Complaint, arrivals: deadlocks.Arrivals) -> None:
         # A little less than the time of the complaint, which may have stood in for a later one.
         seconds = min(_POSSIBLE_DEADLOCK - 2 * _POLL, complaint.wait.limit / 3)
-        deadlock = deadlocks.find(arrivals, self.departed, 0.0 if complaint.expired else seconds)
+        deadlock = deadlocks.find(arrivals, self._departed, 0.0 if complaint.expired else seconds)
         complaint, laggards = blame.find_laggards(complaint, arrivals, self._tree, deadlock)
         statuses = arrivals.statuses
         # With no laggards, they have arrived since, or the transfer itself is slow.
@@ -160,4 +160,4 @@ def _notice_times(wait: Wait) -> list[float]:
 
 def _other_times(wait: Wait) -> list[float]:
     expired = [wait.limit + seconds for seconds in range(_UNANSWERED)]
-    return [_POSSIBLE_DEADLOCK, *expired, *[_CERTAIN_DEADLOCK] * wait.is_sole]
+    return [_POSSIBLE_DEADLOCK, *expired, *[_CERTAIN_DEADLOCK] * wait.blocks_only_caller]

@@ -47,7 +47,8 @@ class Wait(Message):
         any_of: If any one of `ranks` will do, the `number` for each.
         is_guess: Whether it may have finished. Then only a rank that is seen to be behind counts.
         is_optional: Whether it is a daemon thread's receive, for a message that need never come.
-        is_sole: Whether one thread has made all our calls, and run all wrapped models.
+        blocks_only_caller: Whether it seems to block the one thread that makes our calls and runs
+            wrapped models.
         line: Where `thread` is in the user's code. Only a `Status` has it.
     """
 
@@ -63,7 +64,7 @@ class Wait(Message):
     any_of: Sequence[int] = ()
     is_guess: bool = False
     is_optional: bool = False
-    is_sole: bool = False
+    blocks_only_caller: bool = False
     line: str = ""
 
     @property
@@ -112,7 +113,7 @@ class Poll(Message):
 
 @dataclass(frozen=True)
 class Status(Message):
-    """What a rank is doing, at `now` on its clock. `in_model` if it waits in a wrapped model."""
+    """What a rank is doing, at `now` on its clock."""
 
     poll: int
     rank: int
@@ -121,4 +122,5 @@ class Status(Message):
     progress: Progress
     stack: str
     line: str  # The innermost of `stack` that is in the user's code.
-    in_model: bool = False
+    in_model: bool = False  # Whether it waits in the forward or backward of a wrapped model.
+    has_one_caller: bool = False  # Whether one thread has made all our calls and run all models.

@@ -26,6 +26,7 @@ logger = logging.getLogger("runtime_manager")
 
 _TICK = 0.1
 _EXPLANATION = 3.0  # For the cause of a broken connection to arrive.
+_PATIENCE = 10.0  # Before a rank that waits in shutdown shows the exception that it is handling.
 
 
 class Watchdog:
@@ -149,9 +150,13 @@ class Watchdog:
 
         if self._links and not self._over.is_set():
             depart(final := False)
+            tell_at = time.monotonic() + _PATIENCE
             while not self._over.wait(_TICK):  # In slices, so that signals are handled.
                 if not final and (final := not self.observer.may_call_torch_again()):
                     depart(final)
+                if handled and time.monotonic() > tell_at:  # If it is a real error, do not hide it.
+                    logger.warning("shutdown waits for the other ranks, after %s", handled.message)
+                    tell_at = math.inf
 
     def _advance(self) -> None:
         now = time.monotonic()

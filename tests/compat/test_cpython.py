@@ -1,5 +1,6 @@
 """Each use of what is private to CPython, so that a new Python that breaks one is noticed here."""
 
+import contextlib
 import gc
 import linecache
 import logging
@@ -9,6 +10,8 @@ import subprocess
 import sys
 import weakref
 from multiprocessing import forkserver
+
+import pytest
 
 from runtime_manager.compat import cpython
 
@@ -76,8 +79,35 @@ def test_the_exit_status_is_known_to_a_finalizer(ranks):
     assert ranks.run(status_seen_by_a_finalizer, nproc=1, quick_exit=True)[0].value == 17
 
 
+@pytest.mark.parametrize(
+    ("handler", "raises"),
+    [
+        ("finally: ask()", True),
+        ("finally:\n if ask: ask()", True),
+        ("except KeyError: ask(); print(); raise", True),
+        ("except KeyError as error: ask(); raise ValueError from error", True),
+        ("except KeyError: ask()", False),
+        ("except KeyError as error: ask(); print(error)", False),
+        ("except KeyError:\n ask()\n if not ask: raise", False),
+        ("except KeyError:\n with suppress(): ask()", False),
+        ("except KeyError:\n for _ in 'a': ask()", False),
+        ("except KeyError:\n try: ask()\n finally: print()", False),
+    ],
+)
+def test_a_handler_that_goes_on_to_raise_is_told_from_one_that_may_not(handler, raises):
+    def ask():
+        answers.append(cpython.will_be_raised_again(sys.exc_info()[1]))
+
+    answers = []
+    with contextlib.suppress(KeyError, ValueError):
+        exec(f"try: {{}}[0]\n{handler}", {"ask": ask, "suppress": contextlib.suppress})
+    assert answers == [raises]
+
+
 EXIT_WITH_A_FAILURE = """
 import atexit, ctypes, sys
+import pytest
+
 from runtime_manager.compat import cpython
 
 atexit.register(print, "handler")

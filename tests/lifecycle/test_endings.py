@@ -20,6 +20,8 @@ def never_shuts_down(fault, folder):
     rank = int(os.environ["RANK"])
     atexit.register(lambda: (folder / f"handler{rank}").touch())
     manager = DistributedRuntime().start()
+    if folder.name.endswith("atexit"):
+        atexit.register(manager.shutdown)
     if rank == 1 and fault == "raises":
         raise ValueError("elsewhere")
     if rank == 1 and fault == "waits":
@@ -43,6 +45,7 @@ def test_a_rank_that_was_never_told_of_the_failure_exits_with_1(ranks, tmp_path)
         return [outcome.exit_code for outcome in outcomes]
 
     cases = [(fault, how) for fault in ("none", "raises", "waits") for how in ("fork", "plain")]
+    cases.append(("raises", "atexit"))
     for (fault, how), job in concurrently(run, cases).items():
         assert job.result() == [int(fault != "none")] * 2, (fault, how)
 
@@ -87,7 +90,29 @@ def test_a_shutdown_inside_except_fails_only_a_rank_that_waits(ranks):
         if then == "nothing":
             assert values(job.result()) == ["finished"] * 3
         else:
-            assert_blamed(job.result()[2:], PeerError, first, "StopIteration")
+            assert_blamed(job.result(), PeerError, first, "StopIteration")
+
+
+def fails_while_no_one_waits(how, folder):
+    manager = DistributedRuntime().start()
+    if manager.rank:
+        return await_file(folder / "never")
+    try:
+        raise ValueError("real")
+    except ValueError:
+        if how == "raise":
+            manager.shutdown()
+            raise
+        raise
+    finally:
+        manager.shutdown()
+
+
+@pytest.mark.parametrize("how", ["finally", "raise"])
+def test_a_shutdown_on_the_way_out_with_an_exception_waits_for_no_one(ranks, tmp_path, how):
+    with ranks.start(fails_while_no_one_waits, how, tmp_path, nproc=2, quick_exit=True) as job:
+        assert job.wait(DEADLINE / 2, [0])
+        assert type(job.finish()[0].error) is ValueError
 
 
 def shuts_down_in_a_handler_after_a_failure():

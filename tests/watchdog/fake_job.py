@@ -50,7 +50,7 @@ class Rank:
     def status(self, poll, rank, now):
         line = f'File "train.py", line {rank}, in step'
         waits, progress = list(self.waits.values()), dict(self.progress)
-        return Status(poll, rank, now, waits, progress, f"  {line}", line, self.in_model)
+        return Status(poll, rank, now, waits, progress, f"  {line}", line, self.in_model, True)
 
 
 class FakeJob:

@@ -315,7 +315,33 @@ def calls_in_a_second_thread(manager, x):
     step()
 
 
+def only_backward_in_a_second_thread(manager, x, unused):
+    group = manager.new_group(range(3))
+    model = manager.wrap_ddp(nn.Linear(1, 1), group=group, find_unused_parameters=unused)
+    with ThreadPoolExecutor(1) as pool:
+        for seconds in (0, 0, LONG * (manager.rank == 1)):
+            loss = model(x)
+            done = pool.submit(lambda s=seconds, y=loss: (time.sleep(s), y.backward()))
+            if manager.rank != 1 or not seconds:
+                done.result()
+        manager.barrier()
+
+
+def local_future_in_forward(manager, x):
+    """Rank 0's collective is open while it waits in its model, but for something else."""
+    model, future = manager.wrap_ddp(nn.Linear(1, 1)), torch.futures.Future()
+    model.module.register_forward_pre_hook(lambda *_: future.wait())
+    threading.Timer(LONG * manager.is_main, future.set_result, [None]).start()
+    work = None if manager.rank else dist.all_reduce(x.clone(), async_op=True)
+    with torch.no_grad():
+        model(x)
+    manager.barrier()
+    (work or dist.all_reduce(x, async_op=True)).wait()
+
+
 HEALTHY = [
+    *((only_backward_in_a_second_thread, unused) for unused in (False, True)),
+    (local_future_in_forward,),
     (main_only_thread,),
     *((callback, then) for then in ("barrier", "leave")),
     *((trains_in_a_second_thread, kind) for kind in ("unused", "fsdp")),
@@ -377,7 +403,7 @@ def test_a_rank_that_joins_a_long_wait_late_is_reported_as_soon(caplog):
 
 @pytest.mark.parametrize("stray", [0, 1, 70])
 def test_one_batch_too_many_is_decided_in_three_seconds_at_any_depth(stray):
-    job = crossed(100, stray, is_sole=True)
+    job = crossed(100, stray, blocks_only_caller=True)
     job.ranks[stray].in_model = True
     job.run(10)
     assert job.error(job.everyone).ranks == (stray,)
@@ -386,10 +412,10 @@ def test_one_batch_too_many_is_decided_in_three_seconds_at_any_depth(stray):
 
 @pytest.mark.parametrize("doubt", ["no model", "a second thread", "it has arrived since"])
 def test_anything_less_is_no_proof(doubt):
-    job = crossed(2, 1, is_sole=True)
+    job = crossed(2, 1, blocks_only_caller=True)
     job.ranks[1].in_model = doubt != "no model"
     if doubt == "a second thread":
-        job.ranks[0].waits["world"] = replace(job.ranks[0].waits["world"], is_sole=False)
+        job.ranks[0].waits["world"] = replace(job.ranks[0].waits["world"], blocks_only_caller=False)
     elif doubt == "it has arrived since":
         job.ranks[1].progress["world"] = 1
     job.run(30)

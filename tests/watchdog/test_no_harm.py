@@ -192,6 +192,11 @@ def test_a_copy_of_a_watched_model_works_and_names_only_torch(manager):
     assert copy.deepcopy(model)(x) == model(x)
 
 
+@pytest.mark.distributed(world_size=2, config={"timeout": 100})
+def test_the_default_groups_store_waits_as_long_as_the_group(manager):
+    assert torch_groups.default_store().timeout.total_seconds() == 130
+
+
 def without_a_recorder(folder):
     """As on nccl2, which records nothing where torch's NCCL does, and has another name."""
     torch._C._distributed_c10d._dump_nccl_trace_json = lambda *_: b"{}"

@@ -176,9 +176,17 @@ def and_destroys_the_group(rank, x):
     dist.destroy_process_group(group)
 
 
+def with_a_busy_thread_while_the_others_train(rank, x):
+    model = DistributedRuntime().wrap_ddp(torch.nn.Linear(1, 1), find_unused_parameters=True)
+    if rank == 1:
+        return threading.Thread(target=time.sleep, args=[2 * LONG]).start()
+    model(x).backward()
+
+
 @pytest.mark.parametrize(
     "case",
     [
+        with_a_busy_thread_while_the_others_train,
         after_a_message_and_no_collective,
         after_many_tags,
         while_another_group_is_busy,

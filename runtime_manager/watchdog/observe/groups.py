@@ -12,7 +12,7 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -70,8 +70,9 @@ class TorchGroups:
         self._read_at = -math.inf
         self._read_for: tuple[dict[_Counter, int], bool] = {}, False
         self._unfinished: dict[_Counter, Unfinished] = {}
-        since = time.time_ns()
+        since = time.time_ns()  # An earlier run's groups had the same names.
         self._entries = lru_cache(1)(lambda state: recorder.unfinished(since))
+        self.gloo_callers = partial(recorder.gloo_callers, since)
 
     @property
     def use_a_device(self) -> bool:
@@ -171,9 +172,11 @@ class TorchGroups:
             elif ranks := torch_groups.ranks_of(group):
                 common_name = torch_groups.common_name(group, self._common_names)
                 groups[name] = _Group(common_name, ranks, group.rank())
-            skew = self.patches.skew[name]  # First, so that a race makes the count too high.
+            gloo_offset = self.patches.gloo_offset[
+                name
+            ]  # First, so that a race makes the count too high.
             for backend, number in torch_groups.collectives_issued(group).items():
-                if number := number - skew * (backend == "gloo"):
+                if number := number - gloo_offset * (backend == "gloo"):
                     yield (name, backend), number
         self._groups = groups
 

@@ -57,6 +57,7 @@ class Observer:
         self.sampler = WaitSampler(self._communicators, self.groups.patches.entered, sees_threads)
         self._starter = threading.get_ident()
         self._forward_hook = _ForwardHook()
+        self._model_threads: set[int] = set()
         self._model_groups: set[str] = set()
         self._threads: dict[int, _Thread] = {}
         self._ours: dict[tuple[str, int], Wait] = {}
@@ -74,9 +75,9 @@ class Observer:
             model.register_forward_pre_hook(self._forward_hook)
             self._model_groups |= {group.group_name for group in groups}
 
-    def time_group(self, group: dist.ProcessGroup, *, despite_its_own: bool = False) -> None:
-        """Apply `timeout` to torch's own calls in this group, unless it was given a timeout."""
-        if despite_its_own or not torch_groups.has_own_timeout(group):
+    def time_group(self, group: dist.ProcessGroup, *, override: bool = False) -> None:
+        """Apply `timeout` to torch's own calls in this group, unless it has one to keep."""
+        if override or not torch_groups.has_own_timeout(group):
             self.groups.timed.add(group.group_name)
 
     def sample(self, now: float, urgent: bool) -> Sample:
@@ -92,16 +93,18 @@ class Observer:
 
     def status(self, poll: int, rank: int, now: float) -> Status:
         """All that the root needs in order to explain a long wait, as of the latest sample."""
-        progress, waits, stack, line, in_model = self.progress(), self._waits, "", "", False
+        progress, waits, stack, line = self.progress(), self._waits, "", ""
+        in_model = has_one_caller = False
         with harmless():
             for wait in waits:
                 # A barrier counts its call, and then waits for the device before it arrives.
                 if wait.ours and not wait.thread and progress[wait.group] == wait.number:
                     progress[wait.group] -= 1
             waits = [replace(w, line=threads.describe_user_line(w.thread)) for w in waits]
-            stack = threads.describe_stack(self._followed())
-            line, in_model = threads.describe_user_line(self._followed()), self._waits_in_model()
-        return Status(poll, rank, now, waits, progress, stack, line, in_model)
+            stack = threads.describe_stack(self._user_thread())
+            line, in_model = threads.describe_user_line(self._user_thread()), self._waits_in_model()
+            has_one_caller = self._has_one_caller()
+        return Status(poll, rank, now, waits, progress, stack, line, in_model, has_one_caller)
 
     def progress(self, final: bool = True) -> Progress:
         """How far this rank has come. Unless that is `final`, torch's part is marked unknown."""
@@ -160,6 +163,8 @@ class Observer:
                 # One native call both computes and waits, and only the system can tell which.
                 activity = threads.activity(thread)
                 mark, in_torch = (place, activity and activity.ticks), not activity or activity[0]
+            if frames.in_model(place) and thread in threads.started_by_python():
+                self._model_threads.add(thread)  # The hook misses backward, and a bare `forward`.
             before, mark = self._threads.get(thread), mark or place
             since = before.since if before and before.mark == mark else now
             yield thread, _Thread(place, mark, since, in_torch)
@@ -182,13 +187,13 @@ class Observer:
         for wait in self.groups.unfinished(now, stall, bool(blocked), urgent):
             # Which collective a thread waits for cannot be seen. Any line may wait for a device.
             suspects = [t for t in blocked if t not in syncing] if wait.on_gloo else still
-            followed = [thread for thread in suspects if thread == self._followed()]
+            followed = [thread for thread in suspects if thread == self._user_thread()]
             thread = next(iter(followed or [t for t in suspects if t in blocked]), 0)
             if thread or not wait.is_guess:
                 began = max(wait.began, still[thread].since) if wait.is_guess else wait.began
                 waits.append(replace(wait, thread=thread, began=began))
-        sole = self._sole_caller()
-        waits = [replace(w, is_sole=bool(sole and w.thread)) for w in ours + waits]
+        sole = self._only_caller()
+        waits = [replace(w, blocks_only_caller=bool(sole and w.thread)) for w in ours + waits]
         return waits + self._sample_calls()
 
     def _sample_calls(self) -> list[Wait]:
@@ -198,29 +203,41 @@ class Observer:
             if not (isinstance(mark, Entered) and mark.call):
                 continue
             if wait := self.groups.wait_for(mark.call, since):
-                limit = math.inf if mark.has_timeout else wait.limit
-                optional = wait.operation == RECV and self._is_expendable(thread)
+                limit = math.inf if mark.may_end_alone else wait.limit
+                optional = wait.operation == RECV and self._is_background_listener(thread)
                 waits.append(replace(wait, limit=limit, thread=thread, is_optional=optional))
         self._latest_calls = waits or self._latest_calls
         return waits
 
-    def _is_expendable(self, thread: int) -> bool:
+    def _is_background_listener(self, thread: int) -> bool:
         main = self._threads.get(threads.main_thread())
         return thread in threads.daemons() and not (main and frames.waits_for_a_thread(main.place))
 
-    def _followed(self) -> int:
+    def _user_thread(self) -> int:
+        """The thread that started the run, or the main thread if that one has ended."""
         return self._starter if self._starter in self._threads else threads.main_thread()
 
-    def _sole_caller(self) -> int:
+    def _only_caller(self) -> int:
         """The thread that has made all our calls and run all wrapped models, or 0."""
         callers = self._forward_hook.threads.copy()
         if callers:
-            callers.update(*(comm.callers for comm in self._communicators.copy().values()))
+            callers.update(
+                self._model_threads, *(comm.callers for comm in self._communicators.copy().values())
+            )
         return callers.pop() if len(callers) == 1 else 0
+
+    def _has_one_caller(self) -> bool:
+        """`_only_caller`, checked against the recorder while the rank waits in a call of ours."""
+        if not (caller := self._only_caller()):
+            return False
+        has_others = len(threads.started_by_python()) > 2  # Than the caller and the watchdog.
+        if has_others and any(wait.ours for wait in self._waits):
+            return self.groups.gloo_callers(self._model_groups) <= {caller}
+        return True
 
     def _waits_in_model(self) -> bool:
         """Whether the sole caller cannot go on before the collectives of a wrapped model end."""
-        caller = self._sole_caller()
+        caller = self._only_caller()
         if not (seen := self._threads.get(caller)):
             return False
         in_model = any(map(frames.in_model, frames.stack_of(caller)))
@@ -228,10 +245,10 @@ class Observer:
             return True
         # On a device, backward returns at once, and the wait for it comes with the next barrier.
         can_tell = seen.in_torch and (in_model or frames.synchronizes(seen.place))
-        has_timeout = isinstance(seen.mark, Entered) and seen.mark.has_timeout
-        waits = [w for w in self._waits if w.is_sole and w.thread == caller]
+        may_end_alone = isinstance(seen.mark, Entered) and seen.mark.may_end_alone
+        waits = [w for w in self._waits if w.blocks_only_caller and w.thread == caller]
         on_model = not self._model_groups.isdisjoint(self.groups.names_of(waits))
-        return can_tell and on_model and not has_timeout
+        return can_tell and on_model and not may_end_alone
 
     def _waiting_since(self, thread: int) -> float:
         """Since when a thread has been kept from running Python by a wait; inf if it is not."""
@@ -249,7 +266,7 @@ class Observer:
         for wait in self._ours.values():
             if not (seen := self._threads.get(wait.thread)) or threads.in_library(seen.place):
                 return wait.began
-        seen = self._threads.get(self._followed())
+        seen = self._threads.get(self._user_thread())
         if seen and seen.in_torch and (self._waits or frames.in_c10d(seen.place)):
             return seen.since
         return math.inf
@@ -267,5 +284,5 @@ class _ForwardHook:
             self.threads.add(threading.get_ident())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the model must load with torch alone. As a hook, `{}.get` changes nothing.
+        # A copied model must load with torch alone. Its hook is `{}.get`, which returns `args`.
         return getattr, ({}, "get")

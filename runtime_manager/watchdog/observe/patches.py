@@ -53,7 +53,7 @@ class Entered:
     """One stay of a thread in a wrapper. With no `call`, it waits for some collective."""
 
     call: Call | None
-    has_timeout: bool = False  # Then it ends by itself, at a limit that its caller may expect.
+    may_end_alone: bool  # It has a timeout, or is for a future, which any code may complete.
 
 
 class Patches:
@@ -66,14 +66,14 @@ class Patches:
         entered: By thread, the wrapper that it is in.
         counts: How many calls there have been on each channel. A receive from any rank moves to
             its sender's channel once that is known.
-        skew: By group, how much of gloo's own count is not of this run's collectives. It counts
-            point-to-point calls too, of which ranks make different numbers.
+        gloo_offset: By group, how much of gloo's own count is not of this run's collectives. It
+            counts point-to-point calls too, of which ranks make different numbers.
     """
 
     def __init__(self, before_destroy: Callable[[dist.ProcessGroup], None]) -> None:
         self.entered: dict[int, Entered] = {}
         self.counts: dict[Channel, int] = {}
-        self.skew = Counter[str]()
+        self.gloo_offset = Counter[str]()
         self._before_destroy = before_destroy
         self._counting = threading.RLock()
         self._works = weakref.WeakKeyDictionary[dist.Work, Call]()
@@ -83,7 +83,7 @@ class Patches:
     @contextlib.contextmanager
     def applied(self, abort_token: AbortToken) -> Iterator[None]:
         for group in torch_groups.registered_groups():
-            self.skew[group.group_name] = torch_groups.gloo_count(group)
+            self.gloo_offset[group.group_name] = torch_groups.gloo_count(group)
         with contextlib.ExitStack() as stack:
             for owner, name, wrapper in (
                 (dist.ProcessGroup, "send", self._send),
@@ -92,7 +92,7 @@ class Patches:
                 (dist.ProcessGroup, "monitored_barrier", self._monitored_barrier),
                 (dist.ProcessGroup, "shutdown", self._shutdown),
                 (dist.Work, "wait", partial(self._wait_for_work, abort_token)),
-                (torch_groups.Future, "wait", partial(self._enter, None, False)),
+                (torch_groups.Future, "wait", partial(self._enter, None, True)),
                 (*torch_groups.GROUP_FACTORY, self._new_group),
             ):
                 stack.enter_context(_patched(owner, name, wrapper))
@@ -101,13 +101,13 @@ class Patches:
     def forget(self, group_name: str) -> None:
         """Drop the counts of a group that is gone. Its name may come again."""
         with self._counting:
-            self.skew.pop(group_name, None)
+            self.gloo_offset.pop(group_name, None)
             self.counts = {c: n for c, n in self.counts.items() if c.group_name != group_name}
 
-    def _enter(self, call: Call | None, timed: bool, method: _Method, /, *a: Any, **k: Any) -> Any:
+    def _enter(self, call: Call | None, alone: bool, method: _Method, /, *a: Any, **k: Any) -> Any:
         thread = threading.get_ident()
         try:
-            self.entered[thread] = Entered(call, timed)
+            self.entered[thread] = Entered(call, alone)
             return method(*a, **k)
         finally:
             self.entered.pop(thread, None)
@@ -129,7 +129,7 @@ class Patches:
         finally:
             moved = torch_groups.gloo_count(group) - before  # By other threads' calls too.
             with self._counting:
-                self.skew[channel.group_name] += min(moved, messages)
+                self.gloo_offset[channel.group_name] += min(moved, messages)
         if work is not None:
             self._works[work] = call
         return work

@@ -43,9 +43,13 @@ def activity(thread: int) -> Activity | None:
     return Activity(fields[0] == b"S", int(fields[11]) + int(fields[12]))
 
 
+def started_by_python() -> dict[int | None, threading.Thread]:
+    """Without native threads, such as autograd's, or gloo's that runs a future's callback."""
+    return {t.ident: t for t in threading.enumerate() if not t.name.startswith("Dummy-")}
+
+
 def daemons() -> set[int | None]:
-    """Without native threads, such as the one of gloo's that runs a future's callback."""
-    return {t.ident for t in threading.enumerate() if t.daemon and not t.name.startswith("Dummy-")}
+    return {ident for ident, thread in started_by_python().items() if thread.daemon}
 
 
 def in_library(place: frames.Place) -> bool:
