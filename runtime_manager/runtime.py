@@ -730,9 +730,10 @@ class DistributedRuntime(Collectives):
         """
         groups = self._state.groups
         call = Lockstep(groups.world if mesh is None else groups.of_mesh(mesh), "wrap_fsdp")
-        if mesh is None:
-            mesh = groups.comm.run("wrap_fsdp", groups.device_mesh, {"fsdp": -1}, False)
-        fsdp.wrap_fsdp(call, groups.of_mesh, module, mesh, blocks, src, init, kwargs)
+        of_all = functools.partial(
+            groups.comm.run, "wrap_fsdp", groups.device_mesh, {"fsdp": -1}, False
+        )
+        mesh = fsdp.wrap_fsdp(call, groups.of_mesh, module, mesh, of_all, blocks, src, init, kwargs)
         groups.communicators.observer.watch_model(module, mesh.get_all_groups())
         return module
 
@@ -815,6 +816,9 @@ class DistributedRuntime(Collectives):
 
         Returns:
             A batch like the given one.
+
+        Raises:
+            TypeError: The batch holds itself, or is nested too deeply.
 
         Example:
             >>> batch = manager.to_device({"x": torch.ones(2), "name": "a"})

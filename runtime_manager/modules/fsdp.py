@@ -54,19 +54,21 @@ def wrap_fsdp(
     call: Lockstep,
     group_of: Callable[[DeviceMesh], Group],
     module: nn.Module,
-    mesh: DeviceMesh,
+    given: DeviceMesh | None,
+    make_mesh: Callable[[], DeviceMesh],
     blocks: Blocks,
     src: int,
     init: Init | None,
     options: dict[str, Any],
-) -> None:
+) -> DeviceMesh:
     """Apply `fully_shard` to each submodule of a class in `blocks`, then to `module`.
 
-    `call` is over the ranks of `mesh`.
+    `call` is over the ranks of the mesh, which is returned: the `given` one, or else `make_mesh`'s.
     """
 
-    def check() -> Callable[[], None]:
+    def check() -> Callable[[], DeviceMesh]:
         """Check and compare the arguments, and return what then shards the module."""
+        mesh = make_mesh() if given is None else given
         source = Source(call, module, src, init, allow_dtensors=True)
         tensor_parallel.refuse_other_meshes(module, mesh)
         classes, kwargs = _check_blocks(blocks, module), _check_options(options)
@@ -77,21 +79,20 @@ def wrap_fsdp(
         call.require_same_tensors(_describe_layout(sharded), source.rank)
         return functools.partial(_shard, call, module, mesh, source, entries, classes, kwargs)
 
-    if (split_over := tensor_parallel.mesh_of(module, mesh)) is None:
-        shard = call.run(check)
-        call.run(shard)
-        return
+    if given is None or (split_over := tensor_parallel.mesh_of(module, given)) is None:
+        return call.run(lambda: check()())
 
-    # The calls on `mesh` run inside one across it, so that an error reaches the ranks of both.
+    # The calls on the mesh run inside one across it, so that an error reaches the ranks of both.
     across = Lockstep(group_of(split_over), "wrap_fsdp")
 
-    def shard_each_part() -> None:
+    def shard_each_part() -> DeviceMesh:
         shard = call.run(check)
         replicated = tensor_parallel.replicated_names(across, module)
-        call.run(shard)
+        mesh = call.run(shard)
         tensor_parallel.copy_replicated(across, module, replicated)
+        return mesh
 
-    across.run(shard_each_part)
+    return across.run(shard_each_part)
 
 
 def _sharded(entries: list[ModuleTensor], kwargs: dict[str, Any]) -> list[ModuleTensor]:
@@ -107,7 +108,7 @@ def _shard(
     entries: list[ModuleTensor],
     classes: _Classes,
     kwargs: dict[str, Any],
-) -> None:
+) -> DeviceMesh:
     device = torch.device("cpu") if mesh.device_type == "cpu" else call.comm.device
     with source.filling(entries) as (entries, undo):
         call.barrier()  # torch shards a module only once, so none may begin if one failed.
@@ -124,6 +125,7 @@ def _shard(
         module.register_forward_hook(_reshard_without_backward)
     if mesh.ndim == 1 and call.comm.size > 1:
         _keep_apart(call.comm, mesh.get_group(), module)
+    return mesh
 
 
 def _keep_apart(comm: Communicator, process_group: object, module: nn.Module) -> None:
