@@ -7,8 +7,8 @@ import importlib
 import io
 import subprocess
 import sys
-import tarfile
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,11 @@ def checked_out(commit: str | None) -> Iterator[str]:
     if commit is None:
         yield ""
         return
-    archive = subprocess.check_output(["git", "archive", f"{commit}:runtime_manager"])
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        tar.extractall(Path(folder, NAME), filter="data")
+    archive = subprocess.check_output(
+        ["git", "archive", "--format=zip", f"{commit}:runtime_manager"]
+    )
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(io.BytesIO(archive)) as files:
+        files.extractall(Path(folder, NAME))
         for path in Path(folder).rglob("*.py"):
             path.write_text(path.read_text().replace("runtime_manager", NAME))
         yield folder
