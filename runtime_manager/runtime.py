@@ -733,7 +733,7 @@ class DistributedRuntime(Collectives):
         of_all = functools.partial(
             groups.comm.run, "wrap_fsdp", groups.device_mesh, {"fsdp": -1}, False
         )
-        mesh = fsdp.wrap_fsdp(call, groups.of_mesh, module, mesh, of_all, blocks, src, init, kwargs)
+        mesh = fsdp.wrap_fsdp(call, groups, module, mesh, of_all, blocks, src, init, kwargs)
         groups.communicators.observer.watch_model(module, mesh.get_all_groups())
         return module
 
@@ -1087,7 +1087,9 @@ class DistributedRuntime(Collectives):
         averaging has spread it to all.
 
         Args:
-            *targets: Values, modules (their parameters and gradients) and optimizers (their state).
+            *targets: Values, modules and optimizers (their state). Parameters count with their
+                gradients. A module's buffers may be infinite, as masks are, but for running
+                statistics.
             group: The ranks that take part, by default all.
 
         Raises:

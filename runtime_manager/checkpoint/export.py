@@ -18,6 +18,7 @@ from runtime_manager.comm import Communicator, Group, Lockstep, Signature
 from runtime_manager.compat.torch_fsdp import fsdp_units
 from runtime_manager.errors import MismatchError
 from runtime_manager.modules import stale
+from runtime_manager.step.models import require_sound
 
 _GATHER = Signature("full_state_dict(the shards)")
 
@@ -40,6 +41,7 @@ def full_state_dict(world: Group, model: nn.Module) -> dict[str, Any] | None:
             if first[memory_of(tensor)] == route
         }
         call.require_same_tensors(outline, 0, MismatchError)
+        require_sound(call, model)
 
         copies = call.comm.run(call.title, _gather, [tensor for _, tensor in spread])
         whole = map_leaves(lambda _, leaf: _copy(leaf, copies), state) if world.is_main else None

@@ -113,6 +113,7 @@ class Communicator:
         self.device = device
         self.label = label
         self.accelerator_type = None if accelerator is None else device.type
+        self.is_checked = checked
         self.calls = 0
         self.call: Signature | None = None
         self.timeout: float | None = None
@@ -343,6 +344,15 @@ class Communicator:
             )
             raise self.raised_by_all(error)
         return cast(Backend, self._accelerator)
+
+    @property
+    def is_enabled(self) -> bool:
+        """False while some members cannot come, as in `run_on_main`, and after the run."""
+        return self._disabled_reason is None
+
+    def require_running(self) -> None:
+        """Raise if the job has failed, for a wait that is not one of this class's."""
+        self._abort_token.check()
 
     @property
     def in_shared_memory(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -28,6 +29,27 @@ def skip_when_compiling(function: _F) -> _F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+class EagerHook:
+    """A hook that compiled code leaves out, with no graph break, and that a copy does not keep."""
+
+    def __init__(self, callback: Callable[..., None]) -> None:
+        self._callback = callback
+
+    @skip_when_compiling
+    def __call__(self, *args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._callback(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copied model must load with torch alone, so it gets a method that does nothing.
+        return getattr, (contextlib.nullcontext(), "__exit__")
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph records this thread's work, in which nothing may ask after the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def in_backward() -> bool:

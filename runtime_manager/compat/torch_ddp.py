@@ -27,6 +27,20 @@ def ddp_reduces_in_python(ddp: nn.Module) -> bool:
     return bool(getattr(ddp, "_use_python_reducer", False))
 
 
+def ddp_may_join(ddp: Any) -> bool:
+    """Whether the model has been given to a `Join`. torch does not tell when that block ends."""
+    return bool(ddp._join_config.enable)
+
+
+def ddp_is_unfinished(ddp: Any) -> bool:
+    """Whether the reducer has had some of its gradients, and waits for the rest."""
+    try:
+        ddp.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
 def ddp_has_hook(ddp: Any) -> bool:
     return "comm_hook" in ddp._get_ddp_logging_data()
 

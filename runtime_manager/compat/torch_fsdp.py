@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -11,8 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# What FSDP calls its collectives in a profile.
-_COLLECTIVES = {"FSDP::all_gather": "all-gather", "FSDP::post_backward_reduce": "reduce-scatter"}
+# By what FSDP calls the point in a profile.
+_EVENTS = {
+    "FSDP::pre_forward": "before_forward",
+    "FSDP::post_forward": "after_forward",
+    "FSDP::pre_backward": "before_backward",
+    "FSDP::post_backward_reshard": "after_backward",
+    "FSDP::all_gather": "before_all_gather",
+    "FSDP::post_backward_reduce": "before_reduce",
+}
 
 
 def fsdp_units(module: nn.Module) -> list[Any]:
@@ -73,22 +79,96 @@ def fsdp_no_sync(module: nn.Module) -> Iterator[None]:
         yield
 
 
-def before_fsdp_collectives(
-    module: nn.Module, over: object, callback: Callable[[str], None]
-) -> None:
-    """Call `callback(name)` before a model's all-gathers and reduce-scatters over a process group.
+def param_groups(module: nn.Module) -> list[ParamGroup]:
+    units = set(fsdp_units(module))
+    return [
+        ParamGroup(
+            repr(path) if path else f"the {_class_name(unit)}", unit._get_fsdp_state(), group
+        )
+        for path, unit in module.named_modules()
+        if unit in units
+        for group in _groups_of([unit])
+    ]
 
-    FSDP makes a label for the profiler just before each, and that method is replaced. Its public
-    `set_custom_all_gather` refuses a unit whose parameters are on several meshes.
+
+def _class_name(unit: nn.Module) -> str:
+    return type(unit).__name__.removeprefix("FSDP")
+
+
+class ParamGroup:
+    """The parameters that FSDP gathers and reduces together.
+
+    Attributes:
+        name: What errors call its module.
     """
 
-    def announce(group: Any, label: str) -> Any:
-        # After forward, `reshard_after_forward` may have left the shards on a smaller group.
-        communicates = label in _COLLECTIVES and not group.is_sharded_post_forward
-        if communicates and not torch.compiler.is_compiling():
-            callback(_COLLECTIVES[label])
-        return type(group)._with_fqn(group, label)
+    def __init__(self, name: str, state: Any, group: Any) -> None:
+        self.name, self._state, self._group = name, state, group
 
-    for group in _groups_of(fsdp_units(module)):
-        if getattr(group.mesh_info, "shard_process_group", None) is over:
-            group._with_fqn = functools.partial(announce, group)
+    def listen(self, listener: object) -> None:
+        """Call the listener's methods that `_EVENTS` names. Some are called twice in a row.
+
+        FSDP makes a label for the profiler at each such point, and that method is replaced. Its
+        public `set_custom_all_gather` refuses a unit whose parameters are on several meshes.
+        """
+        group = self._group
+        methods = {label: getattr(listener, name) for label, name in _EVENTS.items()}
+
+        def announce(label: str) -> Any:
+            if label in methods and not torch.compiler.is_compiling():
+                # After forward, `reshard_after_forward` may have left the shards on a smaller group.
+                if not (label == "FSDP::all_gather" and group.is_sharded_post_forward):
+                    methods[label]()
+            return type(group)._with_fqn(group, label)
+
+        group._with_fqn = announce
+
+    def process_groups(self) -> list[Any]:
+        """The one that it is sharded over, and the one that it is replicated over; or None."""
+        names = "shard_process_group", "replicate_process_group"
+        return [getattr(self._group.mesh_info, name, None) for name in names]
+
+    def shards(self) -> list[Tensor]:
+        return [each.sharded_param for each in self._group.fsdp_params]
+
+    def copies(self) -> list[Tensor]:
+        """The whole copies, which have memory only while `is_whole`. None exist before a forward."""
+        return [
+            p._unsharded_param for p in self._group.fsdp_params if hasattr(p, "_unsharded_param")
+        ]
+
+    def has_gradients(self) -> tuple[bool, ...]:
+        """For each parameter, whether it has a whole gradient that is yet to be reduced."""
+        return tuple(
+            each.unsharded_accumulated_grad is not None
+            or getattr(getattr(each, "_unsharded_param", None), "grad", None) is not None
+            for each in self._group.fsdp_params
+        )
+
+    def reduced(self, has_gradients: tuple[bool, ...]) -> tuple[bool, ...]:
+        """For each parameter, whether the reduction has it, given what `has_gradients` said."""
+        if not getattr(self._group, "reduce_scatter_unused_params", False):
+            return has_gradients
+        pairs = zip(has_gradients, self.copies(), strict=False)
+        return tuple(has or copy.requires_grad for has, copy in pairs)
+
+    @property
+    def all_reduces(self) -> bool:
+        return bool(self._group.all_reduce_grads)
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self._group.is_unsharded)
+
+    @property
+    def stays_whole(self) -> bool:
+        """Whether it is whole, and will be after its forward."""
+        return self.is_whole and not self._group._reshard_after_forward
+
+    @property
+    def is_outermost(self) -> bool:
+        """Whether the present forward began in its module."""
+        return self._state._state_ctx.iter_forward_root is self._state
+
+    def reshard(self) -> None:
+        self._group._to_sharded()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 EXTRA_STATE_KEY = nn.modules.module._EXTRA_STATE_KEY_SUFFIX
 CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"  # The child of torch's `checkpoint_wrapper`.
+_QUANTIZATION = frozenset(("scale", "zero_point", "output_scale", "output_zero_point", "weight"))
 
 
 def uncompiled(module: nn.Module) -> nn.Module | None:
@@ -77,6 +78,25 @@ def is_quantized_layer(module: Any) -> bool:
 def is_script_object(value: object) -> bool:
     """Whether this is an instance of a C++ class, such as a quantized layer's packed weight."""
     return type(value) is getattr(torch, "ScriptObject", None)
+
+
+def packed_attributes(module: nn.Module) -> dict[str, Any]:
+    """The C++ objects and the scales that take the place of a quantized layer's parameters."""
+    names = _QUANTIZATION if is_quantized_layer(module) else ()
+    found = {
+        name: value
+        for name, value in attributes_of(module).items()
+        if name in names or is_script_object(value)
+    }
+    if found:  # TorchScript lists these among its attributes.
+        for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers("", False)):
+            found.pop(name, None)
+    return found
+
+
+def script_state(value: Any) -> Any:
+    """What pickle would save of an instance of a C++ class; None if it cannot be pickled."""
+    return value.__getstate__()[0] if value._has_method("__getstate__") else None
 
 
 def graph_constants(module: Any) -> Iterator[Any]:

@@ -22,10 +22,24 @@ def swap_contents(tensor: Any, other: Any) -> None:
     torch._C._swap_tensor_impl(tensor, other)
     if is_dtensor(tensor):  # The other is one too, with the same layout.
         tensor._local_tensor, other._local_tensor = other._local_tensor, tensor._local_tensor
+    share_hooks(tensor, tensor)  # Assigning them again attaches them to the new contents.
+
+
+def share_hooks(source: Tensor, target: Tensor) -> None:
+    """Give `target` the gradient hooks of `source`. Their handles remove them from both."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        # Assigning the hooks again attaches them to the new contents.
-        if (hooks := getattr(tensor, name)) is not None:
-            setattr(tensor, name, hooks)
+        if (hooks := getattr(source, name)) is not None:
+            setattr(target, name, hooks)
+
+
+def gradient_hooks(tensor: Tensor) -> list[Any]:
+    """Those from `register_hook`."""
+    return list(hooks.values()) if (hooks := tensor._backward_hooks) else []
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place, but for changes through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_dtensor(tensor: Tensor) -> bool:

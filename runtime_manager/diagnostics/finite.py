@@ -15,7 +15,8 @@ from runtime_manager.state.leaves import Leaf, leaves_of_arguments, plain_parts,
 
 _NAN, _INFINITY = "NaN", "an infinity"
 _SENT, _SHOWN = 8, 4  # After a bad step every tensor has one, and the first few tell the most.
-_ORDER = ("value", "setting", "object", "parameter", "gradient", "state")  # In which a NaN spreads.
+# In which a NaN spreads.
+_ORDER = ("value", "setting", "object", "parameter", "buffer", "gradient", "state")
 
 
 @lockstep
@@ -35,11 +36,10 @@ def check_finite(call: Lockstep, targets: Sequence[object]) -> None:
 
 
 def _with_gradients(leaves: Sequence[Leaf]) -> Iterator[Leaf]:
-    """Less buffers, where an infinity may be meant, as in a mask."""
     for leaf in leaves:
         if leaf.kind in _ORDER:
             yield leaf
-        if leaf.kind == "parameter" and leaf.value.grad is not None:
+        if isinstance(leaf.value, Tensor) and leaf.value.is_leaf and leaf.value.grad is not None:
             yield Leaf(f"{leaf.name}.grad", leaf.value.grad, "gradient")
 
 
@@ -56,10 +56,16 @@ def _find(leaves: Sequence[Leaf]) -> list[tuple[str, str, str]]:
             numbers = [item for item in items if isinstance(item, (float, complex, np.inexact))]
         if any(map(cmath.isnan, numbers)):
             found.append((name, _NAN, kind))
-        # A plain number elsewhere may be meant to be infinite, as a scheduler's best loss is.
-        elif any(map(cmath.isinf, numbers)) and (kind == "value" or isinstance(value, Tensor)):
+        elif any(map(cmath.isinf, numbers)) and not _may_be_infinite(name, value, kind):
             found.append((name, _INFINITY, kind))
     return found
+
+
+def _may_be_infinite(name: str, value: object, kind: str) -> bool:
+    """As a mask is, or a scheduler's best loss."""
+    if kind == "buffer":
+        return not name.rpartition(".")[2].startswith("running_")
+    return kind != "value" and not isinstance(value, Tensor)
 
 
 def _extremes(tensor: Tensor) -> Iterator[Tensor]:

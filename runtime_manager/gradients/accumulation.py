@@ -18,6 +18,7 @@ from runtime_manager.data import MicroBatches
 from runtime_manager.errors import name_ranks
 from runtime_manager.gradients.synchronization import averaging_group, ddp_modules, reraise
 from runtime_manager.job.groups import Groups
+from runtime_manager.step.ddp import DdpModel, model_of
 
 _T = TypeVar("_T")
 
@@ -114,6 +115,7 @@ class _Accumulation(Iterator[tuple[_T, float]]):
         self._pairs = pairs[::-1]
         self._wrappers = wrappers
         self._restore = contextlib.ExitStack()
+        self._averagings: list[tuple[DistributedDataParallel, DdpModel, int]] = []
         _under_way.add(self)
 
     def __next__(self) -> tuple[_T, float]:
@@ -121,16 +123,30 @@ class _Accumulation(Iterator[tuple[_T, float]]):
             if not set(self._wrappers).isdisjoint(each._wrappers):
                 each._restore.close()
         if not self._pairs:
+            self._finish()
             raise StopIteration
-        for ddp in self._wrappers if len(self._pairs) > 1 else ():
-            self._restore.enter_context(ddp.no_sync())
+        for ddp in self._wrappers:
+            model = model_of(ddp)
+            if len(self._pairs) > 1:
+                self._restore.enter_context(model.accumulating(ddp) if model else ddp.no_sync())
+            elif model:
+                self._averagings.append((ddp, model, model.averagings))
         return self._pairs.pop()
 
     def __iter__(self) -> Iterator[tuple[_T, float]]:
         with self._restore:
             while self._pairs:
                 yield next(self)
+        self._finish()
+
+    def _finish(self) -> None:
+        """The last iteration may have made no backward, as after `continue`."""
+        before, self._averagings = self._averagings, []
+        for ddp, model, count in before:
+            if model.averagings == count:
+                model.finish_accumulation(ddp)
 
     def close(self) -> None:
         self._restore.close()
         self._pairs.clear()
+        self._averagings.clear()

@@ -20,6 +20,7 @@ from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.gradients.synchronization import reraise
 from runtime_manager.job.groups import Groups
 from runtime_manager.state import wrappers
+from runtime_manager.step.models import running
 
 _NAME = "clip_grad_norm_"
 
@@ -38,19 +39,22 @@ def clip_grad_norm_(
     except (TypeError, ValueError) as error:
         communicator_of(groups.world).run(_NAME, reraise, error)
     shards = torch_fsdp.fsdp_shards()  # After a forward, a module may show whole copies.
+    parameters = list(dict.fromkeys(shards.get(each, each) for each in parameters))
+    ignored = _ignored(parameters)
+    own = {id(each) for several in ignored.values() for each in several}
     by_groups: dict[tuple[Group, ...], list[Tensor]] = {}
-    for parameter in dict.fromkeys(shards.get(each, each) for each in parameters):
+    for parameter in (each for each in parameters if id(each) not in own):
         by_groups.setdefault(_sharded_over(groups, parameter), []).append(parameter)
-    involved = list(dict.fromkeys(group for several in by_groups for group in several))
+    involved = list(dict.fromkeys(group for several in (*by_groups, ignored) for group in several))
 
     # Each group's call is inside the next one's, so that a bad argument reaches the whole mesh.
     check = functools.partial(_check, max_norm, norm_type)
     if not involved:
-        return _clip(None, by_groups, *check())
+        return _clip(None, by_groups, ignored, *check())
     *inner, outer = map(communicator_of, involved)
     for comm in inner:
         check = functools.partial(comm.run, _NAME, _agree, check)
-    return outer.run(_NAME, lambda comm: _clip(comm, by_groups, *_agree(comm, check)))
+    return outer.run(_NAME, lambda comm: _clip(comm, by_groups, ignored, *_agree(comm, check)))
 
 
 def _parameters(target: Any) -> list[Tensor]:
@@ -67,6 +71,21 @@ def _parameters(target: Any) -> list[Tensor]:
     if not given and isinstance(target, Iterator):
         warnings.warn(f"{_NAME} got an iterator that is used up, and clips nothing.", stacklevel=4)
     return given
+
+
+def _ignored(parameters: list[Tensor]) -> dict[Group, list[Tensor]]:
+    """Those that a wrapper leaves to each rank, such as experts, by the wrapper's group.
+
+    They count only beside parameters that it averages, which all its ranks must scale alike.
+    """
+    found: dict[Group, list[Tensor]] = {}
+    for model in running(lambda each: each.ignores_any and each.comm.size > 1):
+        named, ids = model.parameters(), set(map(id, parameters))
+        given = {name: each for name, each in named.items() if id(each) in ids}
+        own = [p for name, p in given.items() if name in model.ignored and not is_dtensor(p)]
+        if given.keys() - model.ignored and (own or not model.ignored):
+            found.setdefault(model.group, []).extend(own)
+    return found
 
 
 def _sharded_over(groups: Groups, parameter: Any) -> tuple[Group, ...]:
@@ -100,21 +119,34 @@ def _agree(comm: Communicator, check: Callable[[], tuple[float, float]]) -> tupl
 def _clip(
     entered: Communicator | None,
     by_groups: dict[tuple[Group, ...], list[Tensor]],
+    ignored: dict[Group, list[Tensor]],
     limit: float,
     order: float,
 ) -> Tensor:
     """`entered` is the communicator in whose call this runs."""
+
+    def gather(group: Group, row: Tensor) -> Tensor:
+        args = _NAME, row[None], 0, 0, EVERY_RANK
+        comm = communicator_of(group)
+        rows: Tensor = (
+            all_gather(comm, *args) if comm is entered else comm.run(_NAME, all_gather, *args)
+        )
+        return rows
+
     norms = []
     for sharded_over, parameters in by_groups.items():
         norm = _local_norm(parameters, order)
-        for comm in map(communicator_of, sharded_over):
-            args = _NAME, norm[None], 0, None, EVERY_RANK
-            inside = comm is entered
-            shares = all_gather(comm, *args) if inside else comm.run(_NAME, all_gather, *args)
-            norm = torch.linalg.vector_norm(shares, order)
+        for group in sharded_over:
+            norm = torch.linalg.vector_norm(gather(group, norm), order)
         norms.append(norm)
+    for group, parameters in ignored.items():
+        row = [_local_norm([each], order).to(norms[0]) for each in parameters]
+        rows = gather(group, torch.stack(row or [torch.zeros_like(norms[0])])).sort(0).values
+        # Equal norms are of replicas that the user has averaged by hand, which count once.
+        distinct = torch.cat([rows[:1], rows[1:].masked_fill(rows[1:] == rows[:-1], 0)])
+        norms.append(torch.linalg.vector_norm(distinct, order))
     total = norms[0] if len(norms) == 1 else nn.utils.get_total_norm(norms, order)
-    grads = (p.grad for parameters in by_groups.values() for p in parameters)
+    grads = (p.grad for several in (*by_groups.values(), *ignored.values()) for p in several)
     holders: list[Any] = [_Holder(local_tensor(grad)) for grad in grads if grad is not None]
     nn.utils.clip_grads_with_norm_(holders, limit, total)
     return total

@@ -14,6 +14,7 @@ from runtime_manager.compat import torch_ddp
 from runtime_manager.modules import ddp_checks, ddp_hook, stale
 from runtime_manager.modules.state import copying_state, overwrite
 from runtime_manager.state.inventory import ModuleTensor, qualified, registered
+from runtime_manager.step.ddp import follow
 
 # Files from the first release's `torch.save(ddp)` name these. They never call `_route`.
 _route = _register_with_torch = DistributedDataParallel.register_comm_hook
@@ -35,8 +36,9 @@ def wrap_ddp(call: Lockstep, module: nn.Module, kwargs: dict[str, Any]) -> Distr
     stale.track(ddp)
     # Mixed precision takes the place of the hook itself, and compiled autograd calls none.
     hookable = "mixed_precision" not in kwargs and not torch_ddp.ddp_reduces_in_python(ddp)
-    if call.comm.size > 1 and hookable:
-        ddp_hook.attach(ddp, call.comm, on_cpu and "device_mesh" not in kwargs)
+    if call.comm.size > 1:
+        in_memory = on_cpu and "device_mesh" not in kwargs
+        follow(call, ddp, ddp_hook.attach(ddp, call.comm, in_memory) if hookable else bool)
     return ddp
 
 

@@ -22,11 +22,17 @@ from runtime_manager.errors import CollectiveTimeoutError, PeerError
 _Hook = Callable[[Any, dist.GradBucket], "torch.futures.Future[Tensor]"]
 
 _routers: dict[Communicator, list[_GradientRouter]] = {}  # Of each model wrapped in this run.
+# The modules of torch's hooks that give all ranks one result. That of local SGD, for one, does not.
+_AVERAGING_HOOKS = ".default_hooks", ".powerSGD_hook", ".optimizer_overlap_hooks"
 _FORWARD, _BACKWARD = Signature("forward()"), Signature("backward()")
 
 
-def attach(ddp: DistributedDataParallel, comm: Communicator, on_cpu: bool) -> None:
-    """Give a new model its router. A lone model that gains nothing by it keeps torch's own path."""
+def attach(ddp: DistributedDataParallel, comm: Communicator, on_cpu: bool) -> Callable[[], bool]:
+    """Give a new model its router. A lone model that gains nothing by it keeps torch's own path.
+
+    Returns:
+        What tells whether the model has a hook that may leave the ranks with different gradients.
+    """
     # With unused parameters, ranks reach a bucket at different points of backward. A hook that
     # waits there could deadlock with the model's own collectives, and torch's does not wait.
     may_wait = on_cpu and not (ddp.find_unused_parameters or ddp.static_graph)
@@ -34,12 +40,13 @@ def attach(ddp: DistributedDataParallel, comm: Communicator, on_cpu: bool) -> No
         comm.on_close(functools.partial(_routers.pop, comm, None))
     routers = _routers.setdefault(comm, [])
     routers.append(_GradientRouter(ddp, comm, len(routers) + 1, may_wait))
-    if len(routers) > 1:
+    if len(routers) > 1 and comm.is_checked:
         for router in routers:
             router.install()
             router.check_buffers()
-    elif routers[0].in_shared_memory:
-        routers[0].install()
+    elif routers[-1].in_shared_memory:
+        routers[-1].install()
+    return routers[-1].may_differ
 
 
 class _GradientRouter:
@@ -72,6 +79,10 @@ class _GradientRouter:
             )
             torch_ddp.unlist_comm_hook(ddp)
             self._installed = True
+
+    def may_differ(self) -> bool:
+        module = getattr(self._user[0], "__module__", "") if self._user else _AVERAGING_HOOKS[0]
+        return not str(module).endswith(_AVERAGING_HOOKS)
 
     def check_buffers(self) -> None:
         if (ddp := self._ddp()) is not None:
@@ -116,7 +127,7 @@ class _GradientRouter:
         else:
             work = ddp.process_group.allreduce([buffer.div_(size)])
             future = work.get_future().then(lambda done: done.value()[0])
-        if running and len(_routers[self._comm]) > 1 and bucket.is_last():
+        if running and self._comm.is_checked and len(_routers[self._comm]) > 1 and bucket.is_last():
             # At the end of backward, the one point that all ranks reach in the same order.
             exchange = Communicator.exchange, _BACKWARD, self._origin
             check = functools.partial(self._run, bucket.index(), *exchange)

@@ -9,26 +9,25 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
-from runtime_manager.comm import Communicator, Group, Lockstep, Signature
+from runtime_manager.comm import Group, Lockstep
 from runtime_manager.comm.buckets import runs
-from runtime_manager.comm.signature import Origin
-from runtime_manager.compat.torch_fsdp import before_fsdp_collectives, fsdp_units
+from runtime_manager.compat.torch_fsdp import fsdp_units
 from runtime_manager.compat.torch_modules import convert_tensors, is_scripted
-from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
+from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor, share_hooks
 from runtime_manager.errors import PlacementError
 from runtime_manager.modules import stale, tensor_parallel
 from runtime_manager.modules.initialise import Init
 from runtime_manager.modules.memory import lend, relocate
 from runtime_manager.modules.source import Source
 from runtime_manager.modules.state import overwrite
+from runtime_manager.state import wrappers
 from runtime_manager.state.inventory import (
     ModuleTensor,
     describe,
@@ -36,6 +35,8 @@ from runtime_manager.state.inventory import (
     plain_attributes,
     put_back,
 )
+from runtime_manager.state.shards import own_part
+from runtime_manager.step.fsdp import FsdpModel
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -46,13 +47,15 @@ _Classes = tuple[type[nn.Module] | str, ...]
 
 _BUCKET_BYTES = 8 * 2**20
 
-_models: dict[Communicator, list[weakref.ref[nn.Module]]] = {}  # Those wrapped in this run.
-_SIGNATURES = {name: Signature(f"its {name}") for name in ("all-gather", "reduce-scatter")}
+
+class _Groups(Protocol):
+    def of_mesh(self, mesh: DeviceMesh) -> Group: ...
+    def wrap(self, group: Any) -> Group: ...
 
 
 def wrap_fsdp(
     call: Lockstep,
-    group_of: Callable[[DeviceMesh], Group],
+    groups: _Groups,
     module: nn.Module,
     given: DeviceMesh | None,
     make_mesh: Callable[[], DeviceMesh],
@@ -77,13 +80,15 @@ def wrap_fsdp(
         call.require_same("the arguments", _describe_arguments(mesh, classes, kwargs))
         call.require_same_tensors(describe(entries), source.rank)
         call.require_same_tensors(_describe_layout(sharded), source.rank)
-        return functools.partial(_shard, call, module, mesh, source, entries, classes, kwargs)
+        return functools.partial(
+            _shard, call, groups.wrap, module, mesh, source, entries, classes, kwargs
+        )
 
     if given is None or (split_over := tensor_parallel.mesh_of(module, given)) is None:
         return call.run(lambda: check()())
 
     # The calls on the mesh run inside one across it, so that an error reaches the ranks of both.
-    across = Lockstep(group_of(split_over), "wrap_fsdp")
+    across = Lockstep(groups.of_mesh(split_over), "wrap_fsdp")
 
     def shard_each_part() -> DeviceMesh:
         shard = call.run(check)
@@ -102,6 +107,7 @@ def _sharded(entries: list[ModuleTensor], kwargs: dict[str, Any]) -> list[Module
 
 def _shard(
     call: Lockstep,
+    group_of: Callable[[Any], Group],
     module: nn.Module,
     mesh: DeviceMesh,
     source: Source,
@@ -121,41 +127,14 @@ def _shard(
         for run in runs([local_tensor(entry.tensor).nbytes for entry in sharded], _BUCKET_BYTES):
             _fill_shards(call, module, sharded[run], source, device)
     stale.track(*fsdp_units(module))
-    if kwargs.get("reshard_after_forward") is None:
-        module.register_forward_hook(_reshard_without_backward)
-    if mesh.ndim == 1 and call.comm.size > 1:
-        _keep_apart(call.comm, mesh.get_group(), module)
+    replaced = {entry.name: entry.tensor for entry in sharded}
+    for name, old in replaced.items():
+        share_hooks(old, module.get_parameter(name))
+    plain_name = wrappers.prefix_remover(module)
+    ignored = [plain_name(name) for e in whole if e.kind == "parameter" for name in e.names]
+    reshards = kwargs.get("reshard_after_forward") is None
+    FsdpModel(call, module, ignored, group_of, replaced, reshards)
     return mesh
-
-
-def _keep_apart(comm: Communicator, process_group: object, module: nn.Module) -> None:
-    """Once a group has several models, check that all ranks communicate for the same one.
-
-    torch pairs collectives by order, and would mix weights and gradients. The check goes with each
-    collective, not with forward, which some ranks may run alone while the weights are whole.
-    """
-    if comm not in _models:
-        comm.on_close(functools.partial(_models.pop, comm, None))
-    models = _models.setdefault(comm, [])
-    models.append(weakref.ref(module))
-
-    def check(origin: Origin, name: str) -> None:
-        if comm in _models:  # A model may outlive the run.
-            comm.run(origin.text, Communicator.exchange, _SIGNATURES[name], origin)
-
-    for number, reference in enumerate(models, 1) if len(models) > 1 else ():
-        if (model := reference()) is not None:
-            callback = functools.partial(check, Origin(f"FSDP model {number}"))
-            before_fsdp_collectives(model, process_group, callback)
-
-
-def _reshard_without_backward(root: Any, args: object, output: object) -> None:
-    """Torch keeps the root whole until backward, and an evaluation has none.
-
-    An optimizer made after it would get the whole copies, and silently never train the shards.
-    """
-    if not torch.is_grad_enabled():
-        root.reshard()
 
 
 def _check_blocks(blocks: object, module: nn.Module) -> _Classes:
@@ -306,21 +285,6 @@ def _fill_shards(
     values = [w.to(to) if source.is_here else w.new_empty(w.shape, device=to) for w in weights]
     call.overwrite(values, source.rank)
     for entry, value in zip(bucket, values, strict=True):
-        _keep_shard(cast("DTensor", module.get_parameter(entry.name)), value, entry.tensor)
-
-
-def _keep_shard(parameter: DTensor, value: Tensor, old: Tensor) -> None:
-    """Copy this rank's part of `value`, split as `torch.chunk` does, into `parameter`.
-
-    If `old` was a DTensor, `value` is a part already, and the last placements are those it had.
-    """
-    mesh = parameter.device_mesh
-    own_dims = mesh.ndim - (cast("DTensor", old).device_mesh.ndim if is_dtensor(old) else 0)
-    for mesh_dim, placement in enumerate(parameter.placements[:own_dims]):
-        if (dim := getattr(placement, "dim", None)) is not None:
-            length = value.shape[dim]
-            step = -(-length // mesh.size(mesh_dim))
-            start = min(mesh.get_local_rank(mesh_dim) * step, length)
-            value = value.narrow(dim, start, min(step, length - start))
-    if value.numel():
-        parameter.to_local().copy_(value)
+        shard = cast("DTensor", module.get_parameter(entry.name))
+        if (part := own_part(shard, value, entry.tensor)).numel():
+            shard.to_local().copy_(part)

@@ -24,7 +24,6 @@ from runtime_manager.state.inventory import ModuleTensor, qualified
 from runtime_manager.state.leaves import leaves_of
 
 # torch's quantized activations leave these out of their state dicts.
-_QUANTIZATION = frozenset(("scale", "zero_point", "output_scale", "output_zero_point", "weight"))
 _DATA = (Tensor, np.ndarray, numbers.Number, str, torch.dtype, type(None))
 
 
@@ -137,13 +136,4 @@ def _is_data(value: object) -> bool:
 def _unsaved_attributes(module: nn.Module) -> dict[str, Any]:
     if torch_modules.saves_own_keys(module) and not is_scripted(module):
         return {}
-    names = _QUANTIZATION if torch_modules.is_quantized_layer(module) else ()
-    found = {
-        name: value
-        for name, value in torch_modules.attributes_of(module).items()
-        if name in names or torch_modules.is_script_object(value)
-    }
-    if found:  # TorchScript lists these among its attributes.
-        for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers("", False)):
-            found.pop(name, None)
-    return found
+    return torch_modules.packed_attributes(module)

@@ -54,6 +54,8 @@ def outline_of(value: object) -> str:
     if nn.parameter.is_lazy(value) or value.is_nested or torch_ddp.hidden_layout(value):
         return dtype_name(value.dtype)
     text = f"{dtype_name(value.dtype)}{list(value.shape)}"
+    if isinstance(value, nn.Parameter) and not value.requires_grad:
+        text = f"frozen {text}"
     spread: Any = value
     return (
         f"{text} as {spread.placements} on {spread.device_mesh.shape}"

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from runtime_manager import nested
 from runtime_manager.comm import autograd
 from runtime_manager.comm.tensors import describe, from_numpy, is_plain
-from runtime_manager.compat import torch_fsdp, torch_tensors
+from runtime_manager.compat import torch_fsdp, torch_modules, torch_tensors
 from runtime_manager.compat.torch_tensors import is_dtensor
 from runtime_manager.state import wrappers
 from runtime_manager.state.inventory import qualified, registered
@@ -135,6 +135,8 @@ def _walk(
         yield from _of_optimizer(name, value, names)
     elif id(value) in map(id, owners):
         yield Leaf(name, Unreadable(type(value).__name__, "its state has a cycle back to it"), kind)
+    elif torch_modules.is_script_object(value):
+        yield from _leaves(name, torch_modules.script_state(value), kind, names, [*owners, value])
     elif isinstance(value, np.ndarray):
         data = from_numpy(value) if value.dtype.kind in "biufc" else value.tolist()
         yield from _leaves(name, data, kind, names, [*owners, value])
@@ -165,6 +167,11 @@ def _of_module(name: str, module: nn.Module) -> Iterator[Leaf]:
         yield Leaf(
             f"{name}.{plain_name(entry.names[0])}", shards.get(entry.tensor, entry.tensor), kind
         )
+    for path, layer in module.named_modules():
+        if torch_modules.is_quantized_layer(layer):
+            for key, value in torch_modules.packed_attributes(layer).items():
+                where = f"{name}.{qualified(plain_name(path), key)}"
+                yield from _leaves(where, value, "parameter", {})
 
 
 def _of_optimizer(name: str, optimizer: Optimizer, names: Mapping[Tensor, str]) -> Iterator[Leaf]:

@@ -10,14 +10,14 @@ import re
 import threading
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from runtime_manager.comm import Communicator
 from runtime_manager.compat import frames, torch_groups
-from runtime_manager.compat.torch_autograd import skip_when_compiling
+from runtime_manager.compat.torch_autograd import EagerHook
 from runtime_manager.watchdog.messages import UNKNOWN, Progress, Sample, Status, Wait
 from runtime_manager.watchdog.observe import threads
 from runtime_manager.watchdog.observe.errors import harmless
@@ -56,7 +56,7 @@ class Observer:
         self._communicators: dict[str, Communicator] = {}
         self.sampler = WaitSampler(self._communicators, self.groups.patches.entered, sees_threads)
         self._starter = threading.get_ident()
-        self._forward_hook = _ForwardHook()
+        self._forward_threads: set[int] = set()
         self._model_threads: set[int] = set()
         self._model_groups: set[str] = set()
         self._threads: dict[int, _Thread] = {}
@@ -71,8 +71,11 @@ class Observer:
     def watch_model(self, model: torch.nn.Module, groups: Iterable[dist.ProcessGroup]) -> None:
         """Note which threads run a wrapped model, which communicates in `groups`."""
         if self.sees_threads:
-            self._forward_hook(model, ())
-            model.register_forward_pre_hook(self._forward_hook)
+            callers = self._forward_threads
+            callers.add(threading.get_ident())
+            model.register_forward_pre_hook(
+                EagerHook(lambda *_: callers.add(threading.get_ident()))
+            )
             self._model_groups |= {group.group_name for group in groups}
 
     def time_group(self, group: dist.ProcessGroup, *, override: bool = False) -> None:
@@ -219,7 +222,7 @@ class Observer:
 
     def _only_caller(self) -> int:
         """The thread that has made all our calls and run all wrapped models, or 0."""
-        callers = self._forward_hook.threads.copy()
+        callers = self._forward_threads.copy()
         if callers:
             callers.update(
                 self._model_threads, *(comm.callers for comm in self._communicators.copy().values())
@@ -270,19 +273,3 @@ class Observer:
         if seen and seen.in_torch and (self._waits or frames.in_c10d(seen.place)):
             return seen.since
         return math.inf
-
-
-class _ForwardHook:
-    """A forward pre-hook that notes the threads which call it."""
-
-    def __init__(self) -> None:
-        self.threads: set[int] = set()
-
-    @skip_when_compiling
-    def __call__(self, model: object, args: object) -> None:
-        if not torch.compiler.is_compiling():
-            self.threads.add(threading.get_ident())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copied model must load with torch alone. Its hook is `{}.get`, which returns `args`.
-        return getattr, ({}, "get")

@@ -1,0 +1,177 @@
+"""The models that have been wrapped in this process, and the optimizers that step on them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import secrets
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from runtime_manager.comm import Lockstep
+from runtime_manager.compat import torch_tensors
+from runtime_manager.compat.torch_autograd import EagerHook, is_capturing
+from runtime_manager.errors import DistributedRuntimeError
+from runtime_manager.state import wrappers
+from runtime_manager.step.replicas import Replicas
+
+# A model's entry lasts while its module and its run do.
+_models: weakref.WeakValueDictionary[str, WrappedModel] = weakref.WeakValueDictionary()
+_hooks: list[Any] = []
+
+Held = dict[str, Tensor]  # A model's parameters that one optimizer has, by name.
+
+
+class WrappedModel:
+    """What the checks of DDP and FSDP share. Making one is collective.
+
+    Args:
+        call: The call that wraps the model, on the ranks that average its gradients.
+        module: The model, without DDP's wrapper.
+        ignored: The names of the parameters that the wrapper leaves to each rank.
+
+    Attributes:
+        name: What all its ranks call it.
+        ignores_any: Whether the wrapper ignores a parameter on any of them.
+        is_running: False once its run has ended, which a model may outlive.
+    """
+
+    def __init__(self, call: Lockstep, module: nn.Module, ignored: Collection[str]) -> None:
+        self.group, self.comm, self.ignored = call.group, call.comm, frozenset(ignored)
+        names, ignoring = zip(*call.all_gather((secrets.token_hex(8), bool(ignored))), strict=True)
+        self.name: str = names[0]
+        self.ignores_any = any(ignoring)
+        self.is_running = True
+        self._module = weakref.ref(module)
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, tuple[int, Held]]
+        self._optimizers = weakref.WeakKeyDictionary()
+        self._trained: set[str] = set()
+        self._stepping: set[str] = set()  # The parameters that the present step has covered.
+        self._versions: tuple[list[Tensor], int] = [], 0
+        self._replicas = Replicas(self.comm, self.name, self._replicated, self._explain)
+        _models[self.name] = self
+        self.comm.on_close(functools.partial(_forget, self.name))
+        if self.comm.is_checked and not _hooks:
+            _hooks.append(register_optimizer_step_pre_hook(EagerHook(_before_step)))
+            _hooks.append(register_optimizer_step_post_hook(EagerHook(_after_step)))
+
+    def forget(self) -> None:
+        """Stop following it, as when its module has been wrapped again."""
+        _forget(self.name)
+
+    def parameters(self) -> dict[str, Tensor]:
+        """The module's parameters as they are now, since any may have been replaced."""
+        module = self._module()
+        return {} if module is None else wrappers.parameter_names(module)
+
+    def _replicated(self) -> dict[str, Tensor]:
+        named = self.parameters()
+        self._trained.update(name for name, each in named.items() if each.requires_grad)
+        return {
+            name: each
+            for name, each in named.items()
+            if name in self._trained and self._is_replicated(name, each)
+        }
+
+    def _is_replicated(self, name: str, parameter: Tensor) -> bool:
+        return name not in self.ignored and not torch_tensors.is_dtensor(parameter)
+
+    def _explain(self, names: list[str]) -> str:
+        """Why these replicas may differ, and the fix; nothing if this rank has seen no cause."""
+        raise NotImplementedError
+
+    # Optimizers
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        raise NotImplementedError
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if held := list(self._held_by(optimizer).values()):
+            self._versions = held, sum(map(torch_tensors.version, held))
+
+    def _held_by(self, optimizer: Optimizer) -> Held:
+        count = sum(len(group["params"]) for group in optimizer.param_groups)
+        if (known := self._optimizers.get(optimizer)) is None or known[0] != count:
+            ids = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            known = self._optimizers[optimizer] = count, self._find_held(ids)
+            self._trained.update(name for name, each in known[1].items() if each.requires_grad)
+        return known[1]
+
+    def _find_held(self, ids: set[int]) -> Held:
+        named = self.parameters().items()
+        return {name: each for name, each in named if id(each) in ids and name not in self.ignored}
+
+    def _begins_step(self, names: Collection[str]) -> bool:
+        """Several optimizers may share a step, each with other parameters."""
+        if begins := not self._stepping or not self._stepping.isdisjoint(names):
+            self._stepping.clear()
+        self._stepping.update(names)
+        return begins
+
+    # Exports
+
+    def require_finished(self) -> None:
+        """Raise if this rank has left collectives half done. Its device may then never be idle."""
+
+    def require_sound(self) -> None:
+        """Raise on all its ranks if training has left them with different models. Collective."""
+        held, versions = self._versions
+        writes = sum(map(torch_tensors.version, held)) - versions
+        reports = self.group.all_gather_object((self._has_trained(), writes))
+        # What only some ranks have written since the last step, as by a load, is no fault of it.
+        if any(trained for trained, _ in reports) and len({count for _, count in reports}) == 1:
+            self._replicas.require_equal()
+
+    def _has_trained(self) -> bool:
+        return bool(self._versions[0])
+
+    def _error(self, text: str) -> DistributedRuntimeError:
+        """For a fault that this rank can tell alone."""
+        rank = self.comm.ranks[self.comm.rank]
+        return DistributedRuntimeError(f"on rank {rank}, {text}", [rank])
+
+
+def running(keep: Callable[[WrappedModel], bool] = bool) -> list[WrappedModel]:
+    return list(filter(keep, list(_models.values())))
+
+
+def among(parameters: Iterable[Tensor], models: Iterable[WrappedModel]) -> list[WrappedModel]:
+    """Those of the models that have one of these parameters."""
+    ids = set(map(id, parameters))
+    return [each for each in models if not ids.isdisjoint(map(id, each.parameters().values()))]
+
+
+def require_sound(call: Lockstep, model: nn.Module) -> None:
+    """Raise unless the wrapped models in or around `model` hold one process's weights."""
+    models = among(wrappers.parameter_names(model).values(), running(lambda m: m.comm.is_checked))
+    for each in models:
+        each.require_finished()
+    names = list(itertools.chain(*call.all_gather([each.name for each in models])))
+    for each in models:
+        if 1 < each.comm.size == names.count(each.name):  # Some ranks may pass a copy.
+            each.require_sound()
+
+
+def _forget(name: str) -> None:
+    if (model := _models.pop(name, None)) is not None:
+        model.is_running = False
+    while _hooks and not _models:
+        _hooks.pop().remove()
+
+
+def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    for model in running() if not is_capturing() else ():
+        model.before_step(optimizer)
+
+
+def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    for model in running() if not is_capturing() else ():
+        model.after_step(optimizer)

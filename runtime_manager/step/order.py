@@ -1,0 +1,134 @@
+"""Checking that all ranks make the same collectives of FSDP, which torch pairs by order alone.
+
+Where a collective blocks, as on the CPU, the ranks compare before each. An accelerator only queues
+its collectives, and the host should stay ahead, so there they compare at the end of each forward
+and backward. But collectives of different sizes could hang or crash the device before then. So a
+rank goes on unchecked only while the sizes are those that all ranks expect from earlier passes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from runtime_manager.comm import Communicator, Signature
+from runtime_manager.comm.signature import tabulate
+from runtime_manager.errors import MismatchError, group_ranks, outliers
+
+_NAME = "FSDP"
+_MOST_CONTEXTS = 100_000  # About 10 MB.
+
+
+@dataclass(eq=False)
+class Steps:
+    """The optimizer steps on one model. A rank's shards fit the others' only if these are equal."""
+
+    count: int = 0
+    rates: tuple[float, ...] = ()
+    history: int = 0
+    is_broken: bool = False  # Whether a mismatch has cut one of its passes short.
+
+    def add(self, rates: tuple[float, ...]) -> None:
+        self.count, self.rates = self.count + 1, rates
+        self.history = hash((self.history, *(rate for rate in rates if rate == rate)))
+
+    def clear(self) -> None:
+        self.count, self.rates, self.history = 0, (), 0
+
+
+class Collective(NamedTuple):
+    text: str
+    size: int  # Equal for two collectives only if the backend can pair them.
+    steps: Steps
+
+
+class Order:
+    """The collectives of all FSDP models over one group.
+
+    Attributes:
+        models: How many have been wrapped.
+    """
+
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
+        self.models = 0
+        self._unchecked: list[Collective] = []
+        self._predictor = None if comm.accelerator_type is None else _Predictor()
+
+    def before(self, collective: Collective, fatal: bool) -> None:
+        """With `fatal`, a mismatch fails the job, since ranks outside the group would wait."""
+        self._unchecked.append(collective)
+        if self._predictor is None or not self._predictor.expects(collective.size):
+            self.comm.run(_NAME, self._compare, "", fatal or len(self._unchecked) > 1)
+
+    def end_pass(self) -> None:
+        if self._predictor is not None and self._predictor.end_pass():
+            self.comm.run(_NAME, self._compare, "; then it has finished", True)
+
+    def _compare(self, comm: Communicator, ending: str, fatal: bool) -> None:
+        collectives, self._unchecked = self._unchecked, []
+        steps = list(dict.fromkeys(each.steps for each in collectives))
+        try:
+            signature = _signature("; ".join(each.text for each in collectives) + ending)
+            require_same_steps(comm, signature, steps)
+        except MismatchError as error:
+            for each in steps:
+                each.is_broken = True
+            if fatal:  # Unlike the first, this error is not marked as one that all ranks raise.
+                raise MismatchError(str(error), error.ranks) from None
+            raise
+
+
+@functools.lru_cache(maxsize=1024)
+def _signature(text: str) -> Signature:
+    return Signature(_NAME, text)
+
+
+def require_same_steps(comm: Communicator, signature: Signature, models: Iterable[Steps]) -> None:
+    """An exchange, which also compares the models' optimizer steps."""
+    steps = list(models)
+    (histories,) = comm.exchange(signature, None, (sum(each.history for each in steps),))
+    if histories.count(histories[0]) == comm.size:
+        return
+    mine = ", ".join(f"{each.count} steps, the last with lr={list(each.rates)}" for each in steps)
+    (texts,) = comm.exchange(signature, None, (mine,))
+    sides = group_ranks(zip(comm.ranks, histories, strict=True)).values()
+    error = MismatchError(
+        "the ranks have taken different optimizer steps on their shards of an FSDP model, which no "
+        f"longer fit together\n{tabulate(group_ranks(zip(comm.ranks, texts, strict=True)))}\n"
+        "All ranks must take each step, with the same learning rate. To skip one, as on a bad loss, "
+        "decide with sync_any, and all_reduce any metric that a scheduler reads.",
+        outliers(sides),
+    )
+    raise comm.raised_by_all(error)
+
+
+class _Predictor:
+    """Expects what came next when the pass so far, and the one or two before it, were last seen.
+
+    Ranks whose passes have had the same sizes expect the same.
+    """
+
+    def __init__(self) -> None:
+        self._next: dict[Hashable, int] = {}
+        self._so_far = self._last = self._last_two = 0
+
+    def expects(self, size: int) -> bool:
+        """Whether `size` is the one expected. It is then learnt."""
+        contexts = (self._so_far, self._last_two), (self._so_far, self._last), self._so_far
+        expected = next((self._next[each] for each in contexts if each in self._next), None)
+        self._next[contexts[0]] = self._next[contexts[1]] = size
+        self._next.setdefault(contexts[2], size)
+        self._so_far = hash((self._so_far, size))
+        return size == expected
+
+    def end_pass(self) -> bool:
+        """Return whether the pass had any collective."""
+        if not self._so_far:
+            return False
+        self._last_two, self._last, self._so_far = hash((self._last, self._so_far)), self._so_far, 0
+        if len(self._next) > _MOST_CONTEXTS:
+            self._next.clear()
+        return True

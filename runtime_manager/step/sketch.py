@@ -1,0 +1,125 @@
+"""A random projection of each parameter, by which ranks tell how far their replicas are apart.
+
+Two replicas' projections differ by about the norm of their difference. A hash would be no dearer,
+but could not tell rounding from a fault.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runtime_manager.state.leaves import plain_parts
+
+_COLUMNS = 1024
+_FEWEST_ROWS = 8  # The projections of fewer rows would say too little about the norm.
+_ROWS_AT_ONCE = 1 << 14  # In half precision they are converted, which then takes 64 MiB.
+
+
+class Projection(NamedTuple):
+    value: float
+    rounding: float  # How far `value` moves if each element is rounded once.
+
+
+class Sketch:
+    """The parameters as they are now. Making one does not wait for a device; reading it does."""
+
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        self._sizes = {name: each.numel() for name, each in parameters.items()}
+        self._precise = {name for name, each in parameters.items() if each.dtype is torch.float64}
+        by_device: dict[torch.device, list[tuple[str, Tensor]]] = {}
+        with torch.no_grad():
+            for name, parameter in parameters.items():
+                by_device.setdefault(parameter.device, []).append((name, parameter))
+            self._copies = [_Copy(device, named) for device, named in by_device.items()]
+
+    @property
+    def is_ready(self) -> bool:
+        return all(copy.event is None or copy.event.query() for copy in self._copies)
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        hasher = hashlib.blake2b(digest_size=8)
+        for copy in self._copies:
+            hasher.update(_project(copy.read(), copy.starts).tobytes())
+        return hasher.digest()
+
+    def projections(self) -> dict[str, Projection]:
+        values, squares = dict.fromkeys(self._sizes, 0.0), dict.fromkeys(self._sizes, 0.0)
+        for copy in self._copies:
+            rows = copy.read()
+            with np.errstate(all="ignore"):
+                sums = _project(rows, copy.starts), np.add.reduceat(rows * rows, copy.starts)
+            for name, value, square in zip(copy.names, *sums, strict=True):
+                values[name] += float(value)
+                squares[name] += float(square)
+        # A bias near zero is rounded as its updates are, which go by the size of the other weights.
+        mean = sum(filter(math.isfinite, squares.values())) / (sum(self._sizes.values()) or 1)
+        return {
+            name: Projection(
+                value,
+                torch.finfo(torch.float64 if name in self._precise else torch.float32).eps
+                * math.sqrt(max(squares[name], mean * self._sizes[name])),
+            )
+            for name, value in values.items()
+        }
+
+
+class _Copy:
+    """One device's parameters, shortened there and then on their way to the host."""
+
+    def __init__(self, device: torch.device, named: list[tuple[str, Tensor]]) -> None:
+        with torch.autocast(device.type, enabled=False):
+            pieces = [(name, piece) for name, each in named for piece in _shorten(each)]
+        self.names = [name for name, _ in pieces]
+        self.starts = np.cumsum([0, *(len(piece) for _, piece in pieces)])[:-1]
+        joined = torch.cat([piece for _, piece in pieces]) if pieces else torch.empty(0)
+        self._rows = joined.to("cpu", non_blocking=True)
+        self.event = (
+            None if joined.is_cpu else torch.accelerator.current_stream(device).record_event()
+        )
+
+    def read(self) -> np.ndarray:
+        if self.event is not None and not self.event.query():
+            self.event.synchronize()
+        return np.asarray(self._rows.numpy(), np.float64)
+
+
+def _shorten(parameter: Tensor) -> Iterator[Tensor]:
+    """The projection of each row of `_COLUMNS` elements, and then the elements that are left."""
+    is_plain = type(parameter) is nn.Parameter and parameter.layout is torch.strided
+    for part in [parameter] if is_plain else plain_parts(parameter):
+        flat = (torch.view_as_real(part.resolve_conj()) if part.is_complex() else part).reshape(-1)
+        dtype = torch.float64 if flat.dtype is torch.float64 else torch.float32
+        if (rows := len(flat) // _COLUMNS) >= _FEWEST_ROWS:
+            keys = _column_keys(flat.device, dtype)
+            for block in flat[: rows * _COLUMNS].view(rows, _COLUMNS).split(_ROWS_AT_ONCE):
+                yield torch.mv(block.to(dtype), keys)
+            flat = flat[rows * _COLUMNS :]
+        if len(flat):
+            yield flat.to(dtype)
+
+
+def _project(rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):  # Weights that are not finite are for `check_finite`.
+        return np.add.reduceat(rows * _keys(len(rows)), starts)
+
+
+@functools.lru_cache(maxsize=4)
+def _keys(count: int) -> np.ndarray:
+    """Random signs and sizes. With one size, two equal changes would cancel half of the time."""
+    random = np.random.RandomState(0)
+    return random.choice([-1.0, 1.0], count) * random.uniform(0.5, 1.5, count)
+
+
+@functools.cache
+def _column_keys(device: torch.device, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.from_numpy(_keys(_COLUMNS)).to(dtype).to(device, non_blocking=True)

@@ -1,0 +1,3 @@
+from tests.programs.command import main
+
+main()

@@ -1,0 +1,338 @@
+"""The things that people do in a training loop. Each runs unchanged on a rank and in the answer.
+
+To add one, write a class with `run`, and say where in a step it comes and how to draw its fields.
+"""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from hypothesis import strategies as st
+
+from tests.programs.model import BRANCHES, PARTS
+
+PLACES = ("before", "backward", "after backward", "step")
+ACTIONS = {place: [] for place in PLACES}  # Of (wrappers, strategy), with the plainest first.
+ALL, DDP, FSDP = ("ddp", "fsdp", "hsdp"), ("ddp",), ("fsdp", "hsdp")
+
+rarely = st.sampled_from([False] * 5 + [True])
+a_part = st.sampled_from(PARTS[:-1])  # So that something is left to train.
+
+
+def action(*places, under=ALL, weight=1, **fields):
+    def register(kind):
+        kind = dataclass(frozen=True)(kind)
+        for place in places:
+            ACTIONS[place] += [(under, st.builds(kind, **fields))] * weight
+        return kind
+
+    return register
+
+
+# Making gradients
+
+
+@action("backward", weight=4, zero_grad_after_forward=rarely)
+class Backward:
+    zero_grad_after_forward: bool = False
+
+    def run(self, t):
+        loss = sum(t.losses())
+        if self.zero_grad_after_forward:
+            t.model.zero_grad()
+        loss.backward()
+        t.is_local = False
+
+
+@action("backward", weight=2, without=st.sampled_from(BRANCHES), by_rank=rarely)
+class BackwardOfABranch:
+    without: str
+    by_rank: bool = False
+
+    def run(self, t):
+        def without(rank):
+            return BRANCHES[(BRANCHES.index(self.without) + rank * self.by_rank) % len(BRANCHES)]
+
+        sum(t.losses(without=without)).backward()
+        t.is_local = False
+
+
+@action("backward")
+class BackwardOfTwoForwards:
+    def run(self, t):
+        sum(t.losses() + t.losses(index=1)).backward()
+        t.is_local = False
+
+
+@action("backward")
+class BackwardAfterNoSync:
+    def run(self, t):
+        with t.no_sync():
+            sum(t.losses(index=1)).backward()
+        Backward().run(t)
+
+
+@action(
+    "backward",
+    weight=3,
+    counts=st.tuples(st.integers(1, 3), st.integers(0, 3)),
+    at_the_end=st.sampled_from([None] * 3 + ["continue", "continue after forward", "break"]),
+)
+class Accumulate:
+    counts: tuple[int, int]  # Of the first rank's micro-batches, and of each other rank's.
+    at_the_end: str | None = None
+
+    def run(self, t):
+        t.note_unused([None])
+        shares = [
+            [t.batch(rank, index, 1 + (rank + index) % 3) for index in range(self.counts[rank > 0])]
+            for rank in range(t.size)
+        ]
+        last = max(map(len, shares)) - 1
+        total = sum(len(batch) for share in shares for batch in share)
+        for rank in t.ranks:
+            if t.manager:
+                pairs = t.manager.accumulate(t.model, shares[rank], weight=len)
+            else:  # A rank that runs short repeats a batch, which gives its expert a gradient of 0.
+                pairs = [(batch, len(batch) / total) for batch in shares[rank]]
+                pairs += [(shares[0][0], 0.0)] * (last + 1 - len(pairs))
+            for index, (batch, scale) in enumerate(pairs):
+                if index == last and self.at_the_end == "break":
+                    break
+                if index == last and self.at_the_end == "continue":
+                    continue
+                loss = t.model(batch, rank) * scale
+                if index < last or not self.at_the_end:
+                    loss.backward()
+        t.is_local = t.is_ddp and self.at_the_end == "break"
+
+
+@action("backward", under=DDP, averages=st.sampled_from([True, True, False]))
+class BackwardUnwrapped:
+    averages: bool = False
+
+    def run(self, t):
+        sum(t.losses(through=t.module)).backward()
+        t.is_local = t.has_been_local = True
+        if self.averages:
+            AverageByHand().run(t)
+
+
+# Between backward and the step
+
+
+@action("after backward", under=DDP)
+class AverageByHand:
+    def run(self, t):
+        for _, each in t.shared() if t.manager else ():
+            if each.grad is not None:
+                dist.all_reduce(each.grad.div_(t.size))
+        t.is_local = False
+
+
+@action("after backward", weight=3, limit=st.sampled_from([0.1, 1000.0]))
+class Clip:
+    limit: float
+
+    def run(self, t):
+        t.may_fail("gradients that were not averaged are clipped", t.is_local)
+        t.clip(self.limit)
+
+
+@action("after backward", under=DDP)
+class ClipWithTorch:
+    def run(self, t):
+        t.may_fail("each rank clips by its own norm", t.is_local or t.program.model.own_expert)
+        torch.nn.utils.clip_grad_norm_(t.model.parameters(), 0.1)
+
+
+@action("before", "after backward", weight=2, no_grad=st.sampled_from([True, True, False]))
+class Evaluate:
+    no_grad: bool = True
+
+    def run(self, t):
+        # DDP copies its buffers only at the first forward after one that averages.
+        has_copied = getattr(t.model, "require_forward_param_sync", True)
+        t.model.eval()
+        with torch.set_grad_enabled(not self.no_grad):
+            loss = t.model(t.batch(0), t.ranks[0]).detach()
+        t.model.train()
+        if not (t.program.model.own_expert or t.faults):
+            if not t.program.model.statistics:
+                t.see("the evaluation", loss)
+            elif has_copied:
+                t.alike[f"the evaluation at line {t.line + 1}"] = round(loss.item(), 9)
+
+
+@action("before")
+class EvaluateOnOneRank:
+    def run(self, t):
+        t.may_fail("one rank makes one more forward", not t.is_ddp)
+        if 0 in t.ranks:
+            with torch.no_grad():
+                t.module(t.batch(0), 0)
+
+
+# Ending a step
+
+
+@action("step", weight=12, zero_grad=st.sampled_from(["optimizer", "model", "zeros", None]))
+class Step:
+    zero_grad: str | None = "optimizer"
+
+    def run(self, t):
+        t.may_fail("a step on gradients that were not averaged", t.is_local)
+        t.optimizer.step()
+        if self.zero_grad:
+            owner = t.model if self.zero_grad == "model" else t.optimizer
+            owner.zero_grad(set_to_none=self.zero_grad != "zeros")
+
+
+@action("step", weight=2)
+class SkipTheStep:
+    def run(self, t):
+        t.optimizer.zero_grad()
+        t.is_local = False
+
+
+@action("step", how=st.sampled_from(["skips it", "has another rate"]))
+class StepWhileOneRank:
+    how: str
+
+    def run(self, t):
+        t.may_fail(f"one rank {self.how}")
+        group, is_odd = t.optimizer.param_groups[0], t.size > 1 and t.ranks == [t.size - 1]
+        rate = group["lr"]
+        group["lr"] = rate * (2 if is_odd else 1)
+        if not (is_odd and self.how == "skips it"):
+            t.optimizer.step()
+        group["lr"] = rate
+        t.optimizer.zero_grad()
+
+
+# Between steps
+
+
+@action("before", weight=3, part=a_part, trains=st.booleans())
+class RequiresGrad:
+    part: str
+    trains: bool
+
+    def run(self, t):
+        t.module.get_submodule(self.part).requires_grad_(self.trains)
+
+
+@action("before")
+class Export:
+    def run(self, t):
+        state = t.manager.full_state_dict(t.model) if t.manager else t.module.state_dict()
+        for name, value in (state or {}).items():
+            if "running" not in name and not name.startswith("experts."):
+                t.see(f"the export's {name}", value)
+
+
+@action("before", part=a_part)
+class MaskGradient:
+    part: str
+
+    def run(self, t):
+        weight = next(each for name, each in t.named.items() if name.startswith((self.part, "h")))
+        if weight.requires_grad:
+            weight.register_hook(torch.zeros_like)
+
+
+@action("before", through_data=st.booleans())
+class ScaleWeights:
+    through_data: bool = False
+
+    def run(self, t):
+        earlier = t.program.actions[: t.line]
+        without_backward = any(
+            isinstance(each, Evaluate) or getattr(each, "at_the_end", None) for each in earlier
+        )
+        t.may_fail("whole copies may be changed", not t.is_ddp and without_backward)
+        with torch.no_grad():
+            for each in t.model.parameters():
+                (each.data if self.through_data else each).mul_(0.9)
+
+
+@action("before", under=DDP, how=st.sampled_from(["converting", "assigning"]))
+class ReplaceParameters:
+    how: str
+
+    def run(self, t):
+        t.may_fail("the parameters are replaced")
+        if self.how == "converting":
+            t.module.float().double()
+        elif not (t.program.model.tied or t.program.model.own_expert):
+            t.module.load_state_dict(copy.deepcopy(t.module.state_dict()), assign=True)
+            t.make_optimizer()
+
+
+@action("before", under=DDP, steps=st.integers(1, 9), no_sync=st.booleans())
+class AdaptAndRestore:
+    """Meta-learning. The ranks take different numbers of steps."""
+
+    steps: int
+    no_sync: bool = False
+
+    def run(self, t):
+        t.optimizer.zero_grad()
+        t.note_unused([None])
+        t.is_local, t.has_been_local = False, True
+        if t.manager:
+            before = copy.deepcopy(t.module.state_dict())
+            _train_alone(t, t.ranks[0], self.steps - t.ranks[0] % 2, self.no_sync)
+            t.module.load_state_dict(before)
+
+
+@action("before", under=DDP, steps=st.integers(1, 12))
+class LocalSgd:
+    steps: int
+
+    def run(self, t):
+        t.optimizer.zero_grad()
+        t.note_unused([None])
+        t.is_local, t.has_been_local = False, True
+        if t.faults or t.program.model.own_expert:  # Averaging would hide an earlier fault.
+            return
+        shared = [each for _, each in t.shared()]
+        before, after = [each.detach().clone() for each in shared], []
+        for rank in t.ranks:
+            _assign(shared, before)
+            _train_alone(t, rank, self.steps, no_sync=True)
+            after.append([each.detach() / t.size for each in shared])
+        means = [sum(parts) for parts in zip(*after, strict=True)]
+        _assign(shared, t.manager.all_reduce(means) if t.manager else means)
+
+
+def _train_alone(t, rank, steps, no_sync):
+    optimizer = torch.optim.SGD(t.module.parameters(), 0.01)
+    for index in range(steps):
+        if no_sync:
+            with t.no_sync():
+                t.model(t.batch(rank, index), rank).backward()
+        else:
+            t.module(t.batch(rank, index), rank).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@torch.no_grad()
+def _assign(parameters, values):
+    for parameter, value in zip(parameters, values, strict=True):
+        parameter.copy_(value)
+
+
+# The end of a program
+
+
+@dataclass(frozen=True)
+class TenMoreSteps:
+    """By their end a fault must have been found, with no export to find it."""
+
+    def run(self, t):
+        for _ in range(10):
+            Backward().run(t)
+            Step().run(t)

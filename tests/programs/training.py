@@ -1,0 +1,141 @@
+"""What a program's actions work on: one rank's model, or one plain process that plays all ranks."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.programs.model import Block, Model, Net, batch
+
+OPTIMIZERS = {
+    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.02),
+    "momentum": lambda parameters: torch.optim.SGD(parameters, 0.01, 0.9, weight_decay=0.1),
+    # With so large an `eps`, the rounding of a gradient near zero does not become a step.
+    "adamw": lambda parameters: torch.optim.AdamW(parameters, 0.02, eps=1e-3, foreach=False),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    device: str = "cpu"
+    ranks: int = 2
+    shared_memory: bool = True
+
+
+@dataclass(frozen=True)
+class Program:
+    job: Job
+    model: Model
+    wrapper: str  # "ddp", "fsdp" or "hsdp"
+    options: dict = field(default_factory=dict)
+    optimizer: str = "sgd"
+    optimizer_first: bool = False
+    actions: tuple = ()
+
+
+class Training:
+    """Without a `manager` this is the answer, in plain torch.
+
+    Attributes:
+        ranks: Those whose batches this process takes.
+        faults: Why the program may end in an error. Actions add to it with `may_fail`.
+        is_local: Whether the ranks would have different gradients now.
+        seen: What the program has observed, by name. It must be what the answer has.
+        alike: The same for what must only be equal on all ranks.
+    """
+
+    def __init__(self, program, manager=None):
+        self.program, self.manager, self.size = program, manager, program.job.ranks
+        self.ranks = [manager.rank] if manager else list(range(self.size))
+        self.device = manager.device if manager else "cpu"
+        self.is_ddp = program.wrapper == "ddp"
+        self.faults, self.seen, self.alike = [], {}, {}
+        self.is_local, self.has_been_local, self.line = False, False, 0
+        self.module = self.model = Net(program.model, self.ranks).double().to(self.device)
+        self.named = dict(self.module.named_parameters())
+        if program.optimizer_first:
+            self.make_optimizer()
+        self.may_fail("the optimizer is made first", program.optimizer_first and not self.is_ddp)
+        if manager:
+            self.model = self._wrap(manager, dict(program.options))
+        else:
+            for expert in self.module.experts:  # A rank does not divide its loss by the ranks.
+                expert.register_hook(lambda gradient: gradient * self.size)
+        if not program.optimizer_first:
+            self.make_optimizer()
+        self.reduced = {name for name, each in self.shared() if each.requires_grad}
+
+    def _wrap(self, manager, options):
+        if self.is_ddp:
+            ignored = [f"experts.{index}" for index in range(len(self.module.experts))]
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+                self.module, ignored
+            )
+            return manager.wrap_ddp(self.module, **options)
+        if self.program.wrapper == "hsdp":
+            options["mesh"] = manager.device_mesh(replicate=2, shard=2)
+        blocks = [Block] if options.pop("blocks", False) else []
+        ignored = set(self.module.experts)
+        own = {expert: expert.detach().clone() for expert in ignored}
+        manager.wrap_fsdp(self.module, blocks=blocks, ignored_params=ignored, **options)
+        for expert, value in own.items():  # They have been given the first rank's values too.
+            expert.data.copy_(value)
+        return self.module
+
+    def run(self):
+        for line, action in enumerate(self.program.actions):
+            self.line = line
+            action.run(self)
+            self.has_been_local |= self.is_local
+        for name, value in self.module.state_dict().items():
+            if name.startswith("experts."):
+                name = f"the expert of rank {self.ranks[int(name.removeprefix('experts.'))]}"
+            if "running" not in name:
+                self.see(name, value.full_tensor() if hasattr(value, "full_tensor") else value)
+
+    def make_optimizer(self):
+        self.named = dict(self.module.named_parameters())
+        self.optimizer = OPTIMIZERS[self.program.optimizer](list(self.named.values()))
+
+    def shared(self):
+        """The optimizer's parameters, but for the experts."""
+        return [pair for pair in self.named.items() if not pair[0].startswith("experts.")]
+
+    def may_fail(self, reason, condition=True):
+        if condition:
+            self.faults.append(reason)
+
+    def see(self, name, tensor):
+        self.seen[f"{name}, at line {self.line + 1}"] = tensor.detach().cpu().numpy().copy()
+
+    def batch(self, rank, index=0, size=2):
+        return batch(self.line, rank, index, size=size).to(self.device)
+
+    def losses(self, through=None, without=lambda rank: None, index=0):
+        """This process's part of the mean loss over all ranks, as one term for each of `ranks`."""
+        self.note_unused(map(without, range(self.size)))
+        model = self.model if through is None else through
+        return [model(self.batch(r, index), r, without(r)) / len(self.ranks) for r in self.ranks]
+
+    def note_unused(self, parts):
+        parts = set(parts)
+        if not self.is_ddp:
+            self.may_fail("the ranks take different branches", len(parts) > 1)
+        elif self.program.options.get("find_unused_parameters"):
+            # DDP remembers that a parameter was used, though its gradient has been dropped since.
+            self.may_fail("torch misses a gradient", self.has_been_local and parts != {None})
+        else:
+            is_frozen = any(
+                not each.requires_grad for n, each in self.shared() if n in self.reduced
+            )
+            has_unused = parts != {None} or self.program.model.unused_part
+            self.may_fail("a parameter gets no gradient", is_frozen or has_unused)
+
+    def no_sync(self):
+        return self.manager.no_sync(self.model) if self.manager else contextlib.nullcontext()
+
+    def clip(self, limit):
+        clip = self.manager.clip_grad_norm_ if self.manager else nn.utils.clip_grad_norm_
+        return clip(list(self.named.values()), limit)
