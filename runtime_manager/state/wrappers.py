@@ -39,6 +39,8 @@ def prefix_remover(model: nn.Module) -> Callable[[str], str]:
     }
 
     def remove_prefixes(name: str) -> str:
+        if not (added or torch_modules.CHECKPOINT_WRAPPED in name):
+            return name
         segments = _segments(name)
         paths = itertools.accumulate((segment,) for segment in segments)
         return ".".join(path[-1] for path in paths if path not in added)

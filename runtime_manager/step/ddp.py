@@ -71,7 +71,7 @@ class DdpModel(WrappedModel):
         self.averagings = 0
         self._expected: set[str] = set()
         self._in_backward = self._has_gradients = self._is_partial = False
-        self._is_averaged = False  # Whether the gradients for the next step are.
+        self._gradients = ""  # "local" or "averaged", if any have come since the last step.
         self._is_accumulating = self._steps_in_backward = self._has_held_back = False
         self._held_back_by = ""  # "no_sync" or "accumulate", since the last averaging or step.
         self._cause = ""  # Of the latest step that was not averaged.
@@ -110,6 +110,7 @@ class DdpModel(WrappedModel):
         self._in_backward = False  # An error may have ended the last one.
         if ddp.require_backward_grad_sync:
             self._expected = set(self._reduced)
+            self._held_back_by = self._held_back_by if self._gradients == "local" else ""
         else:
             self._held_back_by = "accumulate" if self._is_accumulating else "no_sync"
             self._has_held_back |= not self._is_accumulating
@@ -117,7 +118,7 @@ class DdpModel(WrappedModel):
     def _after_gradient(self, name: str, inputs: object, outputs: object) -> None:
         if not self._in_backward:
             self._in_backward = self._has_gradients = True
-            self._is_averaged, self._is_partial = False, bool(self._expected)
+            self._gradients, self._is_partial = "local", bool(self._expected)
             # Twice, so that it comes after DDP's own callback, which waits for the reduction.
             after_backward(functools.partial(after_backward, self._after_backward))
         self._expected.discard(name)
@@ -141,8 +142,7 @@ class DdpModel(WrappedModel):
     def finish_accumulation(self, ddp: DistributedDataParallel) -> None:
         """Average what `accumulate` has held back, when its last iteration made no backward."""
         if ddp.require_backward_grad_sync and not torch_ddp.ddp_may_join(ddp):
-            holds = self._held_back_by == "accumulate" and self._has_gradients
-            ours = (_WHICH, _AVERAGING, (holds and not self._is_averaged,))
+            ours = _WHICH, _AVERAGING, (self._gradients == "local" and bool(self._held_back_by),)
             if any(self.comm.run(_AVERAGING.text, Communicator.exchange, *ours)[0]):
                 self._average(self._reduced | self._frozen)
 
@@ -151,7 +151,7 @@ class DdpModel(WrappedModel):
         if parameters:
             self.comm.run(_AVERAGING.text, _average_gradients, parameters)
         self.averagings += 1
-        self._is_averaged, self._held_back_by = True, ""
+        self._gradients, self._held_back_by = "averaged", ""
         self._stepping.clear()
         if self.comm.is_checked and not is_capturing():
             self._replicas.after_averaging()
@@ -180,7 +180,7 @@ class DdpModel(WrappedModel):
             return
         self.require_finished()
         if self._begins_step(held):
-            self._step_is_averaged = self._is_averaged
+            self._step_is_averaged = self._gradients == "averaged"
             self._begin_step(optimizer)
         if self._step_is_averaged:
             self._trainers.add(optimizer)
@@ -188,17 +188,17 @@ class DdpModel(WrappedModel):
     def _begin_step(self, optimizer: Optimizer) -> None:
         if (ddp := self._ddp()) is None:
             is_local = self.averagings > 0  # The user has finished with the wrapper.
-        elif self._is_averaged:
+        elif self._step_is_averaged:
             is_local = self._may_differ()
         else:
             asked = self._held_back_by == "no_sync" or self._is_held_back_by_user(ddp)
             is_local = asked or torch_ddp.ddp_may_join(ddp)
-        if not (self._is_averaged or is_local):
+        if not (self._step_is_averaged or is_local):
             self._cause = self._held_back_by or "unwrapped"
         # Beside the optimizer that trains the model, another may adapt it for as long as it likes.
         trains = optimizer in self._trainers or not self._trainers
-        lengthens_run = trains and not self._is_averaged
-        self._is_averaged, self._held_back_by = False, ""
+        lengthens_run = trains and not self._step_is_averaged
+        self._gradients = self._held_back_by = ""
         self._replicas.before_step(is_local=is_local, lengthens_run=lengthens_run)
 
     def _has_trained(self) -> bool:

@@ -69,7 +69,7 @@ class FsdpModel(WrappedModel):
         self._orders = list(dict.fromkeys(each for unit in self._units for each in unit.orders))
         self.spans_groups = len(self._orders) > 1
         module.register_forward_hook(EagerHook(self._after_root_forward))
-        module.register_state_dict_pre_hook(lambda *_: self.settle(self._units))
+        module.register_state_dict_pre_hook(lambda *_: self.settle(self._units, may_wait=True))
         module.register_load_state_dict_post_hook(lambda *_: self.steps.clear())
 
     # Forward and backward
@@ -97,8 +97,8 @@ class FsdpModel(WrappedModel):
                 root.reshard()
             self.end_pass()
 
-    def settle(self, units: Collection[_Unit], ends: bool = True) -> None:
-        lost = [name for unit in units for name in unit.copies.settle(ends=ends)]
+    def settle(self, units: Collection[_Unit], ends: bool = True, may_wait: bool = False) -> None:
+        lost = [name for unit in units for name in unit.copies.settle(ends=ends, may_wait=may_wait)]
         if lost and self.comm.is_checked and self.is_running:
             raise self._error(
                 f"{list_names(lost)} were changed in the whole copies that FSDP keeps after a "

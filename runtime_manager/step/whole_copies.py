@@ -58,8 +58,11 @@ class WholeCopies:
     def after_step(self) -> None:
         self._is_spent = True
 
-    def settle(self, *, ends: bool) -> list[str]:
-        """Return the names of the copies whose changes are lost, if their use `ends` here."""
+    def settle(self, *, ends: bool, may_wait: bool) -> list[str]:
+        """Return the names of the copies whose changes are lost, if their use `ends` here.
+
+        Unless it `may_wait` for a device, it reads no values between a forward and its backward.
+        """
         if (left := self._left) is None:
             return []
         self._carry_zero_grad()
@@ -77,7 +80,7 @@ class WholeCopies:
         self._left = None
         changed = [version(c) != old for c, old in zip(copies, left.copy_versions, strict=True)]
         # A version misses changes through `.data`, and counts those that were undone.
-        if self._group.is_whole and (any(changed) or not left.awaits_backward):
+        if self._group.is_whole and (may_wait or any(changed) or not left.awaits_backward):
             changed = list(map(_differs, copies, shards))
         return [name for name, is_lost in zip(self._names, changed, strict=True) if is_lost]
 

@@ -3,7 +3,9 @@
 To add one, write a class with `run`, and say where in a step it comes and how to draw its fields.
 """
 
+import collections
 import copy
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -13,27 +15,34 @@ from hypothesis import strategies as st
 from tests.programs.model import BRANCHES, PARTS
 
 PLACES = ("before", "backward", "after backward", "step")
-ACTIONS = {place: [] for place in PLACES}  # Of (wrappers, strategy), with the plainest first.
+ACTIONS = {place: [] for place in PLACES}  # Of choices, with the plainest first.
+Choice = collections.namedtuple("Choice", "strategy wrappers is_mistake")
 ALL, DDP, FSDP = ("ddp", "fsdp", "hsdp"), ("ddp",), ("fsdp", "hsdp")
 
 rarely = st.sampled_from([False] * 5 + [True])
+a_branch = st.sampled_from(BRANCHES)
 a_part = st.sampled_from(PARTS[:-1])  # So that something is left to train.
 
 
-def action(*places, under=ALL, weight=1, **fields):
+def action(*places, under=ALL, weight=1, is_mistake=False, **fields):
+    """Register a class, with strategies for its fields. It may be registered several times."""
+
     def register(kind):
-        kind = dataclass(frozen=True)(kind)
         for place in places:
-            ACTIONS[place] += [(under, st.builds(kind, **fields))] * weight
+            ACTIONS[place] += [Choice(st.builds(kind, **fields), under, is_mistake)] * weight
         return kind
 
     return register
+
+
+mistake = functools.partial(action, is_mistake=True)
 
 
 # Making gradients
 
 
 @action("backward", weight=4, zero_grad_after_forward=rarely)
+@dataclass(frozen=True)
 class Backward:
     zero_grad_after_forward: bool = False
 
@@ -45,7 +54,10 @@ class Backward:
         t.is_local = False
 
 
-@action("backward", weight=2, without=st.sampled_from(BRANCHES), by_rank=rarely)
+@action("backward", weight=2, without=a_branch)
+@action("backward", under=DDP, without=a_branch, by_rank=st.just(True))
+@mistake("backward", under=FSDP, weight=2, without=a_branch, by_rank=st.just(True))
+@dataclass(frozen=True)
 class BackwardOfABranch:
     without: str
     by_rank: bool = False
@@ -59,6 +71,7 @@ class BackwardOfABranch:
 
 
 @action("backward")
+@dataclass(frozen=True)
 class BackwardOfTwoForwards:
     def run(self, t):
         sum(t.losses() + t.losses(index=1)).backward()
@@ -66,6 +79,7 @@ class BackwardOfTwoForwards:
 
 
 @action("backward")
+@dataclass(frozen=True)
 class BackwardAfterNoSync:
     def run(self, t):
         with t.no_sync():
@@ -73,12 +87,13 @@ class BackwardAfterNoSync:
         Backward().run(t)
 
 
-@action(
-    "backward",
-    weight=3,
-    counts=st.tuples(st.integers(1, 3), st.integers(0, 3)),
-    at_the_end=st.sampled_from([None] * 3 + ["continue", "continue after forward", "break"]),
-)
+_counts = st.tuples(st.integers(1, 3), st.integers(0, 3))
+_ends = st.sampled_from([None, None, "continue", "continue after forward"])
+
+
+@action("backward", weight=3, counts=_counts, at_the_end=_ends)
+@mistake("backward", counts=_counts, at_the_end=st.just("break"))
+@dataclass(frozen=True)
 class Accumulate:
     counts: tuple[int, int]  # Of the first rank's micro-batches, and of each other rank's.
     at_the_end: str | None = None
@@ -106,9 +121,14 @@ class Accumulate:
                 if index < last or not self.at_the_end:
                     loss.backward()
         t.is_local = t.is_ddp and self.at_the_end == "break"
+        t.awaits_backward = self.at_the_end == "continue after forward" or (
+            t.awaits_backward and bool(self.at_the_end)
+        )
 
 
-@action("backward", under=DDP, averages=st.sampled_from([True, True, False]))
+@action("backward", under=DDP, averages=st.just(True))
+@mistake("backward", under=DDP)
+@dataclass(frozen=True)
 class BackwardUnwrapped:
     averages: bool = False
 
@@ -123,6 +143,7 @@ class BackwardUnwrapped:
 
 
 @action("after backward", under=DDP)
+@dataclass(frozen=True)
 class AverageByHand:
     def run(self, t):
         for _, each in t.shared() if t.manager else ():
@@ -132,6 +153,7 @@ class AverageByHand:
 
 
 @action("after backward", weight=3, limit=st.sampled_from([0.1, 1000.0]))
+@dataclass(frozen=True)
 class Clip:
     limit: float
 
@@ -141,6 +163,7 @@ class Clip:
 
 
 @action("after backward", under=DDP)
+@dataclass(frozen=True)
 class ClipWithTorch:
     def run(self, t):
         t.may_fail("each rank clips by its own norm", t.is_local or t.program.model.own_expert)
@@ -148,6 +171,7 @@ class ClipWithTorch:
 
 
 @action("before", "after backward", weight=2, no_grad=st.sampled_from([True, True, False]))
+@dataclass(frozen=True)
 class Evaluate:
     no_grad: bool = True
 
@@ -158,6 +182,7 @@ class Evaluate:
         with torch.set_grad_enabled(not self.no_grad):
             loss = t.model(t.batch(0), t.ranks[0]).detach()
         t.model.train()
+        t.awaits_backward |= not self.no_grad
         if not (t.program.model.own_expert or t.faults):
             if not t.program.model.statistics:
                 t.see("the evaluation", loss)
@@ -165,7 +190,9 @@ class Evaluate:
                 t.alike[f"the evaluation at line {t.line + 1}"] = round(loss.item(), 9)
 
 
-@action("before")
+@action("before", under=DDP)
+@mistake("before", under=FSDP)
+@dataclass(frozen=True)
 class EvaluateOnOneRank:
     def run(self, t):
         t.may_fail("one rank makes one more forward", not t.is_ddp)
@@ -178,6 +205,7 @@ class EvaluateOnOneRank:
 
 
 @action("step", weight=12, zero_grad=st.sampled_from(["optimizer", "model", "zeros", None]))
+@dataclass(frozen=True)
 class Step:
     zero_grad: str | None = "optimizer"
 
@@ -190,13 +218,15 @@ class Step:
 
 
 @action("step", weight=2)
+@dataclass(frozen=True)
 class SkipTheStep:
     def run(self, t):
         t.optimizer.zero_grad()
         t.is_local = False
 
 
-@action("step", how=st.sampled_from(["skips it", "has another rate"]))
+@mistake("step", how=st.sampled_from(["skips it", "has another rate"]))
+@dataclass(frozen=True)
 class StepWhileOneRank:
     how: str
 
@@ -215,6 +245,7 @@ class StepWhileOneRank:
 
 
 @action("before", weight=3, part=a_part, trains=st.booleans())
+@dataclass(frozen=True)
 class RequiresGrad:
     part: str
     trains: bool
@@ -224,8 +255,10 @@ class RequiresGrad:
 
 
 @action("before")
+@dataclass(frozen=True)
 class Export:
     def run(self, t):
+        t.has_exported = t.line
         state = t.manager.full_state_dict(t.model) if t.manager else t.module.state_dict()
         for name, value in (state or {}).items():
             if "running" not in name and not name.startswith("experts."):
@@ -233,6 +266,7 @@ class Export:
 
 
 @action("before", part=a_part)
+@dataclass(frozen=True)
 class MaskGradient:
     part: str
 
@@ -243,6 +277,7 @@ class MaskGradient:
 
 
 @action("before", through_data=st.booleans())
+@dataclass(frozen=True)
 class ScaleWeights:
     through_data: bool = False
 
@@ -252,12 +287,15 @@ class ScaleWeights:
             isinstance(each, Evaluate) or getattr(each, "at_the_end", None) for each in earlier
         )
         t.may_fail("whole copies may be changed", not t.is_ddp and without_backward)
+        # FSDP's copies are not read between a forward and its backward, so that would go unseen.
+        through_data = self.through_data and (t.is_ddp or not t.awaits_backward)
         with torch.no_grad():
             for each in t.model.parameters():
-                (each.data if self.through_data else each).mul_(0.9)
+                (each.data if through_data else each).mul_(0.9)
 
 
-@action("before", under=DDP, how=st.sampled_from(["converting", "assigning"]))
+@mistake("before", under=DDP, how=st.sampled_from(["converting", "assigning"]))
+@dataclass(frozen=True)
 class ReplaceParameters:
     how: str
 
@@ -271,6 +309,7 @@ class ReplaceParameters:
 
 
 @action("before", under=DDP, steps=st.integers(1, 9), no_sync=st.booleans())
+@dataclass(frozen=True)
 class AdaptAndRestore:
     """Meta-learning. The ranks take different numbers of steps."""
 
@@ -281,13 +320,14 @@ class AdaptAndRestore:
         t.optimizer.zero_grad()
         t.note_unused([None])
         t.is_local, t.has_been_local = False, True
-        if t.manager:
+        if t.manager and not t.awaits_backward:  # Else DDP would average the next backward.
             before = copy.deepcopy(t.module.state_dict())
             _train_alone(t, t.ranks[0], self.steps - t.ranks[0] % 2, self.no_sync)
             t.module.load_state_dict(before)
 
 
 @action("before", under=DDP, steps=st.integers(1, 12))
+@dataclass(frozen=True)
 class LocalSgd:
     steps: int
 
@@ -295,7 +335,8 @@ class LocalSgd:
         t.optimizer.zero_grad()
         t.note_unused([None])
         t.is_local, t.has_been_local = False, True
-        if t.faults or t.program.model.own_expert:  # Averaging would hide an earlier fault.
+        # Averaging would hide an earlier fault.
+        if t.faults or t.program.model.own_expert or t.awaits_backward:
             return
         shared = [each for _, each in t.shared()]
         before, after = [each.detach().clone() for each in shared], []

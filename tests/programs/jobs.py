@@ -1,6 +1,7 @@
 """Ranks that stay alive and run one program after another, and the verdict on what they report."""
 
 import contextlib
+import gc
 import logging
 import socket
 import tempfile
@@ -18,7 +19,11 @@ from tests.programs.training import Training
 
 TIMEOUT = 15
 # What plain torch says to the same programs.
-_TORCH_RAISES = "Encountered gradient which is undefined"
+_TORCH_RAISES = (
+    "Encountered gradient which is undefined",
+    "Expected to mark a variable ready only once",
+    "Expected to have finished reduction",
+)
 _TORCH_SAYS = "find_unused_parameters=True was specified", "Grad strides do not match"
 
 
@@ -33,6 +38,7 @@ class Report(NamedTuple):
 
 def serve(address, shared_memory):
     """A rank. An error leaves its `with` block, as in a script, and it then starts a new run."""
+    gc.freeze()  # Else each shutdown would search all that has been imported.
     logged = []
     logging.getLogger("runtime_manager").addFilter(lambda r: logged.append(r) and False)
     with Client(address) as parent:
@@ -43,6 +49,7 @@ def serve(address, shared_memory):
                     while True:
                         began, training, rank = time.monotonic(), None, manager.rank
                         logged.clear()
+                        gc.collect()
                         with warnings.catch_warnings(record=True) as caught:
                             warnings.simplefilter("always")
                             (training := Training(program, manager)).run()

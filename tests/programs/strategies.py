@@ -1,10 +1,19 @@
 """Drawing a program. Each choice shrinks towards the plainest loop."""
 
+import functools
 from dataclasses import MISSING, fields, is_dataclass
 
 from hypothesis import strategies as st
 
-from tests.programs.actions import ACTIONS, Export, TenMoreSteps, a_part, rarely
+from tests.programs.actions import (
+    ACTIONS,
+    BackwardOfABranch,
+    Export,
+    RequiresGrad,
+    TenMoreSteps,
+    a_part,
+    rarely,
+)
 from tests.programs.model import Model
 from tests.programs.training import OPTIMIZERS, Program
 
@@ -36,37 +45,38 @@ def _models(draw):
     )
 
 
-@st.composite
-def _steps(draw, wrapper):
+@functools.cache
+def _steps(wrapper, with_mistakes):
     before, backward, after, step = (
-        st.sampled_from([each for under, each in actions if wrapper in under]).flatmap(lambda s: s)
-        for actions in ACTIONS.values()
+        st.sampled_from(
+            [c.strategy for c in choices if wrapper in c.wrappers and c.is_mistake <= with_mistakes]
+        ).flatmap(lambda strategy: strategy)
+        for choices in ACTIONS.values()
     )
-    return [
-        *draw(st.lists(before, max_size=2)),
-        draw(backward),
-        *draw(st.lists(after, max_size=1)),
-        draw(step),
-    ]
+    parts = st.tuples(st.lists(before, max_size=2), backward, st.lists(after, max_size=1), step)
+    return parts.map(lambda each: [*each[0], each[1], *each[2], each[3]])
 
 
 @st.composite
 def programs(draw, jobs):
-    job = draw(st.sampled_from(jobs))
+    """Most have no mistake in them, since the first one hides all that follows it."""
+    job, with_mistakes = draw(st.sampled_from(jobs)), draw(st.sampled_from([False, False, True]))
     wrapper = draw(st.sampled_from(["ddp", "fsdp"] + ["hsdp"] * (job.ranks == 4)))
-    options = _OPTIONS["ddp" if wrapper == "ddp" else "fsdp"]
-    steps = draw(st.lists(_steps(wrapper), min_size=1, max_size=4))
+    steps = draw(st.lists(_steps(wrapper, with_mistakes), min_size=1, max_size=3))
+    actions = [action for step in steps for action in step]
+    model = draw(_models())
+    options = draw(st.fixed_dictionaries({}, optional=_OPTIONS[wrapper.replace("hsdp", "fsdp")]))
+    varies = any(isinstance(each, BackwardOfABranch | RequiresGrad) for each in actions)
+    if wrapper == "ddp" and (varies or model.unused_part) and not with_mistakes:
+        options["find_unused_parameters"] = True
     return Program(
         job,
-        draw(_models()),
+        model,
         wrapper,
-        draw(st.fixed_dictionaries({}, optional=options)),
-        draw(st.sampled_from(list(OPTIMIZERS))),
-        draw(rarely) and draw(rarely),
-        (
-            *(action for step in steps for action in step),
-            TenMoreSteps() if draw(rarely) else Export(),
-        ),
+        options,
+        optimizer=draw(st.sampled_from(list(OPTIMIZERS))),
+        optimizer_first=(with_mistakes or wrapper == "ddp") and draw(rarely),
+        actions=(*actions, TenMoreSteps() if with_mistakes and draw(rarely) else Export()),
     )
 
 

@@ -9,9 +9,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.programs.model import Block, Model, Net, batch
 
+# `foreach` cannot mix shards with the parameters that FSDP ignores.
 OPTIMIZERS = {
-    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.02),
-    "momentum": lambda parameters: torch.optim.SGD(parameters, 0.01, 0.9, weight_decay=0.1),
+    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.02, foreach=False),
+    "momentum": lambda parameters: torch.optim.SGD(
+        parameters, 0.01, 0.9, weight_decay=0.1, foreach=False
+    ),
     # With so large an `eps`, the rounding of a gradient near zero does not become a step.
     "adamw": lambda parameters: torch.optim.AdamW(parameters, 0.02, eps=1e-3, foreach=False),
 }
@@ -42,6 +45,7 @@ class Training:
         ranks: Those whose batches this process takes.
         faults: Why the program may end in an error. Actions add to it with `may_fail`.
         is_local: Whether the ranks would have different gradients now.
+        awaits_backward: Whether the wrapper's last forward with gradients has had no backward.
         seen: What the program has observed, by name. It must be what the answer has.
         alike: The same for what must only be equal on all ranks.
     """
@@ -52,7 +56,8 @@ class Training:
         self.device = manager.device if manager else "cpu"
         self.is_ddp = program.wrapper == "ddp"
         self.faults, self.seen, self.alike = [], {}, {}
-        self.is_local, self.has_been_local, self.line = False, False, 0
+        self.is_local = self.has_been_local = self.awaits_backward = False
+        self.line, self.has_exported = 0, None
         self.module = self.model = Net(program.model, self.ranks).double().to(self.device)
         self.named = dict(self.module.named_parameters())
         if program.optimizer_first:
@@ -88,9 +93,12 @@ class Training:
         for line, action in enumerate(self.program.actions):
             self.line = line
             action.run(self)
-            self.has_been_local |= self.is_local
+            self.has_been_local |= self.is_local or self.awaits_backward
         for name, value in self.module.state_dict().items():
-            if name.startswith("experts."):
+            is_expert = name.startswith("experts.")
+            if not (self.is_ddp or is_expert) and self.has_exported == self.line:
+                continue  # Gathering it again would take a fifth of the time.
+            if is_expert:
                 name = f"the expert of rank {self.ranks[int(name.removeprefix('experts.'))]}"
             if "running" not in name:
                 self.see(name, value.full_tensor() if hasattr(value, "full_tensor") else value)
@@ -115,23 +123,22 @@ class Training:
 
     def losses(self, through=None, without=lambda rank: None, index=0):
         """This process's part of the mean loss over all ranks, as one term for each of `ranks`."""
+        self.awaits_backward &= through is not None
         self.note_unused(map(without, range(self.size)))
         model = self.model if through is None else through
         return [model(self.batch(r, index), r, without(r)) / len(self.ranks) for r in self.ranks]
 
     def note_unused(self, parts):
         parts = set(parts)
+        is_frozen = any(not p.requires_grad for name, p in self.shared() if name in self.reduced)
         if not self.is_ddp:
             self.may_fail("the ranks take different branches", len(parts) > 1)
-        elif self.program.options.get("find_unused_parameters"):
-            # DDP remembers that a parameter was used, though its gradient has been dropped since.
-            self.may_fail("torch misses a gradient", self.has_been_local and parts != {None})
-        else:
-            is_frozen = any(
-                not each.requires_grad for n, each in self.shared() if n in self.reduced
-            )
-            has_unused = parts != {None} or self.program.model.unused_part
-            self.may_fail("a parameter gets no gradient", is_frozen or has_unused)
+        elif not self.program.options.get("find_unused_parameters"):
+            has_unused = is_frozen or parts != {None} or self.program.model.unused_part
+            self.may_fail("a parameter gets no gradient", has_unused)
+        elif is_frozen or parts != {None}:
+            # Only a backward that averages makes DDP forget which parameters were used.
+            self.may_fail("torch misses a gradient", self.has_been_local)
 
     def no_sync(self):
         return self.manager.no_sync(self.model) if self.manager else contextlib.nullcontext()
