@@ -16,7 +16,7 @@ from runtime_manager.checkpoint.entries import leaves_by_route, map_leaves
 from runtime_manager.checkpoint.records import is_stored_as_tensor, memory_of
 from runtime_manager.comm import Communicator, Group, Lockstep, Signature
 from runtime_manager.compat.torch_fsdp import fsdp_units
-from runtime_manager.errors import MismatchError
+from runtime_manager.errors import DistributedRuntimeError, MismatchError
 from runtime_manager.modules import stale
 from runtime_manager.step.models import require_sound
 
@@ -27,7 +27,7 @@ _GATHER = Signature("full_state_dict(the shards)")
 def full_state_dict(world: Group, model: nn.Module) -> dict[str, Any] | None:
     if isinstance(model, nn.Module):
         stale.refuse(fsdp_units(model))
-    call = Lockstep(world, "full_state_dict")
+    call = Lockstep(world, "full_state_dict", error=DistributedRuntimeError)
 
     def export() -> dict[str, Any] | None:
         if not isinstance(model, nn.Module):

@@ -39,6 +39,7 @@ _T = TypeVar("_T")
 _Error = TypeVar("_Error", bound=BaseException)
 _Sends = Sequence[tuple[int | None, Bucket]]
 
+TWIN = "twin of "  # What the name of a `Communicator.twin` begins with.
 EVERY_RANK: Any = object()  # In place of `dst`, for which None must be an error.
 
 _FAILED = Signature("a collective with a bad argument")
@@ -85,6 +86,7 @@ class Communicator:
         checked: Whether to compare signatures.
         abort_token: Is set when the job has failed.
         fail_job: Tells the peers of an error, and may raise one that explains it.
+        make_twin: Makes another communicator of the same ranks, for `twin`.
 
     Attributes:
         calls: How many exchanges this rank has entered.
@@ -106,6 +108,7 @@ class Communicator:
         checked: bool,
         abort_token: AbortToken,
         fail_job: Callable[[BaseException], None] | None,
+        make_twin: Callable[[DeviceBackend | LocalBackend | None], Communicator],
     ) -> None:
         self.ranks = ranks
         self.rank = rank
@@ -132,6 +135,7 @@ class Communicator:
         self._closing = False
         self._abort_token = abort_token
         self._fail_job = fail_job
+        self._make_twin = make_twin
         self._disabled_reason: Callable[[], Exception] | None = None
         self._lock = RLock()  # What an operation prepares may itself call collectives.
         self._restore = contextlib.ExitStack()
@@ -344,6 +348,14 @@ class Communicator:
             )
             raise self.raised_by_all(error)
         return cast(Backend, self._accelerator)
+
+    @functools.cached_property
+    def twin(self) -> Communicator:
+        """The same ranks with an order of their own, for calls inside a model's passes and steps.
+
+        Those may run in one thread while the user calls this group's collectives in another.
+        """
+        return self._make_twin(self._accelerator)
 
     @property
     def is_enabled(self) -> bool:

@@ -120,9 +120,9 @@ def explain(where: str, records: dict[int, CallRecord]) -> DistributedRuntimeErr
         )
     if any(text.startswith("FSDP") for text, _ in sides):
         advice += (
-            " Under FSDP, all ranks must run the same forwards and the same blocks, and get gradients"
-            " for the same parameters. So choose a branch alike on all ranks, or run every branch and"
-            " weigh the unwanted ones by 0."
+            " Under FSDP, all ranks must run the same forwards and the same blocks, and get"
+            " gradients for the same parameters. So choose a branch alike on all ranks, or run"
+            " every branch and weigh the unwanted ones by 0."
         )
     return MismatchError("\n".join([*lines, advice]), odd)
 

@@ -48,7 +48,7 @@ class EagerHook:
 
 
 def is_capturing() -> bool:
-    """Whether a CUDA graph records this thread's work, in which nothing may ask after the device."""
+    """Whether a CUDA graph records this thread's work, so that no event may be queried."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 

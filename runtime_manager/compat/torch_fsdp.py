@@ -115,10 +115,10 @@ class ParamGroup:
         methods = {label: getattr(listener, name) for label, name in _EVENTS.items()}
 
         def announce(label: str) -> Any:
-            if label in methods and not torch.compiler.is_compiling():
-                # After forward, `reshard_after_forward` may have left the shards on a smaller group.
-                if not (label == "FSDP::all_gather" and group.is_sharded_post_forward):
-                    methods[label]()
+            # After forward, `reshard_after_forward` may have left the shards on a smaller group.
+            elsewhere = label == "FSDP::all_gather" and group.is_sharded_post_forward
+            if label in methods and not (elsewhere or torch.compiler.is_compiling()):
+                methods[label]()
             return type(group)._with_fqn(group, label)
 
         group._with_fqn = announce
@@ -132,7 +132,7 @@ class ParamGroup:
         return [each.sharded_param for each in self._group.fsdp_params]
 
     def copies(self) -> list[Tensor]:
-        """The whole copies, which have memory only while `is_whole`. None exist before a forward."""
+        """The whole copies, which the first forward makes. They have memory while `is_whole`."""
         return [
             p._unsharded_param for p in self._group.fsdp_params if hasattr(p, "_unsharded_param")
         ]

@@ -12,6 +12,7 @@ from runtime_manager.cluster import Topology, backend_for, has_device_backend
 from runtime_manager.comm import Communicator
 from runtime_manager.comm.abort import AbortToken
 from runtime_manager.comm.backends import DeviceBackend, LocalBackend
+from runtime_manager.comm.communicator import TWIN
 from runtime_manager.errors import MismatchError, NotStartedError, name_ranks
 from runtime_manager.job.transport import Transport
 from runtime_manager.watchdog import Observer, Watchdog
@@ -52,6 +53,15 @@ class Communicators:
         self, name: str, ranks: tuple[int, ...], label: str, group: dist.ProcessGroup | None
     ) -> Communicator:
         """`name` is one that all members give. Without `group`, tensors travel by the CPU."""
+        return self._add(name, ranks, label, self._accelerator(len(ranks), group))
+
+    def _add(
+        self,
+        name: str,
+        ranks: tuple[int, ...],
+        label: str,
+        accelerator: DeviceBackend | LocalBackend | None,
+    ) -> Communicator:
         while name in self._all:  # A destroyed group's name may come again.
             name += "'"
         transport = self._transport if len(ranks) > 1 else None
@@ -60,11 +70,12 @@ class Communicators:
             ranks.index(self.topology.rank),
             self._device,
             partial(transport.connect, name, ranks) if transport else LocalBackend,
-            self._accelerator(len(ranks), group),
+            accelerator,
             label=label,
             checked=self._checked,
             abort_token=self.abort_token,
             fail_job=self._fail_job,
+            make_twin=partial(self._add, TWIN + name, ranks, f" of the models{label}"),
         )
         if self._closing:
             comm.begin_closing()

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -79,10 +80,10 @@ class DdpModel(WrappedModel):
         self._step_is_averaged = False
         ddp.register_forward_pre_hook(EagerHook(lambda *_: self.require_finished()))
         ddp.register_forward_hook(EagerHook(self._after_forward))
-        for name, parameter in (
-            {} if torch_ddp.ddp_reduces_in_python(ddp) else self._reduced.items()
-        ):
-            node = get_gradient_edge(parameter).node
+        if torch_ddp.ddp_reduces_in_python(ddp):  # Compiled autograd calls no hook of a node.
+            return
+        for name, parameter in self._reduced.items():
+            node = _accumulator(parameter)
             node.register_hook(EagerHook(functools.partial(self._after_gradient, name)))
             node.metadata[self.name] = True
 
@@ -135,8 +136,8 @@ class DdpModel(WrappedModel):
             self._average(unfrozen)
         elif unfrozen:
             raise self._error(
-                f"{list_names(list(unfrozen))} were frozen at wrap_ddp, and cannot be averaged in a "
-                "model that uses Join. Unfreeze them first, and then call wrap_ddp again."
+                f"{list_names(list(unfrozen))} were frozen at wrap_ddp, and cannot be averaged "
+                "in a model that uses Join. Unfreeze them first, and then call wrap_ddp again."
             )
 
     def finish_accumulation(self, ddp: DistributedDataParallel) -> None:
@@ -149,7 +150,7 @@ class DdpModel(WrappedModel):
     def _average(self, parameters: Mapping[str, Tensor]) -> None:
         """Finish an averaging with these parameters' gradients. Collective."""
         if parameters:
-            self.comm.run(_AVERAGING.text, _average_gradients, parameters)
+            self.comm.twin.run(_AVERAGING.text, _average_gradients, parameters)
         self.averagings += 1
         self._gradients, self._held_back_by = "averaged", ""
         self._stepping.clear()
@@ -163,8 +164,8 @@ class DdpModel(WrappedModel):
         ddp = self._ddp()
         if self._is_partial and self.is_running and ddp and torch_ddp.ddp_is_unfinished(ddp):
             raise self._error(
-                f"backward gave no gradient to {list_names(sorted(self._expected))}, so DDP has not "
-                "averaged the others. If the loss does not always depend on them, or you have "
+                f"backward gave no gradient to {list_names(sorted(self._expected))}, so DDP has "
+                "not averaged the others. If the loss does not always depend on them, or you have "
                 "frozen them since wrap_ddp, pass find_unused_parameters=True to it. If you have "
                 "replaced them, call wrap_ddp again."
             )
@@ -220,8 +221,13 @@ class DdpModel(WrappedModel):
     def _is_new(self, name: str, parameter: Tensor) -> bool:
         if self._frozen.get(name) is parameter or not parameter.requires_grad:
             return False
-        is_hooked = self._ddp() is None or self.name in get_gradient_edge(parameter).node.metadata
+        is_hooked = self._ddp() is None or self.name in _accumulator(parameter).metadata
         return self._reduced.get(name) is not parameter or not is_hooked
+
+
+def _accumulator(parameter: Tensor) -> Any:
+    """The node that adds to a parameter's gradient. A change of dtype makes a new one."""
+    return get_gradient_edge(parameter).node
 
 
 _CAUSES = {
@@ -230,8 +236,9 @@ _CAUSES = {
         "through the unwrapped module. Call the model that wrap_ddp returned."
     ),
     "accumulate": (
-        "An optimizer stepped before the loop over accumulate had ended, as after a `break`, and so "
-        "before the gradients were averaged. Use `continue` in its place, and step after the loop."
+        "An optimizer stepped before the loop over accumulate had ended, as after a `break`, and "
+        "so before the gradients were averaged. Use `continue` in its place, and step after the "
+        "loop."
     ),
 }
 

@@ -28,7 +28,7 @@ _orders: dict[Communicator, Order] = {}
 
 
 def _order_of(group: Group) -> Order:
-    if (comm := communicator_of(group)) not in _orders:
+    if (comm := communicator_of(group).twin) not in _orders:
         _orders[comm] = Order(comm)
         comm.on_close(functools.partial(_orders.pop, comm, None))
     return _orders[comm]
@@ -56,15 +56,13 @@ class FsdpModel(WrappedModel):
         self.steps = Steps()
         self._replaced = weakref.WeakValueDictionary(replaced)
         self._reshards = reshards
-        self._statistics = RunningStatistics(self.comm, module)
+        self._statistics = RunningStatistics(self.comm.twin, module)
         self._thread = threading.get_ident()
         self._in_forward = self._awaits_end = False
-        order = _order_of(call.group)
-        order.models += 1
+        title = f"model {next(_order_of(call.group).model_numbers)}"
         names = {id(each): name for name, each in self.parameters().items()}
         self._units = [
-            _Unit(self, f"model {order.models}", group, names, group_of)
-            for group in torch_fsdp.param_groups(module)
+            _Unit(self, title, group, names, group_of) for group in torch_fsdp.param_groups(module)
         ]
         self._orders = list(dict.fromkeys(each for unit in self._units for each in unit.orders))
         self.spans_groups = len(self._orders) > 1
@@ -83,6 +81,7 @@ class FsdpModel(WrappedModel):
     def begin_backward(self) -> None:
         if not self._awaits_end:
             self._awaits_end = True
+            self.steps.note_backward()
             after_backward(self.end_pass)  # FSDP has just queued its own.
 
     def end_pass(self) -> None:
@@ -120,8 +119,8 @@ class FsdpModel(WrappedModel):
             if waiting := [name for unit in units for name in unit.held_back() if name in held]:
                 raise self._error(
                     f"an optimizer steps while FSDP holds back the gradients of "
-                    f"{list_names(waiting)}, so it does not see them. Run the last backward of each "
-                    "step outside no_sync."
+                    f"{list_names(waiting)}, so it does not see them. Run the last backward of "
+                    "each step outside no_sync."
                 )
         for unit in units:
             unit.copies.after_step()
@@ -162,6 +161,7 @@ class FsdpModel(WrappedModel):
         self.end_pass()
 
     def require_sound(self) -> None:
+        self.steps.publish()
         self.comm.run("full_state_dict", require_same_steps, _EXPORT, [self.steps])
         super().require_sound()
 
@@ -255,10 +255,10 @@ class _Unit:
     def _lend_hooks(self) -> None:
         """Backward reaches only the copies, so it would never call the shards' hooks."""
         for index, shard in enumerate(self.group.shards()):
-            if torch_tensors.gradient_hooks(shard) and index not in self._hooked:
-                if (copy := self.group.copies()[index]).requires_grad:
-                    copy.register_hook(functools.partial(_call_hooks, shard))
-                    self._hooked.add(index)
+            is_new = torch_tensors.gradient_hooks(shard) and index not in self._hooked
+            if is_new and (copy := self.group.copies()[index]).requires_grad:
+                copy.register_hook(functools.partial(_call_hooks, shard))
+                self._hooked.add(index)
 
 
 _MOST_KEPT = 16  # With experts, the parameters that have a gradient may differ at every step.

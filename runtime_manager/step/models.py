@@ -56,7 +56,7 @@ class WrappedModel:
         self._trained: set[str] = set()
         self._stepping: set[str] = set()  # The parameters that the present step has covered.
         self._versions: tuple[list[Tensor], int] = [], 0
-        self._replicas = Replicas(self.comm, self.name, self._replicated, self._explain)
+        self._replicas = Replicas(self.comm.twin, self.name, self._replicated, self._explain)
         _models[self.name] = self
         self.comm.on_close(functools.partial(_forget, self.name))
         if self.comm.is_checked and not _hooks:
@@ -128,7 +128,7 @@ class WrappedModel:
         reports = self.group.all_gather_object((self._has_trained(), writes))
         # What only some ranks have written since the last step, as by a load, is no fault of it.
         if any(trained for trained, _ in reports) and len({count for _, count in reports}) == 1:
-            self._replicas.require_equal()
+            self.comm.run("full_state_dict", self._replicas.require_equal)
 
     def _has_trained(self) -> bool:
         return bool(self._versions[0])

@@ -9,8 +9,9 @@ rank goes on unchecked only while the sizes are those that all ranks expect from
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from runtime_manager.comm import Communicator, Signature
@@ -18,24 +19,44 @@ from runtime_manager.comm.signature import tabulate
 from runtime_manager.errors import MismatchError, group_ranks, outliers
 
 _NAME = "FSDP"
+_PERIOD = 6
 _MOST_CONTEXTS = 100_000  # About 10 MB.
 
 
-@dataclass(eq=False)
 class Steps:
-    """The optimizer steps on one model. A rank's shards fit the others' only if these are equal."""
+    """The optimizer steps on one model. A rank's shards fit the others' only if these are equal.
 
-    count: int = 0
-    rates: tuple[float, ...] = ()
-    history: int = 0
-    is_broken: bool = False  # Whether a mismatch has cut one of its passes short.
+    Attributes:
+        published: A hash of the steps up to some backward, which the ranks compare.
+        is_broken: Whether a mismatch has cut one of the model's passes short.
+    """
 
-    def add(self, rates: tuple[float, ...]) -> None:
-        self.count, self.rates = self.count + 1, rates
-        self.history = hash((self.history, *(rate for rate in rates if rate == rate)))
+    def __init__(self) -> None:
+        self.is_broken = False
+        self.clear()
+
+    def __str__(self) -> str:
+        return f"{self._count} steps, the last with lr={list(self._rates)}"
 
     def clear(self) -> None:
-        self.count, self.rates, self.history = 0, (), 0
+        self._count = self._backwards = self._history = self.published = 0
+        self._rates: tuple[float, ...] = ()
+
+    def add(self, rates: tuple[float, ...]) -> None:
+        self._count, self._rates = self._count + 1, rates
+        self._history = hash((self._history, *filter(math.isfinite, rates)))
+
+    def note_backward(self) -> None:
+        # Not at once, so that `check_replicas` after the first steps can tell more, as under DDP.
+        self._backwards += 1
+        if self._backwards % _PERIOD == 0:
+            self.publish()
+
+    def publish(self) -> None:
+        self.published = self._history
+
+    def note_mismatch(self) -> None:
+        self.is_broken = True
 
 
 class Collective(NamedTuple):
@@ -48,12 +69,12 @@ class Order:
     """The collectives of all FSDP models over one group.
 
     Attributes:
-        models: How many have been wrapped.
+        model_numbers: For the models, in the order in which they are wrapped.
     """
 
     def __init__(self, comm: Communicator) -> None:
         self.comm = comm
-        self.models = 0
+        self.model_numbers = itertools.count(1)
         self._unchecked: list[Collective] = []
         self._predictor = None if comm.accelerator_type is None else _Predictor()
 
@@ -75,7 +96,7 @@ class Order:
             require_same_steps(comm, signature, steps)
         except MismatchError as error:
             for each in steps:
-                each.is_broken = True
+                each.note_mismatch()
             if fatal:  # Unlike the first, this error is not marked as one that all ranks raise.
                 raise MismatchError(str(error), error.ranks) from None
             raise
@@ -89,17 +110,16 @@ def _signature(text: str) -> Signature:
 def require_same_steps(comm: Communicator, signature: Signature, models: Iterable[Steps]) -> None:
     """An exchange, which also compares the models' optimizer steps."""
     steps = list(models)
-    (histories,) = comm.exchange(signature, None, (sum(each.history for each in steps),))
+    (histories,) = comm.exchange(signature, None, (sum(each.published for each in steps),))
     if histories.count(histories[0]) == comm.size:
         return
-    mine = ", ".join(f"{each.count} steps, the last with lr={list(each.rates)}" for each in steps)
-    (texts,) = comm.exchange(signature, None, (mine,))
+    (texts,) = comm.exchange(signature, None, ("; ".join(map(str, steps)),))
     sides = group_ranks(zip(comm.ranks, histories, strict=True)).values()
     error = MismatchError(
         "the ranks have taken different optimizer steps on their shards of an FSDP model, which no "
         f"longer fit together\n{tabulate(group_ranks(zip(comm.ranks, texts, strict=True)))}\n"
-        "All ranks must take each step, with the same learning rate. To skip one, as on a bad loss, "
-        "decide with sync_any, and all_reduce any metric that a scheduler reads.",
+        "All ranks must take each step, with the same learning rate. To skip one, as on a bad "
+        "loss, decide with sync_any, and all_reduce any metric that a scheduler reads.",
         outliers(sides),
     )
     raise comm.raised_by_all(error)

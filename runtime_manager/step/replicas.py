@@ -113,30 +113,27 @@ class Replicas:
         elif self._backwards > self._opens_at:
             self._comm.run(_NAME, self._compare_steps)
 
-    def require_equal(self) -> None:
-        """Compare the replicas as they are now. Collective."""
-        self._comm.run(_NAME, self._compare_now)
-
     def _now(self) -> _Moment:
         return _Moment(Sketch(self._parameters()), self._steps, self._local_steps)
 
-    def _compare_now(self, comm: Communicator) -> None:
+    def require_equal(self, comm: Communicator) -> None:
+        """An operation that compares the replicas as they are now."""
         now = self._now()
-        if not self._are_settled(self._exchange([now], waits=True)):
-            self._require_close([now])
+        if not self._are_settled(comm, self._exchange(comm, [now], waits=True)):
+            self._require_close(comm, [now])
 
     def _compare_steps(self, comm: Communicator) -> None:
         recent = [each for each in self._moments if each.steps > self._steps_at_opening]
         recent += [self._first] if self._first and self._first not in recent else []
-        reports = self._exchange(recent, waits=False)
-        settled = self._are_settled(reports)
+        reports = self._exchange(comm, recent, waits=False)
+        settled = self._are_settled(comm, reports)
         if not (settled or any(each.has_stepped for each in reports)):
             return
         self._collects = False
         if settled or all(each.is_complete for each in reports):
             self._opens_at, self._first = max(self._opens_at + _PERIOD, self._backwards + 1), None
             if not settled:
-                self._require_close([*recent, self._now()])
+                self._require_close(comm, [*recent, self._now()])
 
     def _compare_run(self) -> None:
         place = f"{self._name}/{self._comm.calls}/{self._backwards}/{self._misses}"
@@ -151,14 +148,16 @@ class Replicas:
     def _compare_window(self, comm: Communicator) -> None:
         self._misses, self._run_limit = 0, self._run + _WINDOW
         recent = list(self._moments)
-        if not self._are_settled(reports := self._exchange(recent, waits=False)):
-            reports = self._exchange(recent, waits=True)
+        if not self._are_settled(comm, reports := self._exchange(comm, recent, waits=False)):
+            reports = self._exchange(comm, recent, waits=True)
         if common := _common([each.recent for each in reports]):
             self._run_limit -= min(max(each.recent[key] for each in reports) for key in common)
-        elif not self._are_settled(reports):
-            self._require_close(recent)
+        elif not self._are_settled(comm, reports):
+            self._require_close(comm, recent)
 
-    def _exchange(self, recent: Sequence[_Moment], waits: bool) -> list[_Report]:
+    def _exchange(
+        self, comm: Communicator, recent: Sequence[_Moment], waits: bool
+    ) -> list[_Report]:
         ready = [each for each in recent if waits or each.sketch.is_ready]
         is_excused = self._local_steps > self._forgiven_steps
         older = [m for m in self._moments if waits or m.sketch.is_ready] if is_excused else []
@@ -171,9 +170,9 @@ class Replicas:
             len(ready) == len(recent),
             self._steps > self._steps_at_opening,
         )
-        return list(map(_Report, *self._comm.exchange(_SIGNATURE, self._name, tuple(mine))))
+        return list(map(_Report, *comm.exchange(_SIGNATURE, self._name, tuple(mine))))
 
-    def _are_settled(self, reports: list[_Report]) -> bool:
+    def _are_settled(self, comm: Communicator, reports: list[_Report]) -> bool:
         """Whether the replicas have been equal, or need not have been."""
         is_excused = any(each.is_excused for each in reports)
         if is_excused and _common([each.unexcusing for each in reports]):
@@ -181,14 +180,13 @@ class Replicas:
         if None not in (earlier := {each.before_local_steps for each in reports}):
             before, self._before_local_steps = self._before_local_steps, None
             if before and is_excused and len(earlier) > 1:
-                self._require_close([before])
+                self._require_close(comm, [before])
         if are_equal := bool(_common([each.recent for each in reports])):
             self._updates = 0
         return are_equal or is_excused
 
-    def _require_close(self, recent: Sequence[_Moment]) -> None:
+    def _require_close(self, comm: Communicator, recent: Sequence[_Moment]) -> None:
         """Raise unless the replicas have been equal but for rounding, as on unlike processors."""
-        comm = self._comm
         mine = [{k: tuple(v) for k, v in each.sketch.projections().items()} for each in recent]
         sketches, updates = comm.exchange(_SIGNATURE, self._name, (mine, self._updates))
         limit = _ROUNDINGS * math.sqrt(max(updates) + _WINDOW)
@@ -217,8 +215,8 @@ class Replicas:
 
 _UNKNOWN = (
     "Their gradients were averaged, so look for what the ranks then do differently: a learning "
-    "rate that differs, a step that only some skip, gradients that each scales or clips by a number "
-    "of its own, or weights that one changes alone."
+    "rate that differs, a step that only some skip, gradients that each scales or clips by a "
+    "number of its own, or weights that one changes alone."
 )
 
 

@@ -109,7 +109,7 @@ def _shorten(parameter: Tensor) -> Iterator[Tensor]:
 
 def _project(rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):  # Weights that are not finite are for `check_finite`.
-        return np.add.reduceat(rows * _keys(len(rows)), starts)
+        return np.asarray(np.add.reduceat(rows * _keys(len(rows)), starts))
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,4 +1,4 @@
-"""Running statistics under FSDP, such as BatchNorm's, which each rank takes from its own batches."""
+"""Running statistics under FSDP, such as BatchNorm's, which each rank has from its batches."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ class _Left(NamedTuple):
 
 
 class WholeCopies:
-    """Carries what the user does to one group's copies over to its shards, where that is certain."""
+    """Carries what the user does to one group's copies over to its shards, where it can."""
 
     def __init__(self, group: ParamGroup, names: list[str]) -> None:
         self._group, self._names = group, names

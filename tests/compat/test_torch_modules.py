@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from runtime_manager.compat import torch_ddp, torch_fsdp, torch_modules, torch_tensors
@@ -80,11 +81,58 @@ def test_the_collectives_of_ddp_and_fsdp_are_announced(manager):
     ddp = DistributedDataParallel(nn.BatchNorm1d(2))
     torch_ddp.before_buffer_broadcast(ddp, lambda: calls.append("buffers"))
     ddp(x)
-    mesh = manager.device_mesh(dp=2)
-    sharded = manager.wrap_fsdp(nn.Linear(2, 2), mesh=mesh)
-    torch_fsdp.before_fsdp_collectives(sharded, mesh.get_group(), calls.append)
-    sharded(x).sum().backward()
-    assert calls == ["buffers", "all-gather", "reduce-scatter"]
+    assert calls == ["buffers"]
+
+    class Listener:
+        def __getattr__(self, event):
+            return lambda: calls.append((event, group.is_outermost, group.has_gradients()))
+
+    sharded = fully_shard(nn.Linear(2, 2), mesh=manager.device_mesh(dp=2))
+    (group,) = torch_fsdp.param_groups(sharded)
+    group.listen(Listener())
+    assert (group.name, group.copies(), group.all_reduces) == ("the Linear", [], True)
+    assert [each and each.size() for each in group.process_groups()] == [2, None]
+    loss = sharded(x).sum()
+    assert group.stays_whole and group.copies()[0] is sharded.weight is not group.shards()[0]
+    loss.backward()
+    no, yes = (False, False), (True, True)
+    assert list(dict.fromkeys(calls[1:])) == [
+        ("before_forward", True, no),
+        ("before_all_gather", True, no),
+        ("after_forward", True, no),
+        ("before_backward", False, no),
+        ("after_backward", False, yes),
+        ("before_reduce", False, no),
+    ]
+    sharded(x)
+    group.reshard()
+    assert not group.is_whole and sharded.weight is group.shards()[0]
+
+
+@pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+def test_ddp_tells_of_join_and_of_a_reduction_that_is_half_done(manager):
+    ddp = DistributedDataParallel(nn.Linear(2, 2))
+    assert not torch_ddp.ddp_may_join(ddp)
+    with ddp.join():
+        assert torch_ddp.ddp_may_join(ddp)
+    ddp(torch.ones(2))
+    ddp.module.bias.sum().backward()
+    assert torch_ddp.ddp_is_unfinished(ddp)
+    ddp.module.weight.sum().backward()
+    assert not torch_ddp.ddp_is_unfinished(ddp)
+
+
+def test_a_tensors_hooks_and_version_can_be_read():
+    old, new = (torch.ones(1, requires_grad=True) for _ in range(2))
+    handle = old.register_hook(torch.neg)
+    torch_tensors.share_hooks(old, new)
+    assert torch.autograd.grad(new.sum(), new) == (-1,)
+    assert torch_tensors.gradient_hooks(new) == [torch.neg]
+    handle.remove()
+    new.detach().add_(1)
+    assert not torch_tensors.gradient_hooks(new) and torch_tensors.version(new) == 1
+    with torch.inference_mode():
+        assert torch_tensors.version(torch.ones(1)) == 0
 
 
 def test_layer_versions_follow_their_paths():

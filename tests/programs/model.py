@@ -45,7 +45,7 @@ class Centre(nn.Module):
 
 
 class Net(nn.Module):
-    """Returns the loss on a rank's batch. It holds the experts of the `ranks` that it stands for."""
+    """Returns the loss on a rank's batch. It has the experts of the `ranks` that it plays."""
 
     def __init__(self, spec, ranks):
         super().__init__()

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager.comm import Communicator
+from runtime_manager.comm.communicator import TWIN
 from runtime_manager.compat import frames, torch_groups
 from runtime_manager.compat.torch_autograd import EagerHook
 from runtime_manager.watchdog.messages import UNKNOWN, Progress, Sample, Status, Wait
@@ -244,7 +245,8 @@ class Observer:
         if not (seen := self._threads.get(caller)):
             return False
         in_model = any(map(frames.in_model, frames.stack_of(caller)))
-        if in_model and any(wait.ours and wait.thread for wait in self._waits):
+        ours = [wait.group for wait in self._waits if wait.ours and wait.thread]
+        if any(in_model or name.startswith(TWIN) for name in ours):
             return True
         # On a device, backward returns at once, and the wait for it comes with the next barrier.
         can_tell = seen.in_torch and (in_model or frames.synchronizes(seen.place))

@@ -1,0 +1,264 @@
+"""Steps that would be wrong in silence: each is an error on all ranks, which names the cause."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from runtime_manager import CollectiveTimeoutError, DistributedRuntime, DistributedRuntimeError
+from tests.devices import on_every_device
+from tests.step.models import Net, own_batch, sgd, train, wrapped
+
+pytestmark = [pytest.mark.slow, on_every_device]
+
+FAULTS = {}
+
+
+def fault(*words):
+    """The function gets a manager and a function of the step that gives this rank's batch."""
+    return lambda function: FAULTS.setdefault(function.__name__, (function, words)) and function
+
+
+def warmed_up(manager, data, kind, net=None, **options):
+    """After these steps an accelerator's ranks compare only at the end of each pass."""
+    model = wrapped(manager, kind, net, **options)
+    train(model, optimizer := sgd(model), data, 3)
+    return model, optimizer
+
+
+@fault("without 'heads.0.weight'", "without 'heads.1.weight'", "same parameters")
+def other_heads(manager, data):
+    train(*warmed_up(manager, data, "fsdp"), data, 1, head=manager.rank)
+
+
+@fault("'blocks.0'", "'blocks.1'", "same blocks")
+def other_blocks(manager, data):
+    train(*warmed_up(manager, data, "fsdp"), data, 1, skip=manager.rank)
+
+
+@fault("'blocks.0'", "'blocks.1'")
+def other_blocks_in_the_first_step(manager, data):
+    train(model := wrapped(manager, "fsdp"), sgd(model), data, 1, skip=manager.rank)
+
+
+@fault("'blocks.0'", "'blocks.1'")
+def other_blocks_of_other_sizes(manager, data):
+    train(*warmed_up(manager, data, "fsdp", Net((2, 4, 6))), data, 1, skip=manager.rank)
+
+
+@fault("all-gather of 'blocks.", "same forwards")
+def one_more_forward(manager, data):
+    model, _ = warmed_up(manager, data, "fsdp")
+    sum(model(data(step)) for step in range(1 + manager.rank)).backward()
+
+
+@fault("rank 1", "FSDP model 1")
+def one_more_evaluation_of_a_root_without_parameters(manager, data):
+    model = manager.wrap_fsdp(nn.Sequential(nn.Linear(3, 3).double()), blocks=[nn.Linear])
+    with torch.no_grad():
+        for _ in range(4 + manager.rank):
+            model(data(0))
+
+
+@fault("different optimizer steps", "rank 1: ", "lr=[0.1]")
+def shards_with_other_rates(manager, data):
+    train(model := wrapped(manager, "fsdp"), sgd(model, 0.05 * (1 + manager.rank)), data, 10)
+
+
+@fault("different optimizer steps", "sync_any")
+def shards_of_which_one_skips_the_last_step(manager, data):
+    model, optimizer = warmed_up(manager, data, "fsdp")
+    model(data(0)).backward()
+    manager.rank or optimizer.step()
+    manager.full_state_dict(model)
+
+
+@fault("'stem.weight'", "after wrap_fsdp")
+def optimizer_before_fsdp(manager, data):
+    optimizer = sgd(net := Net().to(manager.device))
+    train(wrapped(manager, "fsdp", net), optimizer, data, 1)
+
+
+@fault("whole copies of 'stem.weight'", "reshard()")
+def optimizer_of_whole_copies(manager, data):
+    (model := wrapped(manager, "fsdp"))(data(0))
+    train(model, sgd(model), data, 1)
+
+
+@fault("'stem.weight'", "outside no_sync")
+def step_on_held_back_shards(manager, data):
+    with manager.no_sync(model := wrapped(manager, "fsdp")):
+        train(model, sgd(model), data, 1)
+
+
+@fault("'extra'", "added after wrap_fsdp")
+def parameter_added_after_fsdp(manager, data):
+    model = wrapped(manager, "fsdp")
+    model.extra = nn.Parameter(torch.ones(3, device=manager.device))
+    train(model, sgd(model), lambda step: data(step) * model.extra, 10)
+
+
+def scaled_copies(manager, data, through, then):
+    model, optimizer = warmed_up(manager, data, "fsdp", reshard_after_forward=False)
+    with torch.no_grad():
+        model(data(0))
+        for parameter in model.parameters():
+            through(parameter).mul_(0.5)
+    manager.full_state_dict(model) if then == "export" else train(model, optimizer, data, 1)
+
+
+for name, through in {"copies": lambda p: p, "data": lambda p: p.data}.items():
+    for then in ("export", "step"):
+        function = functools.partial(scaled_copies, through=through, then=then)
+        FAULTS[f"scaled_{name}_then_{then}"] = function, ("'stem.weight'", "reshard()")
+
+
+@fault("'stem.weight'", "unwrapped module")
+def unwrapped_from_the_start(manager, data):
+    wrapped(manager, "ddp", net := Net())  # Nobody keeps the wrapper.
+    train(net, sgd(net), data, 10)
+
+
+def unwrapped_once(manager, data, earlier):
+    train(model := wrapped(manager, "ddp"), optimizer := sgd(model), data, earlier)
+    train(model.module, optimizer, data, 1)
+    for step in range(9):
+        train(model, optimizer, lambda _, step=step: data(step), 1)
+        manager.barrier()  # So that no host runs ahead of its device.
+
+
+for earlier in (1, 5, 6):
+    function = functools.partial(unwrapped_once, earlier=earlier)
+    FAULTS[f"unwrapped_after_{earlier}_steps"] = function, ("'stem.weight'", "unwrapped module")
+
+
+@fault("'stem.weight'", "unwrapped module")
+def averaging_by_hand_that_stops(manager, data):
+    optimizer = sgd(model := wrapped(manager, "ddp"))
+    for step in range(10):
+        model.module(data(step)).backward()
+        manager.all_reduce([p.grad for p in model.parameters()], "mean", inplace=True)
+        optimizer.step()
+        optimizer.zero_grad()
+    train(model.module, optimizer, data, 10)
+
+
+@fault("'stem.weight'", "unwrapped module")
+def unwrapped_before_local_steps(manager, data):
+    model, optimizer = warmed_up(manager, data, "ddp")
+    train(model.module, optimizer, data, 1)
+    with model.no_sync():
+        train(model, optimizer, data, 1)
+    manager.full_state_dict(model)
+
+
+@fault("'stem.weight'", "`break`")
+def break_in_the_last_iteration(manager, data):
+    model, optimizer = warmed_up(manager, data, "ddp")
+    for index, (x, scale) in enumerate(manager.accumulate(model, [data(0), data(1)], weight=len)):
+        if index:
+            break
+        (model(x) * scale).backward()
+    optimizer.step()
+    manager.full_state_dict(model)
+
+
+@fault("'heads.1.bias', 'heads.1.weight'", "find_unused_parameters=True")
+def unused_in_the_last_step(manager, data):
+    model, optimizer = warmed_up(manager, data, "ddp")
+    train(model, optimizer, data, 1, head=0)
+
+
+@fault("'heads.1.bias', 'heads.1.weight'", "find_unused_parameters=True")
+def unused_before_an_export(manager, data):
+    model, _ = warmed_up(manager, data, "ddp")
+    model(data(0), head=0).backward()
+    manager.full_state_dict(model)
+
+
+@fault("'stem.weight'", "converted after wrap_ddp")
+def converted(manager, data):
+    model, optimizer = warmed_up(manager, data, "ddp")
+    train(model.float().double(), optimizer, data, 10)
+
+
+@fault("'stem.weight'", "replaced or converted after wrap_ddp")
+def assigned(manager, data):
+    model, _ = warmed_up(manager, data, "ddp")
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    train(model, sgd(model), data, 10)
+
+
+@fault("'stem.weight'", "a learning rate that differs")
+def replicas_with_other_rates(manager, data):
+    optimizer = sgd(model := wrapped(manager, "ddp"), 0.05 * (1 + manager.rank))
+    for _ in range(10):
+        train(model, optimizer, data, 1)
+        manager.barrier()
+
+
+@fault("'stem.weight'")
+def updates_by_hand_that_are_not_averaged(manager, data):
+    (model := wrapped(manager, "ddp")).module(data(0)).backward()
+    for parameter in model.parameters():
+        parameter.data -= 0.05 * parameter.grad
+    manager.full_state_dict(model)
+
+
+@fault("'weight'", "rank 1 of ranks 0-1")
+def one_row_of_a_large_weight_in_bfloat16(manager, data):
+    model = manager.wrap_ddp(nn.Embedding(3000, 10).bfloat16().to(manager.device))
+    rows = torch.tensor([1500 + manager.rank]).to(manager.device)
+    train(lambda x: model.module(x).sum(), sgd(model), lambda _: rows, 1)
+    manager.full_state_dict(model)
+
+
+def run(name):
+    with DistributedRuntime(timeout=20) as manager:
+        FAULTS[name][0](manager, functools.partial(own_batch, manager))
+        manager.barrier()
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_every_rank_is_told_the_cause(ranks, device, name):
+    for outcome in ranks.run(device.wrap(run), name, nproc=2, quick_exit=True, print_errors=False):
+        assert isinstance(outcome.error, DistributedRuntimeError), outcome.traceback or outcome
+        assert all(word in str(outcome.error) for word in FAULTS[name][1]), outcome.error
+        assert not (
+            isinstance(outcome.error, CollectiveTimeoutError) and "timed out" in str(outcome.error)
+        )
+
+
+@pytest.mark.distributed(world_size=1)
+def test_an_optimizer_from_before_fsdp_is_refused_on_one_rank_too(manager):
+    with pytest.raises(DistributedRuntimeError, match="Make it after wrap_fsdp"):
+        optimizer_before_fsdp(manager, functools.partial(own_batch, manager))
+
+
+@pytest.mark.distributed(world_size=3)
+def test_the_odd_rank_is_named_and_the_run_goes_on_once_the_replicas_are_equal(manager):
+    model, optimizer = warmed_up(manager, data := functools.partial(own_batch, manager), "ddp")
+    model(data(0)).backward()
+    manager.rank == 1 or optimizer.step()
+    with pytest.raises(DistributedRuntimeError, match="a step that only some skip") as caught:
+        manager.full_state_dict(model)
+    assert caught.value.ranks == (1,)
+    manager.broadcast_parameters(model)
+    optimizer.zero_grad()
+    train(model, optimizer, data, 14)
+    assert (manager.full_state_dict(model) is not None) == manager.is_main
+
+
+def replica_groups_that_skip_other_blocks():
+    with DistributedRuntime(timeout=20) as manager:
+        data, mesh = functools.partial(own_batch, manager), manager.device_mesh(replica=2, shard=2)
+        train(*warmed_up(manager, data, "fsdp", mesh=mesh), data, 1, skip=manager.rank // 2)
+        manager.barrier()
+
+
+def test_so_are_the_ranks_of_a_mesh_of_two_dimensions(ranks, device):
+    job = device.wrap(replica_groups_that_skip_other_blocks)
+    for outcome in ranks.run(job, nproc=4, quick_exit=True, print_errors=False):
+        assert "all-reduce of 'blocks.0'" in str(outcome.error), outcome.traceback

@@ -1,0 +1,262 @@
+"""Loops that are right under plain torch give its weights here, with no error and no warning."""
+
+import copy
+import functools
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer, _apply_optimizer_in_backward
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from runtime_manager import DistributedRuntime
+from runtime_manager.step import replicas
+from tests.step.models import Block, Net, own_batch, sgd, train, weights, wrapped
+
+pytestmark = pytest.mark.slow
+on_two_ranks = pytest.mark.distributed(world_size=2, config={"device": "cpu"})
+STEPS = 22  # Enough for each kind of comparison to come twice.
+
+
+def average(tensors):
+    for each in tensors:
+        dist.all_reduce(each.data.div_(2))
+
+
+def local_sgd(model, data):
+    optimizer = sgd(model)
+    for step in range(STEPS):
+        with model.no_sync():
+            model(data(step)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 12:
+            average(model.parameters())
+    train(model, optimizer, data, STEPS)
+
+
+def torchs_local_sgd(model, data):
+    alone, _ = dist.new_subgroups(1)
+    state = post_localSGD_hook.PostLocalSGDState(None, alone, start_localSGD_iter=3)
+    model.register_comm_hook(state, post_localSGD_hook.post_localSGD_hook)
+    train(model, sgd(model), data, STEPS)
+
+
+def averaging_gradients(model, data):
+    optimizer = sgd(model)
+    optimizer.register_step_pre_hook(lambda *_: average(p.grad for p in model.parameters()))
+    train(model.module, optimizer, data, STEPS)
+
+
+def averaging_weights(model, data):
+    optimizer = sgd(model)
+    for _ in range(4):
+        train(model.module, optimizer, data, 7)
+        average(model.parameters())
+
+
+def first_order_maml(model, data):
+    outer = sgd(model)
+    for step in range(9):
+        before = copy.deepcopy(model.state_dict())
+        train(model.module, sgd(model, 0.01), data, 12 + dist.get_rank() if step else 5)
+        model(data(step)).backward()
+        model.load_state_dict(before)
+        outer.step()
+        outer.zero_grad()
+
+
+def sharpness_aware(model, data):
+    """Subtracting what was added leaves the replicas apart by rounding."""
+    optimizer = sgd(model)
+    for step in range(3 * STEPS):
+        with model.no_sync():
+            model(data(step)).backward()
+        moves = [0.1 * p.grad for p in model.parameters()]
+        optimizer.zero_grad()
+        torch._foreach_add_([p.data for p in model.parameters()], moves)
+        model(data(step)).backward()
+        torch._foreach_sub_([p.data for p in model.parameters()], moves)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def only_one_rank_steps(model, data):
+    optimizer = sgd(model)
+    for step in range(STEPS):
+        model(data(step)).backward()
+        dist.get_rank() or optimizer.step()
+        optimizer.zero_grad()
+        for each in model.parameters():
+            dist.broadcast(each.data, 0)
+
+
+def join(model, data):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        with model.join():
+            train(model, optimizer, data, 3 + 12 * dist.get_rank())
+
+
+def zero(model, data):
+    train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW), data, STEPS)
+
+
+def scaler_that_skips(model, data):
+    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
+    for step in range(STEPS):
+        overflows = step % 3 == 1 and dist.get_rank() == 1
+        scaler.scale(model(data(step)) * (torch.inf if overflows else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+def optimizer_for_each_parameter(model, data):
+    optimizers = [torch.optim.SGD([each], 0.05) for each in model.parameters()]
+    for step in range(STEPS):
+        model(data(step)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def optimizer_in_backward(model, data):
+    _apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.05})
+    for step in range(STEPS):
+        model(data(step)).backward()
+
+
+def gradient_penalty(model, data):
+    def loss(x):
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()), x, create_graph=True)
+        return model(x) + slope.square().mean()
+
+    train(loss, sgd(model), data, STEPS)
+
+
+def reentrant_checkpoints(model, data):
+    for block in (each for each in model.modules() if isinstance(each, Block)):
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=True)
+    train(model, sgd(model), data, STEPS)
+
+
+def compiled(model, data):
+    counters, optimizer = torch._dynamo.utils.counters, sgd(model)
+    torch._dynamo.reset()
+    counters.clear()
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    train(torch.compile(model, backend="eager"), optimizer, data, 3)
+    return sum(counters["graph_break"].values())
+
+
+def layers_dropped_alike(model, data):
+    optimizer = sgd(model)
+    for step in range(STEPS):
+        train(model, optimizer, data, 1, skip=step * step % 5)
+
+
+def steps_in_hooks(model, data):
+    for parameter in model.parameters():
+        optimizer = torch.optim.SGD([parameter], 0.05)
+        parameter.register_post_accumulate_grad_hook(
+            lambda _, o=optimizer: o.step() or o.zero_grad()
+        )
+    for step in range(STEPS):
+        model(data(step)).backward()
+
+
+def plain_fsdp(net):
+    for block in net.blocks:
+        fully_shard(block)
+    return fully_shard(net)
+
+
+CASES = [
+    *[
+        ("ddp", each)
+        for each in (local_sgd, torchs_local_sgd, averaging_gradients, averaging_weights)
+    ],
+    *[
+        ("ddp", each)
+        for each in (first_order_maml, sharpness_aware, only_one_rank_steps, join, zero)
+    ],
+    *[("ddp", each) for each in (scaler_that_skips, optimizer_in_backward, gradient_penalty)],
+    *[("fsdp", each) for each in (layers_dropped_alike, steps_in_hooks)],
+    *[
+        (kind, each)
+        for kind in ("ddp", "fsdp")
+        for each in (optimizer_for_each_parameter, reentrant_checkpoints, compiled)
+    ],
+]
+
+
+@on_two_ranks
+@pytest.mark.parametrize(("kind", "loop"), CASES, ids=lambda each: getattr(each, "__name__", each))
+def test_the_weights_are_plain_torchs(manager, kind, loop):
+    def data(step):
+        return own_batch(manager, step).float()
+
+    plain = (DistributedDataParallel if kind == "ddp" else plain_fsdp)(Net().float())
+    result = loop(plain, data)
+    assert loop(ours := wrapped(manager, kind, Net().float()), data) == result
+    manager.full_state_dict(ours)
+    assert_close(weights(ours), weights(plain))
+
+
+@on_two_ranks
+def test_one_rank_may_go_on_training_alone(manager):
+    replicas._PATIENCE = 0.05
+    model, data = wrapped(manager, "ddp"), functools.partial(own_batch, manager)
+    train(model, optimizer := sgd(model), data, 2)
+    train(plain := copy.deepcopy(model.module), sgd(plain), data, 50 * manager.is_main)
+    train(model.module, optimizer, data, 50 * manager.is_main)
+    manager.barrier()
+    assert_close(weights(model), weights(plain))
+
+
+@on_two_ranks
+def test_weights_that_one_rank_loads_after_training_are_exported(manager):
+    train(model := wrapped(manager, "ddp"), sgd(model), functools.partial(own_batch, manager), 2)
+    if manager.is_main:
+        model.module.load_state_dict(Net().state_dict())
+    assert_close(manager.full_state_dict(model), Net().state_dict() if manager.is_main else None)
+
+
+@on_two_ranks
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_no_model_or_optimizer_is_kept(manager, kind):
+    train(
+        model := wrapped(manager, kind),
+        optimizer := sgd(model),
+        functools.partial(own_batch, manager),
+        8,
+    )
+    references = [weakref.ref(each) for each in (model, optimizer, next(model.parameters()))]
+    del model, optimizer
+    if kind == "fsdp":  # It has cycles of its own.
+        gc.collect()
+    assert [each() for each in references] == [None] * 3
+
+
+def hooks_during_and_after(checked):
+    with DistributedRuntime(device="cpu", check_collectives=checked) as manager:
+        model = wrapped(manager, "ddp")
+        during = len(_global_optimizer_pre_hooks)
+        if not checked:
+            train(model.module, sgd(model), functools.partial(own_batch, manager), STEPS)
+            manager.full_state_dict(model)
+    return during, len(_global_optimizer_pre_hooks)
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_the_optimizers_are_hooked_only_in_a_run_with_checks(ranks, checked):
+    outcomes = ranks.run(hooks_during_and_after, checked, nproc=2, quick_exit=True)
+    assert [each.value for each in outcomes] == [(checked, 0)] * 2

@@ -1,0 +1,123 @@
+"""Steps that plain torch gets wrong, and that give one process's result here."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from tests.devices import on_every_device
+from tests.step.models import Net, batch, own_batch, sgd, train, weights, wrapped
+
+pytestmark = [on_every_device, pytest.mark.distributed(world_size=2)]
+
+
+def assert_as_one_process(manager, program, kind, **options):
+    """`program` gets a function that wraps a module, and one that gives a step's batch."""
+    ours = program(
+        lambda net: wrapped(manager, kind, net, **options), functools.partial(own_batch, manager)
+    )
+    assert_close(
+        weights(ours), weights(program(lambda net: net, lambda step: batch(step, range(2))))
+    )
+
+
+def test_a_layer_that_is_unfrozen_after_wrap_ddp_is_averaged(manager):
+    def program(wrap, data):
+        (net := Net()).blocks.requires_grad_(False)
+        train(model := wrap(net), optimizer := torch.optim.AdamW(net.parameters()), data, 2)
+        net.blocks.requires_grad_(True)
+        train(model, optimizer, data, 8, skip=1)  # AdamW would decay a block that got zeros.
+        return model
+
+    assert_as_one_process(manager, program, "ddp")
+
+
+@pytest.mark.parametrize("after_forward", [False, True])
+def test_continue_in_the_last_iteration_of_accumulate_keeps_the_earlier_batches(
+    manager, after_forward
+):
+    model, plain = wrapped(manager, "ddp"), Net()
+    batches = [own_batch(manager, step) for step in range(3)]
+    for index, (x, scale) in enumerate(manager.accumulate(model, batches, weight=len)):
+        loss = model(x) if index < 2 or after_forward else None
+        if index < 2:
+            (loss * scale).backward()
+    sum(plain(batch(step, range(2))) / 3 for step in range(2)).backward()
+    assert_close([p.grad.cpu() for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+
+@pytest.mark.parametrize("early", [False, True], ids=["after wrapping", "before wrapping"])
+def test_a_gradient_hook_runs_under_fsdp_until_it_is_removed(manager, early):
+    def program(wrap, data):
+        net = Net()
+        model = net if early else wrap(net)
+        handles = [
+            p.register_hook(torch.zeros_like) for p in (net.stem.weight, net.blocks[1].up.bias)
+        ]
+        train(model := wrap(net) if early else model, optimizer := sgd(net), data, 2)
+        handles[0].remove()
+        train(model, optimizer, data, 1)
+        return model
+
+    assert_as_one_process(manager, program, "fsdp")
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_zero_grad_after_forward_reaches_the_shards(manager, set_to_none):
+    def program(wrap, data):
+        optimizer = sgd(model := wrap(Net()))
+        for step in range(3):
+            loss = model(data(step))
+            model.zero_grad(set_to_none)
+            loss.backward()
+            optimizer.step()
+        return model
+
+    assert_as_one_process(manager, program, "fsdp")
+
+
+def test_whole_copies_follow_a_step_and_pass_on_requires_grad(manager):
+    def program(wrap, data):
+        optimizer = sgd(model := wrap(Net()))
+        for step in range(3):
+            model(data(step)).backward()
+            with torch.no_grad():
+                model(data(step))
+                optimizer.step()
+                model.zero_grad()
+                model(data(step))
+            model.stem.requires_grad_(step == 1)
+        return model
+
+    assert_as_one_process(manager, program, "fsdp", reshard_after_forward=False)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_the_norm_has_each_ranks_own_parameters_and_replicas_once(manager, kind):
+    net = Net().to(manager.device)
+    net.expert, net.by_hand = (
+        nn.Parameter(torch.ones(1).double().to(manager.device)) for _ in "ab"
+    )
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["expert", "by_hand"])
+    options = {"ignored_params": {net.expert, net.by_hand}} if kind == "fsdp" else {}
+    (model := wrapped(manager, kind, net, **options))(own_batch(manager)).backward()
+    (net.expert * (3 + manager.rank) + net.by_hand * 2).backward()
+    (plain := Net())(batch(0, range(2))).backward()
+    shared = nn.utils.get_total_norm([p.grad for p in plain.parameters()])
+    expected = (shared**2 + 3**2 + 4**2 + 2**2).sqrt()
+    assert_close(manager.clip_grad_norm_(model, 1.0).cpu(), expected)
+    assert_close(net.expert.grad.cpu()[0], (3 + manager.rank) / (expected + 1e-6))
+
+
+def test_an_evaluation_under_fsdp_is_the_same_after_a_save_and_a_load(manager, tmp_path):
+    layers = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).double()
+    model, x = manager.wrap_fsdp(layers.to(manager.device)), batch(9, [0], manager.device)
+    train(lambda x: model(x).tanh().sum(), sgd(model), functools.partial(own_batch, manager), 3)
+    with torch.inference_mode():
+        before = model.eval()(x)
+    manager.load_checkpoint(manager.save_checkpoint(tmp_path, {"m": model}), {"m": model})
+    with torch.no_grad():
+        assert_close(model(x), before)
