@@ -14,6 +14,8 @@ MYPY = "mypy~=2.5.0"
 # In the order of the folders, so that the longest file, of real launchers, does not come last.
 # Three workers keep two cores busy, since many tests wait for a timeout.
 WORKERS = ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]
+# With more ranks than cores, a thread that spins for work takes a core from one that has some.
+FEW_CORES = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
 SUITE = "not gpu and not workloads and not packaging"
 SLOW = "(slow or simulator)"
 
@@ -22,6 +24,7 @@ BENCHMARKS = [
     "accelerator",
     "memory",
     "training",
+    "step",
     "diagnostics",
     "overheads",
     "failures",
@@ -40,9 +43,7 @@ def install(session: nox.Session, *packages: str, torch: str = TORCH, extra: str
 
 
 def run_tests(session: nox.Session, markers: str) -> None:
-    # With more ranks than cores, a thread that spins for work takes a core from one that has some.
-    env = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
-    session.run("pytest", "-m", markers, *WORKERS, *session.posargs, env=env)
+    session.run("pytest", "-m", markers, *WORKERS, *session.posargs, env=FEW_CORES)
 
 
 @nox.session
@@ -177,6 +178,13 @@ def chaos(session: nox.Session) -> None:
     """1,000 jobs, each with a random fault, or only the look of one, at a random moment."""
     install(session, extra="test")
     session.run("python", "-m", "tests.chaos", *session.posargs)
+
+
+@nox.session
+def programs(session: nox.Session) -> None:
+    """20,000 generated training programs, each against one process of plain torch."""
+    install(session, extra="test")
+    session.run("python", "-m", "tests.programs", *session.posargs, env=FEW_CORES)
 
 
 @nox.session

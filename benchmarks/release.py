@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import io
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import runtime_manager
+
 NAME = "earlier_runtime"
+INSTALLED = "installed"  # In place of a commit, for a second runtime with other settings.
 
 
 @contextlib.contextmanager
@@ -22,12 +26,16 @@ def checked_out(commit: str | None) -> Iterator[str]:
     if commit is None:
         yield ""
         return
-    archive = subprocess.check_output(
-        ["git", "archive", "--format=zip", f"{commit}:runtime_manager"]
-    )
-    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(io.BytesIO(archive)) as files:
-        files.extractall(Path(folder, NAME))
-        for path in Path(folder).rglob("*.py"):
+    with tempfile.TemporaryDirectory() as folder:
+        target, installed = Path(folder, NAME), Path(runtime_manager.__file__).parent
+        if commit == INSTALLED:
+            shutil.copytree(installed, target, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            command = ["git", "archive", "--format=zip", f"{commit}:runtime_manager"]
+            zipfile.ZipFile(io.BytesIO(subprocess.check_output(command))).extractall(target)
+            for kernel in installed.rglob("*.so"):  # So the commit must have the same C.
+                shutil.copy(kernel, target / kernel.relative_to(installed))
+        for path in target.rglob("*.py"):
             path.write_text(path.read_text().replace("runtime_manager", NAME))
         yield folder
 

@@ -156,6 +156,11 @@ class ReducedPrecisionWarning(UserWarning):
     """
 
 
+def error_of_rank(rank: int, text: str) -> DistributedRuntimeError:
+    """For a fault that one rank can tell alone. Its peers learn of it as that rank fails."""
+    return DistributedRuntimeError(f"on rank {rank}, {text}", [rank])
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Return "rank 3" or "ranks 0-2, 5"."""
     ordered = sorted(set(ranks))

@@ -928,8 +928,8 @@ class DistributedRuntime(Collectives):
     ) -> Tensor:
         """Scale gradients in place, so that their norm over the whole model is at most `max_norm`.
 
-        Collective over the ranks that parameters are sharded over. It does not span the stages of a
-        pipeline.
+        Collective over the ranks that parameters are sharded over, and over those that each have
+        parameters which the wrapper ignores. It does not span the stages of a pipeline.
 
         Args:
             target: A module or parameters, which may be plain, sharded or on several meshes.
@@ -1042,7 +1042,9 @@ class DistributedRuntime(Collectives):
             weights stay tied. Elsewhere None.
 
         Raises:
-            MismatchError: The ranks' models have different keys or shapes.
+            MismatchError: The ranks' models have different keys or shapes, or training has left
+                them with different weights.
+            DistributedRuntimeError: A rank has left a step half done.
 
         Example:
             >>> weights = manager.full_state_dict(manager.wrap_fsdp(torch.nn.Linear(2, 4)))

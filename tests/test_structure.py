@@ -20,7 +20,7 @@ FOREIGN = {
     "process/precision.py": {"torch.backends.cudnn"},
     "pytest_plugin.py": {"report", "test.hypothesis", "warnings"},
     "state/modes.py": {"submodule"},
-    "step/ddp.py": {"parameter"},
+    "step/reducer.py": {"parameter"},
     "step/whole_copies.py": {"copy", "shard", "smallest"},
 }
 PUBLIC = {"_exit", "_replace", "_make", "_fields", "_asdict"}  # Of `os` and of named tuples.

@@ -34,13 +34,12 @@ def skip_when_compiling(function: _F) -> _F:
 class EagerHook:
     """A hook that compiled code leaves out, with no graph break, and that a copy does not keep."""
 
-    def __init__(self, callback: Callable[..., None]) -> None:
+    def __init__(self, callback: Callable[..., Any]) -> None:
         self._callback = callback
 
     @skip_when_compiling
-    def __call__(self, *args: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._callback(*args)
+    def __call__(self, *args: Any) -> Any:
+        return None if torch.compiler.is_compiling() else self._callback(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copied model must load with torch alone, so it gets a method that does nothing.

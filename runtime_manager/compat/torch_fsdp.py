@@ -82,17 +82,11 @@ def fsdp_no_sync(module: nn.Module) -> Iterator[None]:
 def param_groups(module: nn.Module) -> list[ParamGroup]:
     units = set(fsdp_units(module))
     return [
-        ParamGroup(
-            repr(path) if path else f"the {_class_name(unit)}", unit._get_fsdp_state(), group
-        )
+        ParamGroup(path, unit, group)
         for path, unit in module.named_modules()
         if unit in units
         for group in _groups_of([unit])
     ]
-
-
-def _class_name(unit: nn.Module) -> str:
-    return type(unit).__name__.removeprefix("FSDP")
 
 
 class ParamGroup:
@@ -100,10 +94,13 @@ class ParamGroup:
 
     Attributes:
         name: What errors call its module.
+        is_root: Whether that is the whole model.
     """
 
-    def __init__(self, name: str, state: Any, group: Any) -> None:
-        self.name, self._state, self._group = name, state, group
+    def __init__(self, path: str, unit: Any, group: Any) -> None:
+        self.name = repr(path) if path else f"the {type(unit).__name__.removeprefix('FSDP')}"
+        self.is_root = not path
+        self._state, self._group = unit._get_fsdp_state(), group
 
     def listen(self, listener: object) -> None:
         """Call the listener's methods that `_EVENTS` names. Some are called twice in a row.
@@ -151,6 +148,11 @@ class ParamGroup:
             return has_gradients
         pairs = zip(has_gradients, self.copies(), strict=False)
         return tuple(has or copy.requires_grad for has, copy in pairs)
+
+    @property
+    def awaits_all_reduce(self) -> bool:
+        """Whether it holds gradients that are reduced only among the ranks of its shards."""
+        return self._group._partial_reduce_output is not None
 
     @property
     def all_reduces(self) -> bool:

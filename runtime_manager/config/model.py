@@ -118,7 +118,8 @@ class RuntimeConfig(pydantic.BaseModel):
     """The signals that `should_stop` reports, such as "SIGTERM". If SIGINT is one, a second SIGINT
     raises `KeyboardInterrupt`."""
     check_collectives: bool = True
-    """Whether to check that all ranks make the same call."""
+    """Whether to check that all ranks make the same call, and to check the training step of
+    wrapped models."""
     watchdog: bool = True
     """Whether to send heartbeats, and name the rank that failed. Without it, only `timeout` ends a
     wait, shutdown waits for no one, nothing of torch's is patched, and no thread is looked at."""

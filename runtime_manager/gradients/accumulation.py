@@ -18,7 +18,8 @@ from runtime_manager.data import MicroBatches
 from runtime_manager.errors import name_ranks
 from runtime_manager.gradients.synchronization import averaging_group, ddp_modules, reraise
 from runtime_manager.job.groups import Groups
-from runtime_manager.step.ddp import DdpModel, model_of
+from runtime_manager.step.ddp import reducer_of
+from runtime_manager.step.reducer import Reducer
 
 _T = TypeVar("_T")
 
@@ -115,7 +116,7 @@ class _Accumulation(Iterator[tuple[_T, float]]):
         self._pairs = pairs[::-1]
         self._wrappers = wrappers
         self._restore = contextlib.ExitStack()
-        self._averagings: list[tuple[DistributedDataParallel, DdpModel, int]] = []
+        self._averagings: list[tuple[DistributedDataParallel, Reducer, int]] = []
         _under_way.add(self)
 
     def __next__(self) -> tuple[_T, float]:
@@ -126,11 +127,11 @@ class _Accumulation(Iterator[tuple[_T, float]]):
             self._finish()
             raise StopIteration
         for ddp in self._wrappers:
-            model = model_of(ddp)
+            reducer = reducer_of(ddp)
             if len(self._pairs) > 1:
-                self._restore.enter_context(model.accumulating(ddp) if model else ddp.no_sync())
-            elif model:
-                self._averagings.append((ddp, model, model.averagings))
+                self._restore.enter_context(reducer.accumulating(ddp) if reducer else ddp.no_sync())
+            elif reducer:
+                self._averagings.append((ddp, reducer, reducer.averagings))
         return self._pairs.pop()
 
     def __iter__(self) -> Iterator[tuple[_T, float]]:
@@ -142,9 +143,9 @@ class _Accumulation(Iterator[tuple[_T, float]]):
     def _finish(self) -> None:
         """The last iteration may have made no backward, as after `continue`."""
         before, self._averagings = self._averagings, []
-        for ddp, model, count in before:
-            if model.averagings == count:
-                model.finish_accumulation(ddp)
+        for ddp, reducer, count in before:
+            if reducer.averagings == count:
+                reducer.finish_accumulation(ddp)
 
     def close(self) -> None:
         self._restore.close()

@@ -35,7 +35,6 @@ from runtime_manager.state.inventory import (
     plain_attributes,
     put_back,
 )
-from runtime_manager.state.shards import own_part
 from runtime_manager.step.fsdp import FsdpModel
 
 if TYPE_CHECKING:
@@ -285,6 +284,21 @@ def _fill_shards(
     values = [w.to(to) if source.is_here else w.new_empty(w.shape, device=to) for w in weights]
     call.overwrite(values, source.rank)
     for entry, value in zip(bucket, values, strict=True):
-        shard = cast("DTensor", module.get_parameter(entry.name))
-        if (part := own_part(shard, value, entry.tensor)).numel():
-            shard.to_local().copy_(part)
+        _keep_shard(cast("DTensor", module.get_parameter(entry.name)), value, entry.tensor)
+
+
+def _keep_shard(parameter: DTensor, value: Tensor, old: Tensor) -> None:
+    """Copy this rank's part of `value`, split as `torch.chunk` does, into `parameter`.
+
+    If `old` was a DTensor, `value` is a part already, and the last placements are those it had.
+    """
+    mesh = parameter.device_mesh
+    own_dims = mesh.ndim - (cast("DTensor", old).device_mesh.ndim if is_dtensor(old) else 0)
+    for mesh_dim, placement in enumerate(parameter.placements[:own_dims]):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            length = value.shape[dim]
+            step = -(-length // mesh.size(mesh_dim))
+            start = min(mesh.get_local_rank(mesh_dim) * step, length)
+            value = value.narrow(dim, start, min(step, length - start))
+    if value.numel():
+        parameter.to_local().copy_(value)

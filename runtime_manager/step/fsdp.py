@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -64,6 +65,7 @@ class FsdpModel(WrappedModel):
         self._units = [
             _Unit(self, title, group, names, group_of) for group in torch_fsdp.param_groups(module)
         ]
+        self._of_root = [unit for unit in self._units if unit.group.is_root]
         self._orders = list(dict.fromkeys(each for unit in self._units for each in unit.orders))
         self.spans_groups = len(self._orders) > 1
         module.register_forward_hook(EagerHook(self._after_root_forward))
@@ -75,8 +77,11 @@ class FsdpModel(WrappedModel):
     def begin_forward(self) -> None:
         if not self._in_forward:
             self._in_forward, self._awaits_end, self._thread = True, False, threading.get_ident()
-            if self.is_running and self.comm.size > 1:
-                self._statistics.before_forward()
+            self._statistics.before_forward()
+
+    def begin_all_gather(self) -> None:
+        if self._in_forward and self.is_running and self.comm.size > 1:
+            self._statistics.before_all_gather()
 
     def begin_backward(self) -> None:
         if not self._awaits_end:
@@ -91,10 +96,14 @@ class FsdpModel(WrappedModel):
 
     def _after_root_forward(self, root: Any, args: object, output: object) -> None:
         if not in_backward():
-            # torch keeps the root whole until backward, and an evaluation has none.
-            if self._reshards and not torch.is_grad_enabled():
-                root.reshard()
+            for unit in filter(self.will_reshard, self._of_root):
+                unit.group.reshard()
             self.end_pass()
+
+    def will_reshard(self, unit: _Unit) -> bool:
+        """torch keeps the root whole until backward, and an evaluation has none."""
+        is_gathered = unit.group.is_root and not unit.was_whole
+        return self._reshards and is_gathered and not torch.is_grad_enabled()
 
     def settle(self, units: Collection[_Unit], ends: bool = True, may_wait: bool = False) -> None:
         lost = [name for unit in units for name in unit.copies.settle(ends=ends, may_wait=may_wait)]
@@ -123,7 +132,7 @@ class FsdpModel(WrappedModel):
                     "each step outside no_sync."
                 )
         for unit in units:
-            unit.copies.after_step()
+            unit.copies.note_step()
         # Steps in a background thread would be counted at different moments on different ranks.
         if in_backward() or threading.get_ident() == self._thread:
             self._count_step(optimizer, held)
@@ -134,7 +143,8 @@ class FsdpModel(WrappedModel):
         if len(added) < len(stepping):
             ids = set(map(id, held.values()))
             ours = (g for g in optimizer.param_groups if not ids.isdisjoint(map(id, g["params"])))
-            self.steps.add(tuple(float(g["lr"]) for g in ours if isinstance(g.get("lr"), float)))
+            rates = (group.get("lr") for group in ours)
+            self.steps.add(tuple(float(each) for each in rates if _is_on_host(each)))
         if added and self.comm.size > 1 and not in_backward() and self._begins_step(added):
             self._replicas.before_step(is_local=False, lengthens_run=True)
 
@@ -152,7 +162,7 @@ class FsdpModel(WrappedModel):
             )
         return super()._find_held(ids)
 
-    def _explain(self, names: list[str]) -> str:
+    def explain(self, names: list[str]) -> str:
         return "FSDP does not average what was added after wrap_fsdp. Add it before that call."
 
     # Exports
@@ -164,6 +174,12 @@ class FsdpModel(WrappedModel):
         self.steps.publish()
         self.comm.run("full_state_dict", require_same_steps, _EXPORT, [self.steps])
         super().require_sound()
+
+
+def _is_on_host(number: object) -> TypeGuard[float]:
+    if isinstance(number, Tensor):
+        return number.is_cpu and number.numel() == 1
+    return isinstance(number, numbers.Real)
 
 
 _BROKEN = (
@@ -186,7 +202,8 @@ class _Unit:
         self._model, self._title, self.group = model, title, group
         self._names = [names[id(each)] for each in group.shards()]
         self.names = frozenset(self._names)
-        self.copies = WholeCopies(group, self._names)
+        self.copies = WholeCopies(group, self._names, model.comm.is_checked)
+        self.was_whole = False  # Before its last forward, as after `unshard`.
         self._gradients: tuple[bool, ...] = ()
         self._hooked: set[int] = set()
         self._collectives: dict[tuple[str, tuple[bool, ...]], Collective] = {}
@@ -200,7 +217,8 @@ class _Unit:
         group.listen(self)
 
     def held_back(self) -> list[str]:
-        return [n for n, has in zip(self._names, self.group.has_gradients(), strict=True) if has]
+        pairs = zip(self._names, self.group.has_gradients(), strict=True)
+        return [name for name, has in pairs if has or self.group.awaits_all_reduce]
 
     def copies_among(self, ids: set[int]) -> list[str]:
         return [n for n, c in zip(self._names, self.group.copies(), strict=False) if id(c) in ids]
@@ -209,12 +227,13 @@ class _Unit:
         if not in_backward():
             self._model.settle([self], ends=torch.is_grad_enabled())
             self._model.begin_forward()
+            self.was_whole = self.group.is_whole
 
     def after_forward(self) -> None:
         if torch.is_grad_enabled():
             self._lend_hooks()
         if not in_backward():
-            if self.group.stays_whole:
+            if self.group.stays_whole and not self._model.will_reshard(self):
                 self.copies.after_forward()
             if self.group.is_outermost:
                 self._model.end_pass()
@@ -228,10 +247,11 @@ class _Unit:
         self._gradients = self.group.has_gradients() if self.orders else ()
 
     def before_all_gather(self) -> None:
+        self._model.begin_all_gather()
         self._announce(self._sharded_over, "all-gather", (True,) * len(self._names))
 
     def before_reduce(self) -> None:
-        self.copies.after_reduce()
+        self.copies.note_reduction()
         reduced = self.group.reduced(self._gradients)
         self._announce(self._sharded_over, "reduce-scatter", reduced)
         if self.group.all_reduces:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import secrets
 import weakref
@@ -19,7 +20,7 @@ from torch.optim.optimizer import (
 from runtime_manager.comm import Lockstep
 from runtime_manager.compat import torch_tensors
 from runtime_manager.compat.torch_autograd import EagerHook, is_capturing
-from runtime_manager.errors import DistributedRuntimeError
+from runtime_manager.errors import DistributedRuntimeError, error_of_rank
 from runtime_manager.state import wrappers
 from runtime_manager.step.replicas import Replicas
 
@@ -55,8 +56,8 @@ class WrappedModel:
         self._optimizers = weakref.WeakKeyDictionary()
         self._trained: set[str] = set()
         self._stepping: set[str] = set()  # The parameters that the present step has covered.
-        self._versions: tuple[list[Tensor], int] = [], 0
-        self._replicas = Replicas(self.comm.twin, self.name, self._replicated, self._explain)
+        self._versions: dict[str, int] = {}  # After the last step.
+        self._replicas = Replicas(self.comm.twin, self)
         _models[self.name] = self
         self.comm.on_close(functools.partial(_forget, self.name))
         if self.comm.is_checked and not _hooks:
@@ -72,7 +73,8 @@ class WrappedModel:
         module = self._module()
         return {} if module is None else wrappers.parameter_names(module)
 
-    def _replicated(self) -> dict[str, Tensor]:
+    def replicated(self) -> dict[str, Tensor]:
+        """The parameters that should be equal on all ranks, and that training may have changed."""
         named = self.parameters()
         self._trained.update(name for name, each in named.items() if each.requires_grad)
         return {
@@ -84,7 +86,7 @@ class WrappedModel:
     def _is_replicated(self, name: str, parameter: Tensor) -> bool:
         return name not in self.ignored and not torch_tensors.is_dtensor(parameter)
 
-    def _explain(self, names: list[str]) -> str:
+    def explain(self, names: list[str]) -> str:
         """Why these replicas may differ, and the fix; nothing if this rank has seen no cause."""
         raise NotImplementedError
 
@@ -94,8 +96,8 @@ class WrappedModel:
         raise NotImplementedError
 
     def after_step(self, optimizer: Optimizer) -> None:
-        if held := list(self._held_by(optimizer).values()):
-            self._versions = held, sum(map(torch_tensors.version, held))
+        held = self._held_by(optimizer)
+        self._versions.update(zip(held, map(torch_tensors.version, held.values()), strict=True))
 
     def _held_by(self, optimizer: Optimizer) -> Held:
         count = sum(len(group["params"]) for group in optimizer.param_groups)
@@ -123,20 +125,24 @@ class WrappedModel:
 
     def require_sound(self) -> None:
         """Raise on all its ranks if training has left them with different models. Collective."""
-        held, versions = self._versions
-        writes = sum(map(torch_tensors.version, held)) - versions
-        reports = self.group.all_gather_object((self._has_trained(), writes))
+        writes = {
+            (name, torch_tensors.version(each) - self._versions[name])
+            for name, each in self.replicated().items()
+            if name in self._versions and torch_tensors.version(each) != self._versions[name]
+        }
+        trained, everyone = zip(
+            *self.group.all_gather_object((self._has_trained(), writes)), strict=True
+        )
         # What only some ranks have written since the last step, as by a load, is no fault of it.
-        if any(trained for trained, _ in reports) and len({count for _, count in reports}) == 1:
-            self.comm.run("full_state_dict", self._replicas.require_equal)
+        skipped = {name for name, _ in set.union(*everyone) - set.intersection(*everyone)}
+        if any(trained):
+            self.comm.run("full_state_dict", self._replicas.require_equal, skipped)
 
     def _has_trained(self) -> bool:
-        return bool(self._versions[0])
+        return bool(self._versions)
 
     def _error(self, text: str) -> DistributedRuntimeError:
-        """For a fault that this rank can tell alone."""
-        rank = self.comm.ranks[self.comm.rank]
-        return DistributedRuntimeError(f"on rank {rank}, {text}", [rank])
+        return error_of_rank(self.comm.ranks[self.comm.rank], text)
 
 
 def running(keep: Callable[[WrappedModel], bool] = bool) -> list[WrappedModel]:
@@ -167,9 +173,26 @@ def _forget(name: str) -> None:
         _hooks.pop().remove()
 
 
-def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    for model in running() if not is_capturing() else ():
-        model.before_step(optimizer)
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A closure makes the gradients inside the step, so the models hear of it only after that."""
+    waiting = running() if not is_capturing() else []
+
+    def tell_models() -> None:
+        while waiting:
+            waiting.pop(0).before_step(optimizer)
+
+    closure: Any = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not inspect.isroutine(closure) and not isinstance(closure, functools.partial):
+        return tell_models()
+
+    def closure_and_tell(*given: Any, **named: Any) -> Any:
+        loss = closure(*given, **named)
+        tell_models()
+        return loss
+
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": closure_and_tell}
+    return (optimizer, closure_and_tell, *args[2:]), kwargs
 
 
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:

@@ -11,25 +11,32 @@ all of them reach. Where steps go on without one, they first find out whether al
 from __future__ import annotations
 
 import collections
-import math
+import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from runtime_manager.comm import Communicator, Signature
 from runtime_manager.errors import MismatchError, group_ranks, list_names, name_ranks, outliers
 from runtime_manager.step.arrival import all_arrive
-from runtime_manager.step.sketch import Projection, Sketch
+from runtime_manager.step.sketch import Sketch, apart
 
 _PERIOD = 6  # In averaged backward passes. It leaves a device time to lag, within ten steps.
 _WINDOW = 9  # The steps in a row before which the replicas may differ, with no averaging between.
 _PATIENCE = 2.0  # Seconds, at the least, for the others to arrive at the same step.
-_ROUNDINGS = 8  # Rounding errors add up as a random walk. This many deviations is not one.
+_EXCUSED = 3  # The other steps that may follow a local one, while the replicas still differ.
 
 _NAME = "the check of the replicas"
-_SIGNATURE = Signature(f"{_NAME} of a wrapped model")
+
+
+class _Model(Protocol):
+    name: str
+
+    def replicated(self) -> Mapping[str, Tensor]: ...
+    def explain(self, names: list[str]) -> str: ...
 
 
 class _Moment(NamedTuple):
@@ -53,51 +60,50 @@ class Replicas:
     """The check for one model.
 
     A *local step* is one that the user has kept from being averaged, as under `no_sync`. It excuses
-    any difference, until the replicas are next found equal.
-
-    Args:
-        comm: The ranks that hold the replicas.
-        name: What all of them call the model in the store.
-        parameters: Returns the parameters that should be equal, by name.
-        explain: Given the names of those that are not, returns this rank's likely cause and fix.
+    a difference until the replicas are next found equal, or the loop goes on without such steps.
     """
 
-    def __init__(
-        self,
-        comm: Communicator,
-        name: str,
-        parameters: Callable[[], Mapping[str, Tensor]],
-        explain: Callable[[list[str]], str],
-    ) -> None:
-        self._comm, self._name, self._parameters, self._explain = comm, name, parameters, explain
+    def __init__(self, comm: Communicator, model: _Model) -> None:
+        self._comm, self._model = comm, weakref.proxy(model)  # A cycle would keep its weights.
+        self._signature = Signature(f"{_NAME} of a wrapped model", "", model.name.encode())
         self._moments: collections.deque[_Moment] = collections.deque(maxlen=_WINDOW)
         self._steps = self._local_steps = self._forgiven_steps = self._backwards = 0
         self._updates = 0  # At least as many as there have been since the replicas were equal.
-        self._was_local = False
+        self._last_local_step = 0
         self._before_local_steps: _Moment | None = None  # They excuse no earlier difference.
         # A comparison after backward is about the steps since an earlier backward.
         self._opens_at, self._steps_at_opening = 1, 0
         self._first: _Moment | None = None
         self._collects = False
         # A run of steps with no averaging between them.
-        self._run, self._run_limit, self._misses = 0, _WINDOW + 1, 0
-        self._run_began = 0.0
+        self._run, self._run_began = 0, 0.0
+        self._run_limit = self._first_run_limit = _WINDOW + 1
+
+    @property
+    def is_at_end_of_run(self) -> bool:
+        """Whether the next step that lengthens the run will compare the replicas."""
+        return self._run + 1 >= self._run_limit
+
+    @property
+    def _is_excused(self) -> bool:
+        is_recent = self._steps - self._last_local_step <= _EXCUSED
+        return is_recent and self._local_steps > self._forgiven_steps
 
     def before_step(self, *, is_local: bool, lengthens_run: bool) -> None:
         """Note an optimizer step. It may compare the replicas, if it `lengthens_run`."""
         self._steps += 1
         self._updates += 1
         if is_local:
-            if self._local_steps == self._forgiven_steps:
+            if not self._is_excused:
                 self._before_local_steps = self._now()
             self._local_steps += 1
-            self._was_local = True
+            self._last_local_step = self._steps
             return
         self._run += lengthens_run
-        if self._collects or self._was_local or (lengthens_run and self._run > 1):
+        follows_local = self._is_excused and self._last_local_step == self._steps - 1
+        if self._collects or follows_local or (lengthens_run and self._run > 1):
             self._moments.append(moment := self._now())
             self._first = self._first or (moment if self._collects else None)
-        self._was_local = False
         if lengthens_run and self._run == 1:
             self._run_began = time.monotonic()
         elif lengthens_run and self._run >= self._run_limit and self._comm.is_enabled:
@@ -107,18 +113,19 @@ class Replicas:
         """Every rank must call this at the same point."""
         self._backwards += 1
         self._updates += 1
-        self._run, self._run_limit, self._misses = 0, _WINDOW + 1, 0
+        self._run, self._run_limit = 0, self._first_run_limit
         if self._backwards == self._opens_at:
             self._collects, self._first, self._steps_at_opening = True, None, self._steps
         elif self._backwards > self._opens_at:
             self._comm.run(_NAME, self._compare_steps)
 
-    def _now(self) -> _Moment:
-        return _Moment(Sketch(self._parameters()), self._steps, self._local_steps)
+    def _now(self, skipped: Collection[str] = ()) -> _Moment:
+        named = {name: p for name, p in self._model.replicated().items() if name not in skipped}
+        return _Moment(Sketch(named), self._steps, self._local_steps)
 
-    def require_equal(self, comm: Communicator) -> None:
+    def require_equal(self, comm: Communicator, skipped: Collection[str]) -> None:
         """An operation that compares the replicas as they are now."""
-        now = self._now()
+        now = self._now(skipped)
         if not self._are_settled(comm, self._exchange(comm, [now], waits=True)):
             self._require_close(comm, [now])
 
@@ -136,17 +143,17 @@ class Replicas:
                 self._require_close(comm, [*recent, self._now()])
 
     def _compare_run(self) -> None:
-        place = f"{self._name}/{self._comm.calls}/{self._backwards}/{self._misses}"
+        place = f"{self._model.name}/{self._backwards}/{self._run}"
         patience = max(_PATIENCE, (time.monotonic() - self._run_began) / self._run * _WINDOW)
         with all_arrive(self._comm, place, patience) as arrived:
             if arrived:
                 self._comm.run(_NAME, self._compare_window)
             else:  # This rank may train alone, and should then rarely wait.
-                self._misses += 1
+                self._first_run_limit *= 4
                 self._run_limit = 4 * self._run
 
     def _compare_window(self, comm: Communicator) -> None:
-        self._misses, self._run_limit = 0, self._run + _WINDOW
+        self._first_run_limit, self._run_limit = _WINDOW + 1, self._run + _WINDOW
         recent = list(self._moments)
         if not self._are_settled(comm, reports := self._exchange(comm, recent, waits=False)):
             reports = self._exchange(comm, recent, waits=True)
@@ -159,7 +166,7 @@ class Replicas:
         self, comm: Communicator, recent: Sequence[_Moment], waits: bool
     ) -> list[_Report]:
         ready = [each for each in recent if waits or each.sketch.is_ready]
-        is_excused = self._local_steps > self._forgiven_steps
+        is_excused = self._is_excused
         older = [m for m in self._moments if waits or m.sketch.is_ready] if is_excused else []
         before = self._before_local_steps
         mine = _Report(
@@ -170,7 +177,7 @@ class Replicas:
             len(ready) == len(recent),
             self._steps > self._steps_at_opening,
         )
-        return list(map(_Report, *comm.exchange(_SIGNATURE, self._name, tuple(mine))))
+        return list(map(_Report, *comm.exchange(self._signature, None, tuple(mine))))
 
     def _are_settled(self, comm: Communicator, reports: list[_Report]) -> bool:
         """Whether the replicas have been equal, or need not have been."""
@@ -187,21 +194,23 @@ class Replicas:
 
     def _require_close(self, comm: Communicator, recent: Sequence[_Moment]) -> None:
         """Raise unless the replicas have been equal but for rounding, as on unlike processors."""
-        mine = [{k: tuple(v) for k, v in each.sketch.projections().items()} for each in recent]
-        sketches, updates = comm.exchange(_SIGNATURE, self._name, (mine, self._updates))
-        limit = _ROUNDINGS * math.sqrt(max(updates) + _WINDOW)
-        for first in sketches[0]:
-            if all(any(not _apart(first, each, limit) for each in theirs) for theirs in sketches):
-                return
+        mine = [each.sketch.projections() for each in recent]
+        sketches, updates = comm.exchange(self._signature, None, (mine, self._updates))
         latest = [theirs[-1] for theirs in sketches]
-        names = list({n: None for each in latest for n in _apart(latest[0], each, limit)})
+        differ = functools.partial(apart, updates=max(updates), finely=True)
+        suspects = list({name: None for each in latest for name in differ(latest[0], each)})
+        (causes,) = comm.exchange(self._signature, None, (self._model.explain(suspects),))
+        differ = functools.partial(differ, finely=any(causes))
+        for first in sketches[0]:
+            if all(any(not differ(first, each) for each in theirs) for theirs in sketches):
+                return
+        names = list({name: None for each in latest for name in differ(latest[0], each)})
         # Ranks are on one side if they are close to the same rank.
         sides = group_ranks(
-            (rank, next(i for i, other in enumerate(latest) if not _apart(other, each, limit)))
+            (rank, next(index for index, other in enumerate(latest) if not differ(other, each)))
             for rank, each in zip(comm.ranks, latest, strict=True)
         )
         odd = outliers(sides.values())
-        (causes,) = comm.exchange(_SIGNATURE, self._name, (self._explain(names),))
         error = MismatchError(
             f"the ranks no longer train the same model: {name_ranks(odd)} of "
             f"{name_ranks(comm.ranks)} {'has' if len(odd) == 1 else 'have'} other values for "
@@ -222,14 +231,3 @@ _UNKNOWN = (
 
 def _common(digests: Sequence[Any]) -> set[bytes]:
     return set(digests[0]).intersection(*digests[1:])
-
-
-def _apart(first: dict[str, Any], second: dict[str, Any], limit: float) -> list[str]:
-    """The names whose projections are further apart than `limit` roundings."""
-    pairs = ((n, Projection(*first[n]), Projection(*second[n])) for n in first if n in second)
-    return [
-        name
-        for name, one, other in pairs
-        if math.isfinite(one.value) != math.isfinite(other.value)
-        or abs(one.value - other.value) > limit * max(one.rounding, other.rounding)
-    ]

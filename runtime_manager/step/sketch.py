@@ -10,7 +10,6 @@ import functools
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,11 +20,11 @@ from runtime_manager.state.leaves import plain_parts
 _COLUMNS = 1024
 _FEWEST_ROWS = 8  # The projections of fewer rows would say too little about the norm.
 _ROWS_AT_ONCE = 1 << 14  # In half precision they are converted, which then takes 64 MiB.
+_DEVIATIONS = 8  # Rounding errors add up as a random walk, which does not stray so far.
+_OWN_ROUNDINGS = 9  # Those of the projection itself.
 
-
-class Projection(NamedTuple):
-    value: float
-    rounding: float  # How far `value` moves if each element is rounded once.
+# For each name: the projection, the parameter's norm, and the `eps` of its dtype.
+Projections = dict[str, tuple[float, float, float]]
 
 
 class Sketch:
@@ -33,7 +32,7 @@ class Sketch:
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._sizes = {name: each.numel() for name, each in parameters.items()}
-        self._precise = {name for name, each in parameters.items() if each.dtype is torch.float64}
+        self._dtypes = {name: each.dtype for name, each in parameters.items()}
         by_device: dict[torch.device, list[tuple[str, Tensor]]] = {}
         with torch.no_grad():
             for name, parameter in parameters.items():
@@ -51,7 +50,7 @@ class Sketch:
             hasher.update(_project(copy.read(), copy.starts).tobytes())
         return hasher.digest()
 
-    def projections(self) -> dict[str, Projection]:
+    def projections(self) -> Projections:
         values, squares = dict.fromkeys(self._sizes, 0.0), dict.fromkeys(self._sizes, 0.0)
         for copy in self._copies:
             rows = copy.read()
@@ -62,14 +61,29 @@ class Sketch:
                 squares[name] += float(square)
         # A bias near zero is rounded as its updates are, which go by the size of the other weights.
         mean = sum(filter(math.isfinite, squares.values())) / (sum(self._sizes.values()) or 1)
-        return {
-            name: Projection(
-                value,
-                torch.finfo(torch.float64 if name in self._precise else torch.float32).eps
-                * math.sqrt(max(squares[name], mean * self._sizes[name])),
-            )
-            for name, value in values.items()
-        }
+        norms = {name: math.sqrt(max(squares[name], mean * n)) for name, n in self._sizes.items()}
+        return {name: (values[name], norms[name], _eps(self._dtypes[name])) for name in values}
+
+
+def apart(first: Projections, second: Projections, updates: int, *, finely: bool) -> list[str]:
+    """The names whose values are further apart than the rounding in so many updates explains.
+
+    Rounding in half precision hides most faults. With `finely`, only that of float32 counts.
+    """
+    roundings = _DEVIATIONS * math.sqrt(updates + _OWN_ROUNDINGS)
+
+    def differs(name: str) -> bool:
+        (one, norm, eps), (other, other_norm, _) = first[name], second[name]
+        limit = (
+            roundings * max(norm, other_norm) * (min(eps, _eps(torch.float32)) if finely else eps)
+        )
+        return math.isfinite(one) != math.isfinite(other) or abs(one - other) > limit
+
+    return [name for name in first if name in second and differs(name)]
+
+
+def _eps(dtype: torch.dtype) -> float:
+    return float(torch.finfo(dtype).eps) if dtype.is_floating_point or dtype.is_complex else 0.0
 
 
 class _Copy:
@@ -116,7 +130,7 @@ def _project(rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
 def _keys(count: int) -> np.ndarray:
     """Random signs and sizes. With one size, two equal changes would cancel half of the time."""
     random = np.random.RandomState(0)
-    return random.choice([-1.0, 1.0], count) * random.uniform(0.5, 1.5, count)
+    return np.asarray(random.choice([-1.0, 1.0], count) * random.uniform(0.5, 1.5, count))
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor, nn
 
 from runtime_manager.comm import Communicator
@@ -25,11 +24,15 @@ class RunningStatistics:
 
     def before_forward(self) -> None:
         self._updated.update(layer for layer in self._layers if layer.training)
-        if used := [each for each in self._layers if not each.training and each in self._updated]:
+
+    def before_all_gather(self) -> None:
+        """A forward that gathers nothing may be one rank's alone."""
+        stale = (each for each in self._layers if not each.training and each in self._updated)
+        if self._updated and (used := list(stale)):
             self._updated.difference_update(used)
-            tensors = [tensor for layer in used for tensor in _statistics(layer)]
-            with torch.inference_mode(False), torch.no_grad():
-                self._comm.run(_ORIGIN.text, broadcast_into, _ORIGIN, tensors, 0)
+            # Through `data`, or a backward that is still to come would refuse them as changed.
+            tensors = [tensor.data for layer in used for tensor in _statistics(layer)]
+            self._comm.run(_ORIGIN.text, broadcast_into, _ORIGIN, tensors, 0)
 
 
 def _statistics(layer: nn.Module) -> list[Tensor]:

@@ -6,83 +6,98 @@ FSDP throws them away at the next backward. But until then `parameters()` return
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from runtime_manager.comm.tensors import is_plain
 from runtime_manager.compat.torch_fsdp import ParamGroup
-from runtime_manager.compat.torch_tensors import local_tensor, version
-from runtime_manager.state.shards import own_part
-
-
-class _Left(NamedTuple):
-    """How a forward left the group."""
-
-    copy_versions: list[int]
-    shard_versions: list[int]
-    trainable: list[bool]
-    awaits_backward: bool
+from runtime_manager.compat.torch_tensors import version
+from runtime_manager.step.sketch import Sketch, apart
 
 
 class WholeCopies:
-    """Carries what the user does to one group's copies over to its shards, where it can."""
+    """Carries what the user does to one group's copies over to its shards, or tells of its loss.
 
-    def __init__(self, group: ParamGroup, names: list[str]) -> None:
-        self._group, self._names = group, names
-        self._left: _Left | None = None
-        self._is_spent = False  # Whether an optimizer has stepped on the shards' gradients.
+    Attributes:
+        is_spent: Whether an optimizer has stepped on the shards' present gradients.
+    """
+
+    def __init__(self, group: ParamGroup, names: list[str], checked: bool) -> None:
+        self.is_spent = False
+        self._group, self._names, self._checked = group, names, checked
+        # As the last forward left them. The first is empty while no copies are left.
+        self._copy_versions: list[int] = []
+        self._shard_versions: list[int] = []
+        self._trainable: list[bool] = []
+        # Versions miss changes through `.data`, and count those that were undone. Values tell
+        # both, but between a forward and its backward they would cost too much.
+        self._values: Sketch | None = None
+        self._unread: list[tuple[Sketch, Sketch]] = []
+        self._written: set[str] = set()
         # A copy's gradient is None, so `zero_grad` would leave no trace. One of them gets zeros.
         self._marked: tuple[Tensor, Tensor] | None = None
 
     def after_forward(self) -> None:
         copies, shards = self._group.copies(), self._group.shards()
-        self._left = self._left or _Left(
-            list(map(version, copies)),
-            list(map(version, shards)),
-            [each.requires_grad for each in copies],
-            torch.is_grad_enabled(),
-        )
-        stale = [c for c, s in zip(copies, shards, strict=True) if s.grad is not None]
-        if self._is_spent and stale and not any(self._group.has_gradients()):
-            smallest = min(stale, key=Tensor.numel)
-            if not smallest.is_inference():
+        versions = list(map(version, copies))
+        if not self._copy_versions and self._checked and not torch.is_grad_enabled():
+            self._values = self._sketch()
+        elif versions != self._copy_versions:  # What forward itself writes is its own affair.
+            self._values = None
+        self._copy_versions, self._shard_versions = versions, list(map(version, shards))
+        self._trainable = [each.requires_grad for each in copies]
+        if self.is_spent and not any(self._group.has_gradients()):
+            pairs = zip(copies, shards, strict=True)
+            stale = [copy for copy, shard in pairs if shard.grad is not None]
+            if stale and not (smallest := min(stale, key=Tensor.numel)).is_inference():
                 with torch.inference_mode(False):
                     smallest.grad = torch.zeros_like(smallest)
                 self._marked = smallest, smallest.grad
 
-    def after_reduce(self) -> None:
-        self._is_spent = False
+    def note_step(self) -> None:
+        self.is_spent = True
 
-    def after_step(self) -> None:
-        self._is_spent = True
+    def note_reduction(self) -> None:
+        self.is_spent = False
 
     def settle(self, *, ends: bool, may_wait: bool) -> list[str]:
-        """Return the names of the copies whose changes are lost, if their use `ends` here.
+        """Return the names of the copies whose changes are lost, once their use `ends`.
 
-        Unless it `may_wait` for a device, it reads no values between a forward and its backward.
+        Unless it `may_wait` for a device, a change through `.data` may be told by a later call.
         """
-        if (left := self._left) is None:
-            return []
+        lost = self._end_use(ends) if self._copy_versions else []
+        while self._unread and (may_wait or self._unread[0][1].is_ready):
+            before, after = self._unread.pop(0)
+            if before.digest != after.digest:
+                lost += apart(before.projections(), after.projections(), 1, finely=True)
+        return lost
+
+    def _end_use(self, ends: bool) -> list[str]:
         self._carry_zero_grad()
         copies, shards = self._group.copies(), self._group.shards()
         for index, (copy, shard) in enumerate(zip(copies, shards, strict=True)):
+            if version(copy) != self._copy_versions[index]:
+                self._copy_versions[index] = version(copy)
+                self._written.add(self._names[index])
             if copy.requires_grad != shard.requires_grad:
-                left.trainable[index] = not left.trainable[index]
-                copy.requires_grad = shard.requires_grad = left.trainable[index]
-        if list(map(version, shards)) != left.shard_versions:  # Then the copies are out of date.
-            self._left = None
+                self._trainable[index] = not self._trainable[index]
+                copy.requires_grad = shard.requires_grad = self._trainable[index]
+        are_outdated = list(map(version, shards)) != self._shard_versions
+        if self._group.is_whole and not (ends or are_outdated):
+            return []
+        values, written = self._values, [name for name in self._names if name in self._written]
+        self._values, self._copy_versions, self._written = None, [], set()
+        if are_outdated:
             self._group.reshard()
             return []
-        if self._group.is_whole and not ends:
-            return []
-        self._left = None
-        changed = [version(c) != old for c, old in zip(copies, left.copy_versions, strict=True)]
-        # A version misses changes through `.data`, and counts those that were undone.
-        if self._group.is_whole and (may_wait or any(changed) or not left.awaits_backward):
-            changed = list(map(_differs, copies, shards))
-        return [name for name, is_lost in zip(self._names, changed, strict=True) if is_lost]
+        # In a coarser dtype, a small change such as a moving average's is lost in rounding.
+        is_rounded = written and copies[0].dtype != shards[0].dtype
+        if values is None or is_rounded or not self._group.is_whole:
+            return written
+        self._unread.append((values, self._sketch()))
+        return []
+
+    def _sketch(self) -> Sketch:
+        return Sketch(dict(zip(self._names, self._group.copies(), strict=True)))
 
     def _carry_zero_grad(self) -> None:
         if self._marked is None:
@@ -94,12 +109,3 @@ class WholeCopies:
         for shard in self._group.shards():
             if shard.grad is not None:
                 shard.grad = None if copy.grad is None else shard.grad.detach().zero_()
-
-
-def _differs(copy: Tensor, shard: Tensor) -> bool:
-    whole, part = local_tensor(copy).detach(), local_tensor(shard).detach()
-    if not (is_plain(whole) and is_plain(part) and part.is_floating_point() and part.numel()):
-        return False
-    mine, original = own_part(shard, whole, copy), part.to(whole)
-    rounding = 8 * torch.finfo(whole.dtype).eps * original.abs().max()
-    return bool((mine - original).abs().max() > rounding)

@@ -71,3 +71,22 @@ def test_shards_groups_and_bad_arguments(manager):
         assert caught.value.ranks == (2,)
     with pytest.raises(MismatchError, match="rank 0: TypeError"):
         manager.check_finite(object() if manager.is_main else 1)
+
+
+def test_parameters_count_with_their_gradients(runtime):
+    layer = torch.nn.Linear(1, 1)
+    layer.bias.grad = torch.tensor([math.nan])
+    for target in (layer.parameters(), dict(layer.named_parameters()), layer.bias):
+        with pytest.raises(NonFiniteError, match=r"\.grad has NaN"):
+            runtime.check_finite(target)
+
+
+def test_a_mask_may_be_infinite_and_no_buffer_may_be_nan(runtime):
+    layer = torch.nn.BatchNorm1d(1)
+    layer.register_buffer("mask", torch.tensor([-math.inf]))
+    runtime.check_finite(layer)
+    for name, value in [("running_var", math.nan), ("running_var", math.inf), ("mask", math.nan)]:
+        getattr(layer, name).fill_(value)
+        with pytest.raises(NonFiniteError, match=f"BatchNorm1d.{name} has"):
+            runtime.check_finite(layer)
+        getattr(layer, name).fill_(1)

@@ -205,3 +205,25 @@ def test_each_check_waits_for_the_device_once(manager):
             before = simulator.host_syncs(), len(simulator.calls())
             check(model, optimizer, values)
             assert (simulator.host_syncs() - 1, len(simulator.calls())) == before
+
+
+@pytest.mark.distributed(world_size=3, config={"device": "cpu"})
+@pytest.mark.parametrize("layer", [nn.Linear, nn.LSTM, nn.GRUCell])
+def test_quantized_weights_are_compared(manager, layer):
+    def quantized(seed):
+        torch.manual_seed(seed)
+        return torch.ao.quantization.quantize_dynamic(nn.Sequential(layer(4, 4)))
+
+    manager.check_replicas(quantized(0))
+    with pytest.raises(MismatchError, match=r"Sequential\.0\._") as caught:
+        manager.check_replicas(quantized(manager.rank == 2))
+    assert caught.value.ranks == (2,)
+
+
+@pytest.mark.distributed(world_size=3, config={"device": "cpu"})
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_layer_that_one_rank_has_frozen_differs(manager, kind):
+    model, _ = wrap(kind, build())
+    manager.unwrap(model).embedding.requires_grad_(manager.rank != 1)
+    with pytest.raises(MismatchError, match=r"(?s)embedding.weight.*rank 1: frozen"):
+        manager.check_replicas(model)

@@ -29,6 +29,15 @@ def test_no_step_waits_for_the_device(manager, kind):
     assert simulator.host_syncs() == before
 
 
+@on_simulator
+@pytest.mark.distributed(world_size=2)
+def test_nor_does_one_that_evaluates_on_the_whole_copies_that_it_then_trains(manager):
+    model, x = wrapped(manager, "fsdp", reshard_after_forward=False), own_batch(manager)
+    before = simulator.host_syncs()
+    train(lambda x: torch.no_grad()(model)(x) - model(x), sgd(model), lambda _: x, 4)
+    assert simulator.host_syncs() == before
+
+
 def exchanges_of_a_policy_and_its_reference(manager, blocks):
     policy, reference = (wrapped(manager, "fsdp", Net([4] * blocks)) for _ in range(2))
 

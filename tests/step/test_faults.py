@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from runtime_manager import CollectiveTimeoutError, DistributedRuntime, DistributedRuntimeError
 from tests.devices import on_every_device
@@ -106,7 +107,10 @@ def scaled_copies(manager, data, through, then):
         model(data(0))
         for parameter in model.parameters():
             through(parameter).mul_(0.5)
-    manager.full_state_dict(model) if then == "export" else train(model, optimizer, data, 1)
+    for _ in range(2 * (then == "step")):
+        train(model, optimizer, data, 1)
+        manager.barrier()
+    then == "step" or manager.full_state_dict(model)
 
 
 for name, through in {"copies": lambda p: p, "data": lambda p: p.data}.items():
@@ -212,6 +216,56 @@ def one_row_of_a_large_weight_in_bfloat16(manager, data):
     model = manager.wrap_ddp(nn.Embedding(3000, 10).bfloat16().to(manager.device))
     rows = torch.tensor([1500 + manager.rank]).to(manager.device)
     train(lambda x: model.module(x).sum(), sgd(model), lambda _: rows, 1)
+    manager.full_state_dict(model)
+
+
+@fault("'stem.weight'", "also at the end of an epoch")
+def step_under_no_sync_at_the_end_of_an_epoch(manager, data):
+    model, optimizer = warmed_up(manager, data, "ddp")
+    with model.no_sync():
+        model(data(0)).backward()
+    optimizer.step()
+    for _ in range(10):
+        train(model, optimizer, data, 1)
+        manager.barrier()
+
+
+@fault("'stem.weight'", "unwrapped module")
+def unwrapped_after_join(manager, data):
+    optimizer = sgd(model := wrapped(manager, "ddp"))
+    with model.join():
+        train(model, optimizer, data, 2)
+    train(model.module, optimizer, data, 10)
+
+
+@fault("'stem.weight'", "unwrapped module")
+def unwrapped_in_a_closure(manager, data):
+    optimizer = sgd(model := wrapped(manager, "ddp"))
+    for _ in range(10):
+        optimizer.step(closure=lambda: model.module(data(0)).backward())
+        optimizer.zero_grad()
+
+
+@fault("'stem.weight'", "unwrapped module")
+def unwrapped_and_then_one_rank_writes_another_weight(manager, data):
+    train((model := wrapped(manager, "ddp")).module, sgd(model), data, 1)
+    manager.rank or model.module.stem.bias.detach().zero_()
+    manager.full_state_dict(model)
+
+
+@fault("different optimizer steps")
+def shards_with_other_rates_in_tensors(manager, data):
+    model = wrapped(manager, "fsdp")
+    train(model, sgd(model, torch.tensor(0.05 * (1 + manager.rank))), data, 10)
+
+
+@fault("'stem.weight'", "reshard()")
+def moving_average_of_copies_in_bfloat16(manager, data):
+    policy = MixedPrecisionPolicy(torch.bfloat16)
+    model = wrapped(manager, "fsdp", reshard_after_forward=False, mp_policy=policy)
+    with torch.no_grad():
+        model(data(0))
+        model.stem.weight.mul_(0.9999)
     manager.full_state_dict(model)
 
 

@@ -4,10 +4,12 @@ import copy
 import functools
 import gc
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer, _apply_optimizer_in_backward
@@ -18,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from runtime_manager import DistributedRuntime
 from runtime_manager.step import replicas
+from tests.devices import on_accelerators
 from tests.step.models import Block, Net, own_batch, sgd, train, weights, wrapped
 
 pytestmark = pytest.mark.slow
@@ -39,7 +42,7 @@ def local_sgd(model, data):
         optimizer.zero_grad()
         if step == 12:
             average(model.parameters())
-    train(model, optimizer, data, STEPS)
+            train(model, optimizer, data, 8)
 
 
 def torchs_local_sgd(model, data):
@@ -66,7 +69,7 @@ def first_order_maml(model, data):
     outer = sgd(model)
     for step in range(9):
         before = copy.deepcopy(model.state_dict())
-        train(model.module, sgd(model, 0.01), data, 12 + dist.get_rank() if step else 5)
+        train(model.module, sgd(model, 0.01), data, 12 + dist.get_rank())
         model(data(step)).backward()
         model.load_state_dict(before)
         outer.step()
@@ -148,13 +151,41 @@ def reentrant_checkpoints(model, data):
     train(model, sgd(model), data, STEPS)
 
 
+def closures(model, data):
+    optimizer = sgd(model)
+    for step in range(STEPS):
+        with model.no_sync() if isinstance(model, DistributedDataParallel) else nullcontext():
+            optimizer.step(lambda step=step: model(data(step)).backward())
+        optimizer.zero_grad()
+
+
+def writes_in_forward(model, data):
+    model.heads[0].register_forward_pre_hook(
+        lambda head, _: (head.bias.detach().clamp_(0), None)[1]
+    )
+    model.heads[1].register_forward_pre_hook(lambda head, _: (head.bias.data.zero_(), None)[1])
+    optimizer = sgd(model)
+    for _ in range(2):
+        train(model, optimizer, data, 1)
+        model(data(0)), model(data(1))
+
+
+def forwards_between_a_forward_and_its_backward(model, data):
+    def loss(x):
+        first = model(x)
+        with torch.no_grad():
+            return model(x).detach() + model.stem(x).sum(), first
+
+    train(lambda x: torch.mul(*loss(x)), sgd(model), data, 3)
+
+
 def compiled(model, data):
     counters, optimizer = torch._dynamo.utils.counters, sgd(model)
     torch._dynamo.reset()
     counters.clear()
     optimizer.step = torch.compile(optimizer.step, backend="eager")
     train(torch.compile(model, backend="eager"), optimizer, data, 3)
-    return sum(counters["graph_break"].values())
+    return set(counters["graph_break"]), counters["stats"]["unique_graphs"]
 
 
 def layers_dropped_alike(model, data):
@@ -188,12 +219,13 @@ CASES = [
         ("ddp", each)
         for each in (first_order_maml, sharpness_aware, only_one_rank_steps, join, zero)
     ],
-    *[("ddp", each) for each in (scaler_that_skips, optimizer_in_backward, gradient_penalty)],
-    *[("fsdp", each) for each in (layers_dropped_alike, steps_in_hooks)],
+    *[("ddp", each) for each in (scaler_that_skips, gradient_penalty)],
+    *[("fsdp", each) for each in (layers_dropped_alike, steps_in_hooks, writes_in_forward)],
+    ("fsdp", forwards_between_a_forward_and_its_backward),
     *[
         (kind, each)
         for kind in ("ddp", "fsdp")
-        for each in (optimizer_for_each_parameter, reentrant_checkpoints, compiled)
+        for each in (optimizer_for_each_parameter, reentrant_checkpoints, closures, compiled)
     ],
 ]
 
@@ -206,9 +238,46 @@ def test_the_weights_are_plain_torchs(manager, kind, loop):
 
     plain = (DistributedDataParallel if kind == "ddp" else plain_fsdp)(Net().float())
     result = loop(plain, data)
-    assert loop(ours := wrapped(manager, kind, Net().float()), data) == result
+    ours = wrapped(manager, kind, Net().float())
+    assert loop(ours, data) == result
     manager.full_state_dict(ours)
     assert_close(weights(ours), weights(plain))
+
+
+@on_two_ranks
+def test_rounding_in_half_precision_is_no_fault(manager):
+    model = wrapped(manager, "ddp", Net().bfloat16())
+    sharpness_aware(model, lambda step: own_batch(manager, step).bfloat16())
+    assert (manager.full_state_dict(model) is not None) == manager.is_main
+    assert len(manager.all_gather(model.module.stem.weight.detach()[None]).unique(dim=0)) == 2
+
+
+@on_two_ranks
+def test_batch_norm_under_fsdp_may_be_evaluated_before_backward_or_by_one_rank(manager):
+    model = manager.wrap_fsdp(
+        nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).double(), blocks="Linear"
+    )
+    loss = model(x := own_batch(manager)).tanh().sum()
+    with torch.no_grad():
+        model.eval()(x)
+    loss.backward()
+    model.train()(x).sum().backward()
+    model[0].unshard(), model.unshard()
+    model[0].set_reshard_after_forward(False)
+    with torch.no_grad():
+        outputs = [model.eval()(x) for _ in range(2 * manager.is_main)]
+    manager.barrier()
+    assert all(each.isfinite().all() for each in outputs) and model[1].weight.shape == (3,)
+
+
+@on_accelerators  # torch has this only for them.
+@pytest.mark.distributed(world_size=2)
+def test_so_are_those_of_an_optimizer_in_ddps_backward(manager):
+    models = DistributedDataParallel(Net().to(manager.device)), wrapped(manager, "ddp")
+    for model in models:
+        optimizer_in_backward(model, functools.partial(own_batch, manager))
+    manager.full_state_dict(models[1])
+    assert_close(*map(weights, models))
 
 
 @on_two_ranks

@@ -35,6 +35,17 @@ def test_a_layer_that_is_unfrozen_after_wrap_ddp_is_averaged(manager):
     assert_as_one_process(manager, program, "ddp")
 
 
+def test_so_is_one_that_takes_the_place_of_all_others(manager):
+    def program(wrap, data):
+        (net := Net()).stem.requires_grad_(False)
+        train(model := wrap(net), optimizer := sgd(net), data, 2)
+        net.requires_grad_(False).stem.requires_grad_(True)
+        train(model, optimizer, data, 12)
+        return model
+
+    assert_as_one_process(manager, program, "ddp")
+
+
 @pytest.mark.parametrize("after_forward", [False, True])
 def test_continue_in_the_last_iteration_of_accumulate_keeps_the_earlier_batches(
     manager, after_forward
@@ -98,18 +109,17 @@ def test_whole_copies_follow_a_step_and_pass_on_requires_grad(manager):
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_the_norm_has_each_ranks_own_parameters_and_replicas_once(manager, kind):
     net = Net().to(manager.device)
-    net.expert, net.by_hand = (
-        nn.Parameter(torch.ones(1).double().to(manager.device)) for _ in "ab"
-    )
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["expert", "by_hand"])
-    options = {"ignored_params": {net.expert, net.by_hand}} if kind == "fsdp" else {}
+    net.own = nn.ParameterList(torch.ones(1).double().to(manager.device) for _ in range(2))
+    expert, by_hand = net.own
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["own.0", "own.1"])
+    options = {"ignored_params": set(net.own)} if kind == "fsdp" else {}
     (model := wrapped(manager, kind, net, **options))(own_batch(manager)).backward()
-    (net.expert * (3 + manager.rank) + net.by_hand * 2).backward()
+    (expert * (3 + manager.rank) + by_hand * 2).backward()
     (plain := Net())(batch(0, range(2))).backward()
     shared = nn.utils.get_total_norm([p.grad for p in plain.parameters()])
     expected = (shared**2 + 3**2 + 4**2 + 2**2).sqrt()
     assert_close(manager.clip_grad_norm_(model, 1.0).cpu(), expected)
-    assert_close(net.expert.grad.cpu()[0], (3 + manager.rank) / (expected + 1e-6))
+    assert_close(expert.grad.cpu()[0], (3 + manager.rank) / (expected + 1e-6))
 
 
 def test_an_evaluation_under_fsdp_is_the_same_after_a_save_and_a_load(manager, tmp_path):
@@ -121,3 +131,14 @@ def test_an_evaluation_under_fsdp_is_the_same_after_a_save_and_a_load(manager, t
     manager.load_checkpoint(manager.save_checkpoint(tmp_path, {"m": model}), {"m": model})
     with torch.no_grad():
         assert_close(model(x), before)
+
+
+def test_a_sparse_gradient_stays_sparse(manager, device):
+    if device.type == "sim":
+        pytest.skip("the simulator has no sparse tensors")
+    table = nn.Embedding(3, 1, sparse=True).requires_grad_(False)
+    model = wrapped(manager, "ddp", nn.Sequential(table, last := nn.Linear(1, 1)))
+    table.requires_grad_(True)
+    model(torch.tensor([manager.rank]).to(manager.device)).sum().backward()
+    assert table.weight.grad.is_sparse
+    assert_close(table.weight.grad.to_dense(), torch.cat([last.weight / 2] * 2 + [last.weight * 0]))

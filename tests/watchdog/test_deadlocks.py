@@ -148,10 +148,21 @@ def test_one_batch_too_many_is_an_error_at_once(jobs, case):
 
 
 @runs_on(SIM, GPU)
-@pytest.mark.parametrize("kind", ["plain", "fsdp"])
-def test_one_batch_too_many_on_a_device_is_an_error_at_the_next_barrier(ranks, device, kind):
-    outcomes = run(ranks, device.wrap(in_a_run), one_more_batch, kind, "barrier", nproc=3)
-    assert_deadlock(outcomes, (1,), "nccl:", "barrier()", reports=0)
+@pytest.mark.parametrize(
+    ("kind", "checked", "wait"),
+    [
+        ("plain", "0", "nccl:"),
+        ("fsdp", "0", "nccl:"),
+        ("plain", "1", "the replicas"),
+        ("fsdp", "1", "all-gather of the Sequential"),
+    ],
+)
+def test_one_batch_too_many_on_a_device_is_an_error_by_the_next_barrier(
+    ranks, device, kind, checked, wait
+):
+    job, env = device.wrap(in_a_run), {"RUNTIME_MANAGER_CHECK_COLLECTIVES": checked}
+    outcomes = run(ranks, job, one_more_batch, kind, "barrier", nproc=3, env=env)
+    assert_deadlock(outcomes, (1,), wait, "barrier()", reports=0)
 
 
 def wrong_tag(manager, x):

@@ -1,0 +1,93 @@
+"""What the checks add to a training step.
+
+python -m benchmarks.step [--rounds 60] [--against COMMIT]
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarks import release
+from benchmarks.timing import duration, table
+from runtime_manager import DistributedRuntime, launch
+
+WIDTH, LAYERS, SAMPLES, TOKENS = 256, 6, 4, 32  # A small batch, beside which the checks count most.
+STEPS = 6  # In a turn. The replicas are compared once in so many.
+ROUNDS_FOR_A_MODEL = 10  # Where a model lies in memory changes its speed, so they are made anew.
+
+
+def stepper(manager: Any, kind: str) -> Callable[[], None]:
+    layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True)
+    model = nn.TransformerEncoder(layer, LAYERS)
+    if kind == "DDP":
+        model = manager.wrap_ddp(model)
+    else:
+        model = manager.wrap_fsdp(model, blocks=[nn.TransformerEncoderLayer])
+    optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(SAMPLES, TOKENS, WIDTH)
+
+    def steps() -> None:
+        for _ in range(STEPS):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    steps()
+    return steps
+
+
+def compare(manager: DistributedRuntime, folder: str, checked: bool, kind: str, rounds: int) -> Any:
+    def timed(steps: Callable[[], None]) -> float:
+        manager.barrier()
+        began = time.perf_counter()
+        steps()
+        return float(manager.all_reduce(time.perf_counter() - began, "max")) / STEPS
+
+    ours, others = [], []
+    with release.runtime(folder, device="cpu", check_collectives=checked) as other:
+        for number in range(rounds):
+            if number % ROUNDS_FOR_A_MODEL == 0:
+                order = [(ours, manager), (others, other)][
+                    :: -1 if number // ROUNDS_FOR_A_MODEL % 2 else 1
+                ]
+                turns = [(times, stepper(runtime, kind)) for times, runtime in order]
+            for times, steps in turns[:: -1 if number % 2 else 1]:
+                times.append(timed(steps))
+    added = sorted(mine / theirs - 1 for mine, theirs in zip(ours, others, strict=True))
+    reach = math.ceil(math.sqrt(rounds))  # The median lies between these with a chance of 95%.
+    low, high = added[max(0, rounds // 2 - reach)], added[min(rounds - 1, rounds // 2 + reach)]
+    spread = f"{low:+.1%} to {high:+.1%}"
+    return [kind, duration(statistics.median(others)), f"{statistics.median(added):+.1%}", spread]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--against", help="a commit to compare with, in place of no checks")
+    args = parser.parse_args()
+    with release.checked_out(args.against or release.INSTALLED) as folder:
+        rows = [
+            launch(
+                compare,
+                folder,
+                bool(args.against),
+                kind,
+                args.rounds,
+                nproc=2,
+                config={"device": "cpu"},
+            )[0]
+            for kind in ("DDP", "FSDP")
+        ]
+    header = ["Wrapper", f"A step of {args.against or 'no checks'}", "Ours adds", "95% interval"]
+    table("A transformer's step, on two ranks", header, rows)
+
+
+if __name__ == "__main__":
+    main()
