@@ -6,11 +6,13 @@ python -m benchmarks.step [--rounds 60] [--against COMMIT]
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -18,6 +20,10 @@ from torch import nn
 from benchmarks import release
 from benchmarks.timing import duration, table
 from runtime_manager import DistributedRuntime, launch
+from runtime_manager.compat import torch_fsdp
+from runtime_manager.compat.torch_autograd import EagerHook
+from runtime_manager.step import fsdp
+from runtime_manager.step.reducer import Reducer
 
 WIDTH, LAYERS, SAMPLES, TOKENS = 256, 6, 4, 32  # A small batch, beside which the checks count most.
 STEPS = 6  # In a turn. The replicas are compared once in so many.
@@ -43,6 +49,40 @@ def stepper(manager: Any, kind: str) -> Callable[[], None]:
     return steps
 
 
+def time_in_hooks(manager: DistributedRuntime, kind: str) -> str:
+    """The share of a step in all the hooks that follow it, which noise does not hide.
+
+    Each call counts with the quicker rank's time, since the other has also waited for that rank.
+    """
+    calls: list[float] = []
+    depth = 0
+
+    def timed(function: Any) -> Any:
+        def call(*args: Any) -> Any:
+            nonlocal depth
+            depth, began = depth + 1, time.perf_counter()
+            result = function(*args)
+            depth -= 1
+            if not depth:
+                calls.append(time.perf_counter() - began)
+            return result
+
+        return call
+
+    hooks = [(EagerHook, "__call__"), (Reducer, "_after_backward"), (fsdp.FsdpModel, "end_pass")]
+    hooks += [(fsdp._Unit, name) for name in torch_fsdp._EVENTS.values()]
+    with contextlib.ExitStack() as patches:
+        for owner, name in hooks:
+            patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        steps = stepper(manager, kind)
+        calls.clear()
+        began = time.perf_counter()
+        for _ in range(10):
+            steps()
+        total = time.perf_counter() - began
+    return f"{manager.all_reduce(torch.tensor(calls), 'min').sum() / total:.2%}"
+
+
 def compare(manager: DistributedRuntime, folder: str, checked: bool, kind: str, rounds: int) -> Any:
     def timed(steps: Callable[[], None]) -> float:
         manager.barrier()
@@ -50,7 +90,7 @@ def compare(manager: DistributedRuntime, folder: str, checked: bool, kind: str, 
         steps()
         return float(manager.all_reduce(time.perf_counter() - began, "max")) / STEPS
 
-    ours, others = [], []
+    ours, others, in_hooks = [], [], time_in_hooks(manager, kind)
     with release.runtime(folder, device="cpu", check_collectives=checked) as other:
         for number in range(rounds):
             if number % ROUNDS_FOR_A_MODEL == 0:
@@ -64,7 +104,13 @@ def compare(manager: DistributedRuntime, folder: str, checked: bool, kind: str, 
     reach = math.ceil(math.sqrt(rounds))  # The median lies between these with a chance of 95%.
     low, high = added[max(0, rounds // 2 - reach)], added[min(rounds - 1, rounds // 2 + reach)]
     spread = f"{low:+.1%} to {high:+.1%}"
-    return [kind, duration(statistics.median(others)), f"{statistics.median(added):+.1%}", spread]
+    return [
+        kind,
+        duration(statistics.median(others)),
+        f"{statistics.median(added):+.1%}",
+        spread,
+        in_hooks,
+    ]
 
 
 def main() -> None:
@@ -85,7 +131,13 @@ def main() -> None:
             )[0]
             for kind in ("DDP", "FSDP")
         ]
-    header = ["Wrapper", f"A step of {args.against or 'no checks'}", "Ours adds", "95% interval"]
+    header = [
+        "Wrapper",
+        f"A step of {args.against or 'no checks'}",
+        "Ours adds",
+        "95% interval",
+        "In hooks",
+    ]
     table("A transformer's step, on two ranks", header, rows)
 
 
