@@ -26,7 +26,7 @@ from runtime_manager.step import fsdp
 from runtime_manager.step.reducer import Reducer
 
 WIDTH, LAYERS, SAMPLES, TOKENS = 256, 6, 4, 32  # A small batch, beside which the checks count most.
-STEPS = 6  # In a turn. The replicas are compared once in so many.
+STEPS = 7  # In a turn. The replicas are compared once in so many.
 ROUNDS_FOR_A_MODEL = 10  # Where a model lies in memory changes its speed, so they are made anew.
 
 
@@ -69,8 +69,6 @@ def time_in_hooks(manager: DistributedRuntime, kind: str) -> str:
 
         return call
 
-    hooks = [(EagerHook, "__call__"), (Reducer, "_after_backward"), (fsdp.FsdpModel, "end_pass")]
-    hooks += [(fsdp._Unit, name) for name in torch_fsdp._EVENTS.values()]
     with contextlib.ExitStack() as patches:
         for owner, name in hooks:
             patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))

@@ -39,7 +39,10 @@ def gradient_hooks(tensor: Tensor) -> list[Any]:
 
 def version(tensor: Tensor) -> int:
     """How often the tensor has been changed in place, but for changes through `.data`."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # It was made in inference mode.
+        return 0
 
 
 def is_dtensor(tensor: Tensor) -> bool:

@@ -24,7 +24,7 @@ from runtime_manager.errors import MismatchError, group_ranks, list_names, name_
 from runtime_manager.step.arrival import all_arrive
 from runtime_manager.step.sketch import Sketch, apart
 
-_PERIOD = 6  # In averaged backward passes. It leaves a device time to lag, within ten steps.
+_PERIOD = 7  # A fault is then found in its ninth step, which leaves a device one to lag by.
 _WINDOW = 9  # The steps in a row before which the replicas may differ, with no averaging between.
 _PATIENCE = 2.0  # Seconds, at the least, for the others to arrive at the same step.
 _EXCUSED = 3  # The other steps that may follow a local one, while the replicas still differ.
@@ -72,7 +72,7 @@ class Replicas:
         self._last_local_step = 0
         self._before_local_steps: _Moment | None = None  # They excuse no earlier difference.
         # A comparison after backward is about the steps since an earlier backward.
-        self._opens_at, self._steps_at_opening = 1, 0
+        self._is_open, self._steps_at_opening = False, -_PERIOD
         self._first: _Moment | None = None
         self._collects = False
         # A run of steps with no averaging between them.
@@ -114,10 +114,7 @@ class Replicas:
         self._backwards += 1
         self._updates += 1
         self._run, self._run_limit = 0, self._first_run_limit
-        if self._backwards == self._opens_at:
-            self._collects, self._first, self._steps_at_opening = True, None, self._steps
-        elif self._backwards > self._opens_at:
-            self._comm.run(_NAME, self._compare_steps)
+        self._comm.run(_NAME, self._compare_steps if self._is_open else self._open_if_due)
 
     def _now(self, skipped: Collection[str] = ()) -> _Moment:
         named = {name: p for name, p in self._model.replicated().items() if name not in skipped}
@@ -129,6 +126,12 @@ class Replicas:
         if not self._are_settled(comm, self._exchange(comm, [now], waits=True)):
             self._require_close(comm, [now])
 
+    def _open_if_due(self, comm: Communicator) -> None:
+        (steps,) = comm.exchange(self._signature, None, (self._steps - self._steps_at_opening,))
+        if max(steps) >= _PERIOD:
+            self._is_open = self._collects = True
+            self._steps_at_opening = self._steps
+
     def _compare_steps(self, comm: Communicator) -> None:
         recent = [each for each in self._moments if each.steps > self._steps_at_opening]
         recent += [self._first] if self._first and self._first not in recent else []
@@ -138,7 +141,7 @@ class Replicas:
             return
         self._collects = False
         if settled or all(each.is_complete for each in reports):
-            self._opens_at, self._first = max(self._opens_at + _PERIOD, self._backwards + 1), None
+            self._is_open, self._first = False, None
             if not settled:
                 self._require_close(comm, [*recent, self._now()])
 

@@ -93,7 +93,7 @@ class _Copy:
         with torch.autocast(device.type, enabled=False):
             pieces = [(name, piece) for name, each in named for piece in _shorten(each)]
         self.names = [name for name, _ in pieces]
-        self.starts = np.cumsum([0, *(len(piece) for _, piece in pieces)])[:-1]
+        self.starts = np.cumsum([0, *(piece.numel() for _, piece in pieces)])[:-1]
         joined = torch.cat([piece for _, piece in pieces]) if pieces else torch.empty(0)
         self._rows = joined.to("cpu", non_blocking=True)
         self.event = (
@@ -110,15 +110,22 @@ def _shorten(parameter: Tensor) -> Iterator[Tensor]:
     """The projection of each row of `_COLUMNS` elements, and then the elements that are left."""
     is_plain = type(parameter) is nn.Parameter and parameter.layout is torch.strided
     for part in [parameter] if is_plain else plain_parts(parameter):
-        flat = (torch.view_as_real(part.resolve_conj()) if part.is_complex() else part).reshape(-1)
-        dtype = torch.float64 if flat.dtype is torch.float64 else torch.float32
-        if (rows := len(flat) // _COLUMNS) >= _FEWEST_ROWS:
-            keys = _column_keys(flat.device, dtype)
-            for block in flat[: rows * _COLUMNS].view(rows, _COLUMNS).split(_ROWS_AT_ONCE):
-                yield torch.mv(block.to(dtype), keys)
-            flat = flat[rows * _COLUMNS :]
-        if len(flat):
-            yield flat.to(dtype)
+        values = torch.view_as_real(part.resolve_conj()) if part.is_complex() else part
+        rows, rest = divmod(values.numel(), _COLUMNS)
+        if rows >= _FEWEST_ROWS:
+            whole = values.flatten()[:-rest] if rest else values
+            matrix = whole.reshape(rows, _COLUMNS)
+            for block in matrix.split(_ROWS_AT_ONCE) if rows > _ROWS_AT_ONCE else [matrix]:
+                widened = _widen(block)
+                yield torch.mv(widened, _column_keys(widened.device, widened.dtype))
+            if rest:
+                yield _widen(values.flatten()[-rest:])
+        elif rows or rest:
+            yield _widen(values.flatten())
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
 def _project(rows: np.ndarray, starts: np.ndarray) -> np.ndarray:

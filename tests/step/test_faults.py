@@ -133,7 +133,7 @@ def unwrapped_once(manager, data, earlier):
         manager.barrier()  # So that no host runs ahead of its device.
 
 
-for earlier in (1, 5, 6):
+for earlier in (1, 6, 7):
     function = functools.partial(unwrapped_once, earlier=earlier)
     FAULTS[f"unwrapped_after_{earlier}_steps"] = function, ("'stem.weight'", "unwrapped module")
 
@@ -225,8 +225,16 @@ def step_under_no_sync_at_the_end_of_an_epoch(manager, data):
     with model.no_sync():
         model(data(0)).backward()
     optimizer.step()
-    for _ in range(10):
+    for _ in range(13):
         train(model, optimizer, data, 1)
+        manager.barrier()
+
+
+@fault("'stem.weight'", "unwrapped module")
+def unwrapped_in_every_other_step(manager, data):
+    optimizer = sgd(model := wrapped(manager, "ddp"))
+    for step in range(11):
+        train(model.module if step % 2 else model, optimizer, data, 1)
         manager.barrier()
 
 
