@@ -22,12 +22,19 @@ from benchmarks.timing import duration, table
 from runtime_manager import DistributedRuntime, launch
 from runtime_manager.compat import torch_fsdp
 from runtime_manager.compat.torch_autograd import EagerHook
-from runtime_manager.step import fsdp
+from runtime_manager.step import ddp, fsdp, models
 from runtime_manager.step.reducer import Reducer
 
 WIDTH, LAYERS, SAMPLES, TOKENS = 256, 6, 4, 32  # A small batch, beside which the checks count most.
 STEPS = 7  # In a turn. The replicas are compared once in so many.
 ROUNDS_FOR_A_MODEL = 10  # Where a model lies in memory changes its speed, so they are made anew.
+
+# These run only with the checks on. The other hooks give right results, and always run.
+CHECKS = [(ddp.DdpModel, "before_step"), (fsdp.FsdpModel, "before_step")]
+CHECKS += [(models.WrappedModel, "after_step"), (ddp.DdpModel, "_after_averaging")]
+CHECKS += [(fsdp._Unit, "_announce"), (fsdp.FsdpModel, "end_pass")]
+ALL_HOOKS = [(EagerHook, "__call__"), (Reducer, "_after_backward"), (fsdp.FsdpModel, "end_pass")]
+ALL_HOOKS += [(fsdp._Unit, name) for name in torch_fsdp._EVENTS.values()]
 
 
 def stepper(manager: Any, kind: str) -> Callable[[], None]:
@@ -49,8 +56,8 @@ def stepper(manager: Any, kind: str) -> Callable[[], None]:
     return steps
 
 
-def time_in_hooks(manager: DistributedRuntime, kind: str) -> str:
-    """The share of a step in all the hooks that follow it, which noise does not hide.
+def time_in(manager: DistributedRuntime, kind: str, hooks: list[tuple[Any, str]]) -> str:
+    """The share of a step that these functions take, which noise does not hide.
 
     Each call counts with the quicker rank's time, since the other has also waited for that rank.
     """
@@ -88,7 +95,8 @@ def compare(manager: DistributedRuntime, folder: str, checked: bool, kind: str, 
         steps()
         return float(manager.all_reduce(time.perf_counter() - began, "max")) / STEPS
 
-    ours, others, in_hooks = [], [], time_in_hooks(manager, kind)
+    shares = [time_in(manager, kind, hooks) for hooks in (CHECKS, ALL_HOOKS)]
+    ours, others = [], []
     with release.runtime(folder, device="cpu", check_collectives=checked) as other:
         for number in range(rounds):
             if number % ROUNDS_FOR_A_MODEL == 0:
@@ -107,7 +115,7 @@ def compare(manager: DistributedRuntime, folder: str, checked: bool, kind: str, 
         duration(statistics.median(others)),
         f"{statistics.median(added):+.1%}",
         spread,
-        in_hooks,
+        *shares,
     ]
 
 
@@ -134,7 +142,8 @@ def main() -> None:
         f"A step of {args.against or 'no checks'}",
         "Ours adds",
         "95% interval",
-        "In hooks",
+        "In the checks",
+        "In all hooks",
     ]
     table("A transformer's step, on two ranks", header, rows)
 
