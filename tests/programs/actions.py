@@ -176,8 +176,8 @@ class Evaluate:
     no_grad: bool = True
 
     def run(self, t):
-        # DDP copies its buffers only at the first forward after one that averages.
-        has_copied = getattr(t.model, "require_forward_param_sync", True)
+        # Buffers are copied by DDP after a forward that averages, and by FSDP when it gathers.
+        has_copied = getattr(t.model, "require_forward_param_sync", not t.awaits_backward)
         t.model.eval()
         with torch.set_grad_enabled(not self.no_grad):
             loss = t.model(t.batch(0), t.ranks[0]).detach()
@@ -308,7 +308,7 @@ class ReplaceParameters:
             t.make_optimizer()
 
 
-@action("before", under=DDP, steps=st.integers(1, 9), no_sync=st.booleans())
+@action("before", under=DDP, steps=st.integers(1, 8), no_sync=st.booleans())
 @dataclass(frozen=True)
 class AdaptAndRestore:
     """Meta-learning. The ranks take different numbers of steps."""
@@ -322,7 +322,7 @@ class AdaptAndRestore:
         t.is_local, t.has_been_local = False, True
         if t.manager and not t.awaits_backward:  # Else DDP would average the next backward.
             before = copy.deepcopy(t.module.state_dict())
-            _train_alone(t, t.ranks[0], self.steps - t.ranks[0] % 2, self.no_sync)
+            _train_alone(t, t.ranks[0], self.steps + t.ranks[0] % 2, self.no_sync)
             t.module.load_state_dict(before)
 
 
