@@ -9,7 +9,6 @@ import functools
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from hypothesis import strategies as st
 
 from tests.programs.model import BRANCHES, PARTS
@@ -146,9 +145,9 @@ class BackwardUnwrapped:
 @dataclass(frozen=True)
 class AverageByHand:
     def run(self, t):
-        for _, each in t.shared() if t.manager else ():
-            if each.grad is not None:
-                dist.all_reduce(each.grad.div_(t.size))
+        if t.manager:
+            gradients = {name: each.grad for name, each in t.shared() if each.grad is not None}
+            t.manager.all_reduce(gradients, "mean", inplace=True)
         t.is_local = False
 
 

@@ -18,16 +18,17 @@ from tests.simulator import build
 PER_SEED = 250  # A failure ends its seed's programs, and the next seed may find another.
 
 
-def run_seeds(counts, devices):
+def run_seeds(counts, args):
     """Idle ranks use some CPU too, so each seed draws from only two kinds of job."""
     outcomes = collections.Counter()
     with RankServer() as server:
         for seed, count in counts:
-            device, shared_memory = devices[seed % len(devices)], seed % 7 != 6
+            device, shared_memory = args.devices[seed % len(args.devices)], seed % 7 != 6
             sizes = 2, 2, (3, 4, 3, 1, 4)[seed % 5]
             try:
                 jobs = [Job(device, size, shared_memory) for size in sizes]
-                outcomes += search(server, jobs, count, seed)
+                outcomes += (found := search(server, jobs, count, seed, not args.no_shrink))
+                print(f"Seed {seed}: {found.total()} passed", flush=True)
             except (AssertionError, Flaky) as error:
                 outcomes["failure"] += 1
                 print(f"\nSeed {seed}:", *getattr(error, "exceptions", [error]), flush=True)
@@ -40,6 +41,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="the first of the seeds")
     parser.add_argument("--devices", nargs="+", default=["cpu", "cpu", "cpu", "sim"])
     parser.add_argument("--at-once", type=int, default=3)
+    parser.add_argument("--no-shrink", action="store_true", help="shrinking may take minutes")
     args = parser.parse_args()
     if "sim" in args.devices:
         build.build()
@@ -48,7 +50,7 @@ def main():
     counts, began = list(enumerate(sizes, args.seed)), time.monotonic()
     with ProcessPoolExecutor(args.at_once, multiprocessing.get_context("spawn")) as pool:
         shares = [counts[index :: args.at_once] for index in range(args.at_once)]
-        results = pool.map(run_seeds, shares, [args.devices] * args.at_once)
+        results = pool.map(run_seeds, shares, [args] * args.at_once)
         outcomes = sum(results, collections.Counter())
     failures = outcomes.pop("failure", 0)
     print(

@@ -2,19 +2,20 @@
 
 import collections
 
-from hypothesis import HealthCheck, Verbosity, given, seed, settings
+from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 
 from tests.programs.jobs import Jobs
 from tests.programs.strategies import listing, programs
 
 
-def search(server, jobs, count, random_seed):
+def search(server, jobs, count, random_seed, shrinks=True):
     """Return how many programs had each outcome, or raise an `AssertionError` that lists one."""
     outcomes = collections.Counter()
 
     @seed(random_seed)
     @settings(
         max_examples=count,
+        phases=[Phase.generate, *[Phase.shrink] * shrinks],
         database=None,
         deadline=None,
         report_multiple_bugs=False,
