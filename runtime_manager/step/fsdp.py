@@ -24,6 +24,11 @@ from runtime_manager.step.statistics import RunningStatistics
 from runtime_manager.step.whole_copies import WholeCopies
 
 _EXPORT = Signature("full_state_dict(the steps)")
+_MOST_KEPT = 16  # With experts, the parameters that have a gradient may differ at every step.
+_BROKEN = (
+    "an optimizer steps on a model whose forward or backward a MismatchError has cut short, so its "
+    "gradients are incomplete. Build the model again, and load a checkpoint."
+)
 
 _orders: dict[Communicator, Order] = {}
 
@@ -73,6 +78,10 @@ class FsdpModel(WrappedModel):
         module.register_load_state_dict_post_hook(lambda *_: self.steps.clear())
 
     # Forward and backward
+
+    @property
+    def is_in_pass(self) -> bool:
+        return self._in_forward or self._awaits_end or in_backward()
 
     def begin_forward(self) -> None:
         if not self._in_forward:
@@ -182,12 +191,6 @@ def _is_on_host(number: object) -> TypeGuard[float]:
     return isinstance(number, numbers.Real)
 
 
-_BROKEN = (
-    "an optimizer steps on a model whose forward or backward a MismatchError has cut short, so its "
-    "gradients are incomplete. Build the model again, and load a checkpoint."
-)
-
-
 class _Unit:
     """Listens to one group of parameters that FSDP gathers and reduces together."""
 
@@ -271,6 +274,8 @@ class _Unit:
                 self._collectives.clear()
             self._collectives[kind, which] = collective
         order.before(collective, self._model.spans_groups)
+        if not self._model.is_in_pass:  # As in `unshard`, after which one rank may go on alone.
+            order.end_pass()
 
     def _lend_hooks(self) -> None:
         """Backward reaches only the copies, so it would never call the shards' hooks."""
@@ -279,9 +284,6 @@ class _Unit:
             if is_new and (copy := self.group.copies()[index]).requires_grad:
                 copy.register_hook(functools.partial(_call_hooks, shard))
                 self._hooked.add(index)
-
-
-_MOST_KEPT = 16  # With experts, the parameters that have a gradient may differ at every step.
 
 
 def _call_hooks(shard: Tensor, gradient: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from runtime_manager import DistributedRuntime
 from runtime_manager.step import replicas
-from tests.devices import on_accelerators
+from tests.devices import on_accelerators, on_every_device
 from tests.step.models import Block, Net, own_batch, sgd, train, weights, wrapped
 
 pytestmark = pytest.mark.slow
@@ -253,7 +253,8 @@ def test_rounding_in_half_precision_is_no_fault(manager):
     assert len(manager.all_gather(model.module.stem.weight.detach()[None]).unique(dim=0)) == 2
 
 
-@on_two_ranks
+@on_every_device
+@pytest.mark.distributed(world_size=2)
 def test_batch_norm_under_fsdp_may_be_evaluated_before_backward_or_by_one_rank(manager):
     model = manager.wrap_fsdp(
         nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).double(), blocks="Linear"
@@ -262,8 +263,9 @@ def test_batch_norm_under_fsdp_may_be_evaluated_before_backward_or_by_one_rank(m
     with torch.no_grad():
         model.eval()(x)
     loss.backward()
-    model.train()(x).sum().backward()
-    model[0].unshard(), model.unshard()
+    for _ in range(3):  # An accelerator's ranks come to expect these gathers.
+        model.train()(x).sum().backward()
+        model.unshard(), model[0].unshard()
     model[0].set_reshard_after_forward(False)
     with torch.no_grad():
         outputs = [model.eval()(x) for _ in range(2 * manager.is_main)]
