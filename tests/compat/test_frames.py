@@ -96,8 +96,9 @@ import gc, sys, threading, time, weakref
 from runtime_manager.compat import frames
 
 class Garbage:
-    def __init__(self): self.cycle = self
-    def __del__(self): time.sleep(1e-4)
+    room = [0] * 5  # Without a limit, it could be made faster than it is collected.
+    def __init__(self): self.cycle = self, self.room.pop()
+    def __del__(self): time.sleep(1e-4), self.room.append(0)
 
 class Local: pass
 
@@ -113,9 +114,9 @@ def run():
 late = []
 sys.setswitchinterval(1e-6)
 (thread := threading.Thread(target=run, daemon=True)).start()
-gc.set_threshold(50)
+gc.freeze(), gc.collect(), gc.set_threshold(50, 1, 1)  # Old garbage is then collected soon too.
 while len(late) < 300:
-    Garbage(), frames.stack_of(thread.ident), frames.innermost_places()
+    Garbage.room and Garbage(), frames.stack_of(thread.ident), frames.innermost_places()
 print(sum(late), gc.isenabled())
 gc.disable()
 print(frames.stack_of(thread.ident)[0].function, gc.isenabled())
