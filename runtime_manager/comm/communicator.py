@@ -135,7 +135,7 @@ class Communicator:
         self._closing = False
         self._abort_token = abort_token
         self._fail_job = fail_job
-        self._make_twin = make_twin
+        self._make_twin: Callable[[Any], Communicator] | None = make_twin
         self._disabled_reason: Callable[[], Exception] | None = None
         self._lock = RLock()  # What an operation prepares may itself call collectives.
         self._restore = contextlib.ExitStack()
@@ -355,7 +355,7 @@ class Communicator:
 
         Those may run in one thread while the user calls this group's collectives in another.
         """
-        return self._make_twin(self._accelerator)
+        return self._make_twin(self._accelerator) if self._make_twin else self
 
     @property
     def is_enabled(self) -> bool:
@@ -444,5 +444,5 @@ class Communicator:
     def close(self) -> None:
         """Let go of every connection, although a `Group`, a plan or a graph may still hold this."""
         self._connect, self._exchange = LocalBackend, _UNCONNECTED.exchange
-        self._host = self._inline = self._accelerator = self._fail_job = None
+        self._host = self._inline = self._accelerator = self._fail_job = self._make_twin = None
         self._restore.close()

@@ -72,7 +72,7 @@ class FsdpModel(WrappedModel):
         ]
         self._of_root = [unit for unit in self._units if unit.group.is_root]
         self._orders = list(dict.fromkeys(each for unit in self._units for each in unit.orders))
-        self.spans_groups = len(self._orders) > 1
+        self.spans_groups = any(each.comm.size < self.comm.size for each in self._orders)
         module.register_forward_hook(EagerHook(self._after_root_forward))
         module.register_state_dict_pre_hook(lambda *_: self.settle(self._units, may_wait=True))
         module.register_load_state_dict_post_hook(lambda *_: self.steps.clear())
@@ -250,8 +250,9 @@ class _Unit:
         self._gradients = self.group.has_gradients() if self.orders else ()
 
     def before_all_gather(self) -> None:
-        self._model.begin_all_gather()
-        self._announce(self._sharded_over, "all-gather", (True,) * len(self._names))
+        if self._model.is_in_pass:  # The user's own `unshard` may be one that must not wait.
+            self._model.begin_all_gather()
+            self._announce(self._sharded_over, "all-gather", (True,) * len(self._names))
 
     def before_reduce(self) -> None:
         self.copies.note_reduction()
@@ -274,7 +275,7 @@ class _Unit:
                 self._collectives.clear()
             self._collectives[kind, which] = collective
         order.before(collective, self._model.spans_groups)
-        if not self._model.is_in_pass:  # As in `unshard`, after which one rank may go on alone.
+        if not self._model.is_in_pass:  # As in a pipeline, which reduces after its last backward.
             order.end_pass()
 
     def _lend_hooks(self) -> None:

@@ -89,7 +89,9 @@ class Reducer:
         return "no_sync" if source != "averaged" and ddp and self._user_holds_back(ddp) else source
 
     def require_finished(self) -> None:
-        if self._is_half_done and (ddp := self.ddp()) and torch_ddp.ddp_is_unfinished(ddp):
+        ddp = self.ddp() if self._is_half_done and self._comm.is_enabled else None
+        if ddp is not None and torch_ddp.ddp_is_unfinished(ddp):
+            self._comm.require_running()  # A failure may have cut the backward short.
             raise error_of_rank(
                 self._comm.ranks[self._comm.rank],
                 f"backward gave no gradient to {list_names(sorted(self._expected))}, so DDP has "

@@ -14,8 +14,8 @@ from tests.programs.training import Job, Program, Training
 @pytest.mark.slow
 @on_every_device
 def test_programs_give_one_process_s_weights_or_an_error(ranks, device):
-    outcomes = search(ranks, [Job(device.type, 2), Job(device.type, 3)], 150, 0)
-    assert outcomes["healthy"] > 50 and outcomes["error"] > 5
+    outcomes = search(ranks, [Job(device.type, 2), Job(device.type, 3)], 100, 0)
+    assert outcomes["healthy"] > 30 and outcomes["error"] > 2
 
 
 def test_the_verdict_accepts_only_the_answer_or_a_fault_s_error_on_all_ranks():

@@ -137,6 +137,8 @@ def faulty_rank(case, release):
         dist.init_process_group("nccl" if case.then else "gloo", timeout=timedelta(minutes=5))
     limits = {"absent": {"timeout": LIMIT}, "freeze": {"heartbeat_timeout": LIMIT}}
     config = {"shared_memory": case.transport == "shared", **limits.get(case.fault, {})}
+    # With the checks, a rank would wait in ours, and never in FSDP's own collective.
+    config["check_collectives"] = (case.place, case.transport) != ("fsdp", "torch")
     with DistributedRuntime(config) as manager:
         wait = prepare(manager, case.place, case.victim)
         manager.barrier()

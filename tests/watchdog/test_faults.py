@@ -52,7 +52,7 @@ def jobs(request, ranks, tmp_path_factory):
 def test_every_rank_names_the_victim_and_ends(jobs, case):
     outcomes = jobs[case].result()
     assert_all_name_the_victim(outcomes, case)
-    if case.place == "fsdp" or (case.place, case.transport) == ("ddp", "torch"):
+    if case.place in ("ddp", "fsdp") and case.transport == "torch":
         for outcome in outcomes[: case.victim] + outcomes[case.victim + 1 :]:
             cause = outcome.traceback.rpartition("direct cause")[0]
             assert "\nRuntimeError: " in cause, outcome.traceback
