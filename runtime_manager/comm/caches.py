@@ -47,12 +47,17 @@ def count(nbytes: int) -> None:
 
 def _estimate(argument: object) -> int:
     """The bytes of an argument, and of what is made from it."""
-    if type(argument) is TensorSpec:
-        return 512
-    if isinstance(argument, (tuple, frozenset)):
-        return 64 + sum(map(_estimate, argument))
-    if type(argument) is bytes:  # A peer's specs, which take far more once they are decoded.
-        return 16 * len(argument)
-    if isinstance(argument, str):  # Once more for its text in a signature.
-        return 2 * sys.getsizeof(argument)
-    return 128 + getattr(argument, "nbytes", 0)  # A tensor can be a dict's key.
+    total, parts = 0, [argument]
+    for part in parts:  # A deep spec would exceed Python 3.10's limit of recursion.
+        if type(part) is TensorSpec:
+            total += 512
+        elif isinstance(part, (tuple, frozenset)):
+            total += 64
+            parts += part
+        elif type(part) is bytes:  # A peer's specs, which take far more once they are decoded.
+            total += 16 * len(part)
+        elif isinstance(part, str):  # Once more for its text in a signature.
+            total += 2 * sys.getsizeof(part)
+        else:
+            total += 128 + getattr(part, "nbytes", 0)  # A tensor can be a dict's key.
+    return total

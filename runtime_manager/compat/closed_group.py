@@ -32,6 +32,10 @@ class ClosedGroup(dist.ProcessGroup):
 
     broadcast = allreduce  # type: ignore[assignment]
 
+    def _reduce_scatter_base(self, output: Tensor, given: Tensor, *options: Any) -> Any:  # type: ignore[override]
+        """torch 2.9's FSDP reduces on one rank too."""
+        return self.allreduce([output.copy_(given)])
+
     def __eq__(self, other: object) -> bool:
         # torch.distributed's functions begin with this test, and then find no such group.
         if other is dist.GroupMember.NON_GROUP_MEMBER:

@@ -25,13 +25,13 @@ def interrupt_later(*delays):
 
 
 def interrupted_while_waiting(place, stop_signals, folder):
-    aborting._STUCK = 0.5
+    aborting._STUCK = 1.5
     manager = DistributedRuntime(shared_memory=place == "shared", stop_signals=stop_signals)
 
     @manager.on_shutdown
     def save(manager):
         if manager.rank == 0:
-            time.sleep(1.5)  # User code is never ended, however long it runs after a failure.
+            time.sleep(2.5)  # User code is never ended, however long it runs after a failure.
             (folder / place).touch()
 
     with manager:

@@ -244,7 +244,7 @@ def test_the_run_outlives_an_error_in_fully_shard(manager):
     with pytest.raises(ValueError, match="reshard_after_forward"):
         manager.wrap_fsdp(model(), reshard_after_forward=3)
     with pytest.raises(MismatchError, match="rank 1: ValueError"):
-        manager.wrap_fsdp(model(), shard_placement_fn=lambda _: "x" if manager.rank else None)
+        manager.wrap_fsdp(model(), shard_placement_fn=lambda _: int("x") if manager.rank else None)
     assert manager.all_reduce(1) == 2
 
 

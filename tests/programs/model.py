@@ -67,7 +67,7 @@ class Net(nn.Module):
             self.get_submodule(part).requires_grad_(False)
 
     def forward(self, x, rank, without=None):
-        x = self.stem(x) * self.scale
+        x = self.stem(x) * self.scale.clone()  # DDP rewrites it in place at the next forward.
         if self.centre is not None:
             x = self.centre(x, rank == self.ranks[0])
         if self.experts:

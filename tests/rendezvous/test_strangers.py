@@ -29,6 +29,11 @@ as_root = pytest.mark.skipif(
 )
 
 
+def become_another_user():
+    "sockets import this codec".encode("idna")  # That user may be unable to read Python's files.
+    os.seteuid(OTHER_UID)
+
+
 def wait_for(find):
     deadline = time.monotonic() + DEADLINE
     while not (found := find()):
@@ -206,7 +211,7 @@ def test_junk_reaches_the_store_and_the_rendezvous_of_a_real_job(ranks):
 @pytest.mark.slow
 def test_another_user_who_read_the_token_neither_joins_nor_fails_the_job(ranks, tmp_path):
     def stranger():
-        os.seteuid(OTHER_UID)
+        become_another_user()
         invitation = invitation_in(jobs_store())
         line = hello(invitation.token)
         for linger in (0, 1) * 20:  # It hangs up, or resets, before the leader can ask who it is.
@@ -240,7 +245,7 @@ def test_another_user_who_read_the_token_neither_joins_nor_fails_the_job(ranks, 
 def test_ranks_of_different_users_all_name_that_cause(ranks, odd):
     def rank():
         if os.environ["RANK"] == str(odd):
-            os.seteuid(OTHER_UID)
+            become_another_user()
         with pytest.raises(StartupError) as caught:
             total(start_timeout=3)
         return caught.value
