@@ -32,7 +32,7 @@ class ClosedGroup(dist.ProcessGroup):
 
     broadcast = allreduce  # type: ignore[assignment]
 
-    def _reduce_scatter_base(self, output: Tensor, given: Tensor, *options: Any) -> Any:  # type: ignore[override]
+    def _reduce_scatter_base(self, output: Tensor, given: Tensor, *options: Any) -> Any:
         """torch 2.9's FSDP reduces on one rank too."""
         return self.allreduce([output.copy_(given)])
 
