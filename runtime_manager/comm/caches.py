@@ -48,8 +48,8 @@ def count(nbytes: int) -> None:
 def _estimate(argument: object) -> int:
     """The bytes of an argument, and of what is made from it."""
     total, parts = 0, [argument]
-    for part in parts:  # A deep spec would exceed Python 3.10's limit of recursion.
-        if type(part) is TensorSpec:
+    while parts:  # A deep spec would exceed Python 3.10's limit of recursion.
+        if type(part := parts.pop()) is TensorSpec:
             total += 512
         elif isinstance(part, (tuple, frozenset)):
             total += 64
