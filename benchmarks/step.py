@@ -22,7 +22,7 @@ from benchmarks.timing import duration, table
 from runtime_manager import DistributedRuntime, launch
 from runtime_manager.compat import torch_fsdp
 from runtime_manager.compat.torch_autograd import EagerHook
-from runtime_manager.step import ddp, fsdp, models
+from runtime_manager.step import ddp, fsdp, models, passes
 from runtime_manager.step.reducer import Reducer
 
 WIDTH, LAYERS, SAMPLES, TOKENS = 256, 6, 4, 32  # A small batch, beside which the checks count most.
@@ -31,10 +31,11 @@ ROUNDS_FOR_A_MODEL = 10  # Where a model lies in memory changes its speed, so th
 
 # These run only with the checks on. The other hooks give right results, and always run.
 CHECKS = [(ddp.DdpModel, "before_step"), (fsdp.FsdpModel, "before_step")]
-CHECKS += [(models.WrappedModel, "after_step"), (ddp.DdpModel, "_after_averaging")]
-CHECKS += [(fsdp._Unit, "_announce"), (fsdp.FsdpModel, "end_pass")]
-ALL_HOOKS = [(EagerHook, "__call__"), (Reducer, "_after_backward"), (fsdp.FsdpModel, "end_pass")]
-ALL_HOOKS += [(fsdp._Unit, name) for name in torch_fsdp._EVENTS.values()]
+CHECKS += [(models.WrappedModel, "after_step"), (ddp.DdpModel, "after_averaging")]
+CHECKS += [(ddp.DdpModel, "before_pass")]
+CHECKS += [(passes.Unit, "_announce"), (passes.Passes, "end_pass")]
+ALL_HOOKS = [(EagerHook, "__call__"), (Reducer, "_after_backward"), (passes.Passes, "end_pass")]
+ALL_HOOKS += [(passes.Unit, name) for name in torch_fsdp._EVENTS.values()]
 
 
 def stepper(manager: Any, kind: str) -> Callable[[], None]:

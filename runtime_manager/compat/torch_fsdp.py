@@ -142,6 +142,19 @@ class ParamGroup:
             for each in self._group.fsdp_params
         )
 
+    def drop_gradient(self, index: int) -> None:
+        parameter = self._group.fsdp_params[index]
+        parameter.unsharded_accumulated_grad = parameter._unsharded_param.grad = None
+
+    def drop_partial_reduction(self) -> None:
+        self._group._partial_reduce_output = None
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether a backward leaves the shards without their gradients."""
+        is_partial = self.process_groups()[1] is not None and not self.all_reduces
+        return is_partial or not self._group.reduce_grads
+
     def reduced(self, has_gradients: tuple[bool, ...]) -> tuple[bool, ...]:
         """For each parameter, whether the reduction has it, given what `has_gradients` said."""
         if not getattr(self._group, "reduce_scatter_unused_params", False):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from runtime_manager.comm import Lockstep, lockstep
 from runtime_manager.errors import NonFiniteError, group_ranks, name_ranks
+from runtime_manager.state.inventory import is_running_statistic
 from runtime_manager.state.leaves import Leaf, leaves_of_arguments, plain_parts, read_back
 
 _NAN, _INFINITY = "NaN", "an infinity"
@@ -64,7 +65,7 @@ def _find(leaves: Sequence[Leaf]) -> list[tuple[str, str, str]]:
 def _may_be_infinite(name: str, value: object, kind: str) -> bool:
     """As a mask is, or a scheduler's best loss."""
     if kind == "buffer":
-        return not name.rpartition(".")[2].startswith("running_")
+        return not is_running_statistic(name)
     return kind != "value" and not isinstance(value, Tensor)
 
 

@@ -79,7 +79,7 @@ def _ignored(parameters: list[Tensor]) -> dict[Group, list[Tensor]]:
     They count only beside parameters that it averages, which all its ranks must scale alike.
     """
     found: dict[Group, list[Tensor]] = {}
-    for model in running(lambda each: each.ignores_any and each.comm.size > 1):
+    for model in (each for each in running() if each.ignores_any and each.comm.size > 1):
         named, ids = model.parameters(), set(map(id, parameters))
         given = {name: each for name, each in named.items() if id(each) in ids}
         own = [p for name, p in given.items() if name in model.ignored and not is_dtensor(p)]

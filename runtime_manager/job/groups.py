@@ -57,7 +57,7 @@ class Groups:
         nodes = [sorted(node) for node in topology.nodes or ()]
         if len(nodes) > 1:
             made = self.comm.run("local_group", self._make, "local_group()", self._split, nodes)
-            self.local = self.wrap(made, " of local_group")
+            self.local = self._wrap(made, " of local_group")
         else:
             self.local = self._add("local", everyone, " of local_group", dist.group.WORLD)
 
@@ -98,7 +98,7 @@ class Groups:
         elif (made := self._make(comm, call, dist.new_group, members, self._timeout)) and (
             self.topology.rank in members
         ):
-            group = self.wrap(made, _label(name, members))
+            group = self._wrap(made, _label(name, members))
         if name is not None:
             self._named[name] = group
         return group
@@ -107,7 +107,7 @@ class Groups:
         if isinstance(which, Group):
             return which
         if isinstance(which, dist.ProcessGroup):
-            return self.wrap(which)
+            return self._wrap(which)
         if isinstance(which, int) and which == dist.GroupMember.NON_GROUP_MEMBER:
             return None
         if not isinstance(which, str):
@@ -131,14 +131,14 @@ class Groups:
         mesh = self._make(comm, call, lambda: self._meshes.get(key) or self._new_mesh(shape))
         self._meshes[key] = mesh
         for name in shape if named else ():
-            self._named[name] = self.wrap(mesh.get_group(name), _label(name, ()))
+            self._named[name] = self._wrap(mesh.get_group(name), _label(name, ()))
             self._mesh_names.add(name)
         return mesh
 
     def of_mesh(self, mesh: DeviceMesh) -> Group:
         ranks = tuple(map(operator.index, mesh.mesh.flatten().tolist()))
         if mesh.ndim == 1:
-            return self.wrap(mesh.get_group())
+            return self._wrap(mesh.get_group())
         for group in mesh.get_all_groups():
             self.communicators.observer.time_group(group)
         if ranks == self.world.ranks:
@@ -188,7 +188,7 @@ class Groups:
             backend_override=dict.fromkeys(shape, "gloo") if on_gloo else None,
         )
 
-    def wrap(self, group: dist.ProcessGroup, label: str | None = None) -> Group:
+    def _wrap(self, group: dist.ProcessGroup, label: str | None = None) -> Group:
         if group is dist.group.WORLD:
             return self.world
         if group not in self._wrapped:

@@ -38,7 +38,8 @@ def wrap_ddp(call: Lockstep, module: nn.Module, kwargs: dict[str, Any]) -> Distr
     hookable = "mixed_precision" not in kwargs and not torch_ddp.ddp_reduces_in_python(ddp)
     if call.comm.size > 1:
         in_memory = on_cpu and "device_mesh" not in kwargs
-        follow(call, ddp, ddp_hook.attach(ddp, call.comm, in_memory) if hookable else bool)
+        may_differ = ddp_hook.attach(ddp, call.comm, in_memory) if hookable else lambda: False
+        follow(call, ddp, may_differ)
     return ddp
 
 

@@ -27,7 +27,6 @@ from runtime_manager.modules.initialise import Init
 from runtime_manager.modules.memory import lend, relocate
 from runtime_manager.modules.source import Source
 from runtime_manager.modules.state import overwrite
-from runtime_manager.state import wrappers
 from runtime_manager.state.inventory import (
     ModuleTensor,
     describe,
@@ -49,7 +48,7 @@ _BUCKET_BYTES = 8 * 2**20
 
 class _Groups(Protocol):
     def of_mesh(self, mesh: DeviceMesh) -> Group: ...
-    def wrap(self, group: Any) -> Group: ...
+    def find(self, which: object) -> Group | None: ...
 
 
 def wrap_fsdp(
@@ -80,7 +79,7 @@ def wrap_fsdp(
         call.require_same_tensors(describe(entries), source.rank)
         call.require_same_tensors(_describe_layout(sharded), source.rank)
         return functools.partial(
-            _shard, call, groups.wrap, module, mesh, source, entries, classes, kwargs
+            _shard, call, groups.find, module, mesh, source, entries, classes, kwargs
         )
 
     if given is None or (split_over := tensor_parallel.mesh_of(module, given)) is None:
@@ -106,7 +105,7 @@ def _sharded(entries: list[ModuleTensor], kwargs: dict[str, Any]) -> list[Module
 
 def _shard(
     call: Lockstep,
-    group_of: Callable[[Any], Group],
+    group_of: Callable[[Any], Group | None],
     module: nn.Module,
     mesh: DeviceMesh,
     source: Source,
@@ -129,10 +128,8 @@ def _shard(
     replaced = {entry.name: entry.tensor for entry in sharded}
     for name, old in replaced.items():
         share_hooks(old, module.get_parameter(name))
-    plain_name = wrappers.prefix_remover(module)
-    ignored = [plain_name(name) for e in whole if e.kind == "parameter" for name in e.names]
     reshards = kwargs.get("reshard_after_forward") is None
-    FsdpModel(call, module, ignored, group_of, replaced, reshards)
+    FsdpModel(call, module, whole, group_of, replaced, reshards)
     return mesh
 
 

@@ -229,3 +229,8 @@ def put_back(module: nn.Module, entries: Iterable[ModuleTensor]) -> None:
             if entry.is_registered and present.get(name, entry.tensor) is not entry.tensor:
                 path, _, attribute = name.rpartition(".")
                 setattr(module.get_submodule(path), attribute, entry.tensor)
+
+
+def is_running_statistic(name: str) -> bool:
+    """Whether a buffer is one such as BatchNorm's, by the names that torch gives those."""
+    return name.rpartition(".")[2].startswith(("running_", "num_batches_tracked"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import weakref
 from collections.abc import Callable
@@ -12,9 +13,8 @@ from torch.optim import Optimizer
 
 from runtime_manager.comm import Lockstep
 from runtime_manager.compat import torch_ddp
-from runtime_manager.compat.torch_autograd import is_capturing
+from runtime_manager.compat.torch_autograd import after_backward, in_backward, is_capturing
 from runtime_manager.errors import list_names
-from runtime_manager.state import wrappers
 from runtime_manager.state.inventory import registered
 from runtime_manager.step.models import WrappedModel
 from runtime_manager.step.reducer import Reducer, Source
@@ -56,12 +56,10 @@ class DdpModel(WrappedModel):
     def __init__(
         self, call: Lockstep, ddp: DistributedDataParallel, may_differ: Callable[[], bool]
     ) -> None:
-        plain_name = wrappers.prefix_remover(ddp.module)
         ignored = torch_ddp.ignored_by_ddp(ddp.module)
         own = [e for e in registered(ddp.module) if not ignored.isdisjoint(e.names)]
-        names = [plain_name(name) for e in own if e.kind == "parameter" for name in e.names]
-        super().__init__(call, ddp.module, names)
-        self.reducer = Reducer(self.comm, ddp, self.parameters(), self._after_averaging)
+        super().__init__(call, ddp.module, own)
+        self.reducer = Reducer(self.comm, ddp, self.parameters(), self)
         self._hook_may_differ = may_differ
         self._steps_in_backward = self._has_searched = False
         self._source: Source = "averaged"  # Of the present step.
@@ -73,7 +71,17 @@ class DdpModel(WrappedModel):
         ddp = self.reducer.ddp()
         return self._hook_may_differ() or (ddp is not None and torch_ddp.ddp_may_join(ddp))
 
-    def _after_averaging(self) -> None:
+    def before_pass(self, is_export: bool = False) -> None:
+        """A compiled step is noted only now, since nothing of ours runs within it."""
+        if not self.has_had_compiled_step() or not self.reducer.has_new_gradients:
+            return
+        self._take_gradients()
+        # Between steps the weights may differ on purpose, as by noise, so that takes a cause.
+        if (self._cause or self._source != "averaged") and not is_capturing():
+            note = functools.partial(self._note_step, self._source, only_adapts=is_export)
+            after_backward(note) if in_backward() else note()
+
+    def after_averaging(self) -> None:
         self._stepping.clear()
         if self.comm.is_checked and not is_capturing():
             self._replicas.after_averaging()
@@ -90,20 +98,28 @@ class DdpModel(WrappedModel):
             return
         self.require_finished()
         if self._begins_step(held):
-            self._source = source = self.reducer.take_gradients()
-            if not (source == "no_sync" and self._cause):  # That one is the least sure.
-                self._cause = _CAUSES.get(source, self._cause)
-            if self.reducer.ddp() is None and self.reducer.averagings:
-                is_local = True  # The user has finished with the wrapper.
-            else:
-                is_local = source == "no_sync" or (source == "averaged" and self._may_differ())
-            in_run = not (is_local or source == "averaged" or self._only_adapts(optimizer))
-            self._replicas.before_step(is_local=is_local, lengthens_run=in_run)
+            self._take_gradients()
+            self._note_step(self._source, only_adapts=self._only_adapts(optimizer))
         if self._source == "averaged":
             self._trainers.add(optimizer)
 
+    def _take_gradients(self) -> None:
+        self._source = self.reducer.take_gradients()
+        if not (self._source == "no_sync" and self._cause):  # That one is the least sure.
+            self._cause = _CAUSES.get(self._source, self._cause)
+
+    def _note_step(self, source: Source, only_adapts: bool) -> None:
+        if self.reducer.ddp() is None and self.reducer.averagings:
+            is_local = True  # The user has finished with the wrapper.
+        else:
+            is_local = source == "no_sync" or (source == "averaged" and self._may_differ())
+        in_run = not (is_local or source == "averaged" or only_adapts)
+        self._replicas.before_step(is_local=is_local, lengthens_run=in_run)
+
     def _only_adapts(self, optimizer: Optimizer) -> bool:
         """Whether another optimizer trains the model, as the outer one does in meta-learning."""
+        if self._source != "unwrapped":
+            return False
         if not (self._trainers or self._has_searched) and self._replicas.is_at_end_of_run:
             self._has_searched = True  # That one may be yet to take its first step.
             ids = set(map(id, self._held_by(optimizer).values()))
@@ -112,11 +128,14 @@ class DdpModel(WrappedModel):
                     groups = vars(other).get("param_groups", ())
                     if any(id(each) in ids for group in groups for each in group["params"]):
                         self._trainers.add(other)
-        is_other = bool(self._trainers) and optimizer not in self._trainers
-        return is_other and self._source == "unwrapped"
+        return bool(self._trainers) and optimizer not in self._trainers
 
     def require_finished(self) -> None:
         self.reducer.require_finished()
+
+    def require_sound(self) -> None:
+        self.before_pass(is_export=True)
+        super().require_sound()
 
     def _has_trained(self) -> bool:
         # Updates by hand are not seen, and after `no_sync` they may have been local steps.

@@ -7,9 +7,10 @@ import inspect
 import itertools
 import secrets
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -19,9 +20,10 @@ from torch.optim.optimizer import (
 
 from runtime_manager.comm import Lockstep
 from runtime_manager.compat import torch_tensors
-from runtime_manager.compat.torch_autograd import EagerHook, is_capturing
+from runtime_manager.compat.torch_autograd import EagerHook, is_capturing, skip_when_compiling
 from runtime_manager.errors import DistributedRuntimeError, error_of_rank
 from runtime_manager.state import wrappers
+from runtime_manager.state.inventory import ModuleTensor
 from runtime_manager.step.replicas import Replicas
 
 # A model's entry lasts while its module and its run do.
@@ -31,23 +33,38 @@ _hooks: list[Any] = []
 Held = dict[str, Tensor]  # A model's parameters that one optimizer has, by name.
 
 
+class _CompiledStep:
+    """The optimizer of the last one, until the models have heard of it."""
+
+    optimizer: weakref.ref[Optimizer] | None = None
+
+
+_compiled = _CompiledStep()
+
+
 class WrappedModel:
     """What the checks of DDP and FSDP share. Making one is collective.
 
     Args:
         call: The call that wraps the model, on the ranks that average its gradients.
         module: The model, without DDP's wrapper.
-        ignored: The names of the parameters that the wrapper leaves to each rank.
+        ignored: The tensors that the wrapper leaves to each rank.
 
     Attributes:
         name: What all its ranks call it.
-        ignores_any: Whether the wrapper ignores a parameter on any of them.
+        ignored: The names of the parameters among those tensors.
+        ignores_any: Whether any of its ranks has such a parameter.
         is_running: False once its run has ended, which a model may outlive.
     """
 
-    def __init__(self, call: Lockstep, module: nn.Module, ignored: Collection[str]) -> None:
-        self.group, self.comm, self.ignored = call.group, call.comm, frozenset(ignored)
-        names, ignoring = zip(*call.all_gather((secrets.token_hex(8), bool(ignored))), strict=True)
+    def __init__(
+        self, call: Lockstep, module: nn.Module, ignored: Collection[ModuleTensor]
+    ) -> None:
+        self.group, self.comm = call.group, call.comm
+        own = (name for each in ignored if each.kind == "parameter" for name in each.names)
+        self.ignored = frozenset(map(wrappers.prefix_remover(module), own))
+        mine = secrets.token_hex(8), bool(self.ignored)
+        names, ignoring = zip(*call.all_gather(mine), strict=True)
         self.name: str = names[0]
         self.ignores_any = any(ignoring)
         self.is_running = True
@@ -57,12 +74,14 @@ class WrappedModel:
         self._trained: set[str] = set()
         self._stepping: set[str] = set()  # The parameters that the present step has covered.
         self._versions: dict[str, int] = {}  # After the last step.
+        self._may_have_stepped = False
         self._replicas = Replicas(self.comm.twin, self)
         _models[self.name] = self
         self.comm.on_close(functools.partial(_forget, self.name))
         if self.comm.is_checked and not _hooks:
             _hooks.append(register_optimizer_step_pre_hook(EagerHook(_before_step)))
             _hooks.append(register_optimizer_step_post_hook(EagerHook(_after_step)))
+            _hooks.append(register_optimizer_step_post_hook(_after_compiled_step))
 
     def forget(self) -> None:
         """Stop following it, as when its module has been wrapped again."""
@@ -98,6 +117,19 @@ class WrappedModel:
     def after_step(self, optimizer: Optimizer) -> None:
         held = self._held_by(optimizer)
         self._versions.update(zip(held, map(torch_tensors.version, held.values()), strict=True))
+
+    def has_had_compiled_step(self) -> bool:
+        """Whether a compiled optimizer has changed the parameters since the last call."""
+        reference, _compiled.optimizer = _compiled.optimizer, None
+        for model in running() if reference else ():
+            model._may_have_stepped = True  # Other optimizers may have come before that one.
+            if reference and (optimizer := reference()) is not None:
+                model._held_by(optimizer)
+        if not self._may_have_stepped:
+            return False
+        self._may_have_stepped, before = False, dict(self._versions)
+        self._versions.update((n, torch_tensors.version(p)) for n, p in self.replicated().items())
+        return self._versions != before
 
     def _held_by(self, optimizer: Optimizer) -> Held:
         count = sum(len(group["params"]) for group in optimizer.param_groups)
@@ -141,23 +173,19 @@ class WrappedModel:
     def _has_trained(self) -> bool:
         return bool(self._versions)
 
-    def _error(self, text: str) -> DistributedRuntimeError:
+    def error(self, text: str) -> DistributedRuntimeError:
         return error_of_rank(self.comm.ranks[self.comm.rank], text)
 
 
-def running(keep: Callable[[WrappedModel], bool] = bool) -> list[WrappedModel]:
-    return list(filter(keep, list(_models.values())))
-
-
-def among(parameters: Iterable[Tensor], models: Iterable[WrappedModel]) -> list[WrappedModel]:
-    """Those of the models that have one of these parameters."""
-    ids = set(map(id, parameters))
-    return [each for each in models if not ids.isdisjoint(map(id, each.parameters().values()))]
+def running() -> list[WrappedModel]:
+    return list(_models.values())
 
 
 def require_sound(call: Lockstep, model: nn.Module) -> None:
     """Raise unless the wrapped models in or around `model` hold one process's weights."""
-    models = among(wrappers.parameter_names(model).values(), running(lambda m: m.comm.is_checked))
+    ids = set(map(id, wrappers.parameter_names(model).values()))
+    checked = (each for each in running() if each.comm.is_checked)
+    models = [each for each in checked if not ids.isdisjoint(map(id, each.parameters().values()))]
     for each in models:
         each.require_finished()
     names = list(itertools.chain(*call.all_gather([each.name for each in models])))
@@ -193,6 +221,13 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if "closure" in kwargs:
         return args, {**kwargs, "closure": closure_and_tell}
     return (optimizer, closure_and_tell, *args[2:]), kwargs
+
+
+@skip_when_compiling
+def _after_compiled_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    """The compiler repeats this assignment after its graph. Anything more would break the graph."""
+    if torch.compiler.is_compiling():
+        _compiled.optimizer = weakref.ref(optimizer)
 
 
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -28,6 +28,14 @@ _AVERAGING = Origin("averaging the gradients that DDP has left out")
 _BACKWARD = Signature("backward()")
 
 
+class _Listener(Protocol):
+    def before_pass(self) -> None:
+        """At each forward with gradients and each backward, before it counts."""
+
+    def after_averaging(self) -> None:
+        """After each backward that averages, if all ranks are known to be there."""
+
+
 class Reducer:
     """Follows DDP's reducer, through hooks on the same nodes of the graph as its own.
 
@@ -36,12 +44,12 @@ class Reducer:
 
     Args:
         parameters: Those of the module, by name.
-        on_averaged: A method to call after each such backward, if all ranks are known to be there.
 
     Attributes:
-        averagings: How many of those there have been.
+        averagings: How many such backwards there have been.
         in_backward: Whether a backward has reached one of the parameters, and not yet ended.
         has_run: Whether any backward has.
+        has_new_gradients: Whether there has been a pass since `take_gradients`.
         has_held_back: Whether the user has ever run a forward under `no_sync`.
     """
 
@@ -50,12 +58,12 @@ class Reducer:
         comm: Communicator,
         ddp: DistributedDataParallel,
         parameters: Mapping[str, Tensor],
-        on_averaged: Callable[[], None],
+        listener: _Listener,
     ) -> None:
         self.ddp = weakref.ref(ddp)
         self.averagings = 0
-        self.in_backward = self.has_run = self.has_held_back = False
-        self._comm, self._on_averaged = comm, weakref.WeakMethod(on_averaged)
+        self.in_backward = self.has_run = self.has_new_gradients = self.has_held_back = False
+        self._comm, self._listener = comm, weakref.ref(listener)
         known = set(map(id, torch_ddp.ddp_parameters(ddp)))
         named = {name: each for name, each in parameters.items() if id(each) in known}
         self._reduced = {name: each for name, each in named.items() if each.requires_grad}
@@ -85,7 +93,7 @@ class Reducer:
     def take_gradients(self) -> Source:
         """For an optimizer's step. The next one starts afresh."""
         source, self._source, self._has_local_gradients = self._source, "unwrapped", False
-        ddp = self.ddp()
+        ddp, self.has_new_gradients = self.ddp(), False
         return "no_sync" if source != "averaged" and ddp and self._user_holds_back(ddp) else source
 
     def require_finished(self) -> None:
@@ -124,9 +132,15 @@ class Reducer:
     def _unfrozen(self) -> dict[str, Tensor]:
         return {name: each for name, each in self._frozen.items() if each.requires_grad}
 
+    def _begin_pass(self) -> None:
+        if (listener := self._listener()) is not None and self._comm.is_enabled:
+            listener.before_pass()
+        self.has_new_gradients = True
+
     def _after_forward(self, ddp: DistributedDataParallel, args: object, output: object) -> None:
         if not torch.is_grad_enabled():
             return
+        self._begin_pass()
         self.in_backward = False  # An error may have ended the last one.
         if not ddp.require_backward_grad_sync:
             self._source = "accumulate" if self._is_accumulating else "no_sync"
@@ -139,6 +153,7 @@ class Reducer:
 
     def _after_gradient(self, name: str, inputs: object, outputs: object) -> None:
         if not self.in_backward:
+            self._begin_pass()
             self.in_backward = self.has_run = self._has_local_gradients = True
             self._is_half_done = bool(self._expected)
             self._source = "unwrapped" if self._source == "averaged" else self._source
@@ -163,12 +178,12 @@ class Reducer:
     def _finish(self, ddp: DistributedDataParallel, left_out: Mapping[str, Tensor]) -> None:
         self.averagings += 1
         self._source, self._has_local_gradients = "averaged", False
-        if (on_averaged := self._on_averaged()) is None or not self._comm.is_enabled:
+        if (listener := self._listener()) is None or not self._comm.is_enabled:
             return
         if not torch_ddp.ddp_may_join(ddp):  # A rank that has joined does not get here.
             if left_out:
                 self._comm.twin.run(_AVERAGING.text, _average_gradients, left_out)
-            on_averaged()
+            listener.after_averaging()
         elif left_out:
             raise error_of_rank(
                 self._comm.ranks[self._comm.rank],

@@ -11,7 +11,6 @@ all of them reach. Where steps go on without one, they first find out whether al
 from __future__ import annotations
 
 import collections
-import functools
 import time
 import weakref
 from collections.abc import Collection, Mapping, Sequence
@@ -20,14 +19,14 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from runtime_manager.comm import Communicator, Signature
-from runtime_manager.errors import MismatchError, group_ranks, list_names, name_ranks, outliers
 from runtime_manager.step.arrival import all_arrive
-from runtime_manager.step.sketch import Sketch, apart
+from runtime_manager.step.local_steps import Excuse, LocalSteps
+from runtime_manager.step.sketch import Sketch, common_digests
+from runtime_manager.step.verdict import require_close
 
 _PERIOD = 7  # A fault is then found in its ninth step, which leaves a device one to lag by.
 _WINDOW = 9  # The steps in a row before which the replicas may differ, with no averaging between.
 _PATIENCE = 2.0  # Seconds, at the least, for the others to arrive at the same step.
-_EXCUSED = 3  # The other steps that may follow a local one, while the replicas still differ.
 
 _NAME = "the check of the replicas"
 
@@ -42,35 +41,27 @@ class _Model(Protocol):
 class _Moment(NamedTuple):
     sketch: Sketch
     steps: int
-    local_steps: int
 
 
 class _Report(NamedTuple):
     """What a rank tells the others. It has only the sketches that have reached the host."""
 
     recent: dict[bytes, int]  # How many steps ago each digest was seen.
-    unexcusing: list[bytes]  # The digests since its last local step.
-    is_excused: bool
-    before_local_steps: bytes | None
+    excuse: tuple[Any, ...]  # An exchange takes only plain tuples.
     is_complete: bool
     has_stepped: bool
 
 
 class Replicas:
-    """The check for one model.
-
-    A *local step* is one that the user has kept from being averaged, as under `no_sync`. It excuses
-    a difference until the replicas are next found equal, or the loop goes on without such steps.
-    """
+    """The check for one model."""
 
     def __init__(self, comm: Communicator, model: _Model) -> None:
         self._comm, self._model = comm, weakref.proxy(model)  # A cycle would keep its weights.
         self._signature = Signature(f"{_NAME} of a wrapped model", "", model.name.encode())
         self._moments: collections.deque[_Moment] = collections.deque(maxlen=_WINDOW)
-        self._steps = self._local_steps = self._forgiven_steps = self._backwards = 0
+        self._steps = self._backwards = 0
         self._updates = 0  # At least as many as there have been since the replicas were equal.
-        self._last_local_step = 0
-        self._before_local_steps: _Moment | None = None  # They excuse no earlier difference.
+        self._local_steps = LocalSteps()
         # A comparison after backward is about the steps since an earlier backward.
         self._is_open, self._steps_at_opening = False, -_PERIOD
         self._first: _Moment | None = None
@@ -84,25 +75,20 @@ class Replicas:
         """Whether the next step that lengthens the run will compare the replicas."""
         return self._run + 1 >= self._run_limit
 
-    @property
-    def _is_excused(self) -> bool:
-        is_recent = self._steps - self._last_local_step <= _EXCUSED
-        return is_recent and self._local_steps > self._forgiven_steps
-
     def before_step(self, *, is_local: bool, lengthens_run: bool) -> None:
         """Note an optimizer step. It may compare the replicas, if it `lengthens_run`."""
         self._steps += 1
         self._updates += 1
         if is_local:
-            if not self._is_excused:
-                self._before_local_steps = self._now()
-            self._local_steps += 1
-            self._last_local_step = self._steps
+            place = self._backwards, self._run
+            self._local_steps.note_local_step(place, lambda: self._now().sketch)
             return
         self._run += lengthens_run
-        follows_local = self._is_excused and self._last_local_step == self._steps - 1
+        follows_local = self._local_steps.was_last_step
+        self._local_steps.note_other_step()
         if self._collects or follows_local or (lengthens_run and self._run > 1):
             self._moments.append(moment := self._now())
+            self._local_steps.note_sketch(moment.sketch)
             self._first = self._first or (moment if self._collects else None)
         if lengthens_run and self._run == 1:
             self._run_began = time.monotonic()
@@ -118,13 +104,14 @@ class Replicas:
 
     def _now(self, skipped: Collection[str] = ()) -> _Moment:
         named = {name: p for name, p in self._model.replicated().items() if name not in skipped}
-        return _Moment(Sketch(named), self._steps, self._local_steps)
+        return _Moment(Sketch(named), self._steps)
 
     def require_equal(self, comm: Communicator, skipped: Collection[str]) -> None:
         """An operation that compares the replicas as they are now."""
         now = self._now(skipped)
+        self._local_steps.note_sketch(now.sketch)
         if not self._are_settled(comm, self._exchange(comm, [now], waits=True)):
-            self._require_close(comm, [now])
+            self._require_close(comm, [now.sketch])
 
     def _open_if_due(self, comm: Communicator) -> None:
         (steps,) = comm.exchange(self._signature, None, (self._steps - self._steps_at_opening,))
@@ -143,7 +130,7 @@ class Replicas:
         if settled or all(each.is_complete for each in reports):
             self._is_open, self._first = False, None
             if not settled:
-                self._require_close(comm, [*recent, self._now()])
+                self._require_close(comm, [each.sketch for each in (*recent, self._now())])
 
     def _compare_run(self) -> None:
         place = f"{self._model.name}/{self._backwards}/{self._run}"
@@ -160,23 +147,18 @@ class Replicas:
         recent = list(self._moments)
         if not self._are_settled(comm, reports := self._exchange(comm, recent, waits=False)):
             reports = self._exchange(comm, recent, waits=True)
-        if common := _common([each.recent for each in reports]):
+        if common := common_digests([each.recent for each in reports]):
             self._run_limit -= min(max(each.recent[key] for each in reports) for key in common)
         elif not self._are_settled(comm, reports):
-            self._require_close(comm, recent)
+            self._require_close(comm, [each.sketch for each in recent])
 
     def _exchange(
         self, comm: Communicator, recent: Sequence[_Moment], waits: bool
     ) -> list[_Report]:
         ready = [each for each in recent if waits or each.sketch.is_ready]
-        is_excused = self._is_excused
-        older = [m for m in self._moments if waits or m.sketch.is_ready] if is_excused else []
-        before = self._before_local_steps
         mine = _Report(
             {each.sketch.digest: self._steps - each.steps for each in ready},
-            [m.sketch.digest for m in older + ready if m.local_steps == self._local_steps],
-            is_excused,
-            before.sketch.digest if before and (waits or before.sketch.is_ready) else None,
+            tuple(self._local_steps.report(waits)),
             len(ready) == len(recent),
             self._steps > self._steps_at_opening,
         )
@@ -184,53 +166,13 @@ class Replicas:
 
     def _are_settled(self, comm: Communicator, reports: list[_Report]) -> bool:
         """Whether the replicas have been equal, or need not have been."""
-        is_excused = any(each.is_excused for each in reports)
-        if is_excused and _common([each.unexcusing for each in reports]):
-            self._forgiven_steps, is_excused = self._local_steps, False
-        if None not in (earlier := {each.before_local_steps for each in reports}):
-            before, self._before_local_steps = self._before_local_steps, None
-            if before and is_excused and len(earlier) > 1:
-                self._require_close(comm, [before])
-        if are_equal := bool(_common([each.recent for each in reports])):
+        is_excused = self._local_steps.are_excused(
+            [Excuse(*each.excuse) for each in reports],
+            lambda sketch: self._require_close(comm, [sketch]),
+        )
+        if are_equal := bool(common_digests([each.recent for each in reports])):
             self._updates = 0
         return are_equal or is_excused
 
-    def _require_close(self, comm: Communicator, recent: Sequence[_Moment]) -> None:
-        """Raise unless the replicas have been equal but for rounding, as on unlike processors."""
-        mine = [each.sketch.projections() for each in recent]
-        sketches, updates = comm.exchange(self._signature, None, (mine, self._updates))
-        latest = [theirs[-1] for theirs in sketches]
-        differ = functools.partial(apart, updates=max(updates), finely=True)
-        suspects = list({name: None for each in latest for name in differ(latest[0], each)})
-        (causes,) = comm.exchange(self._signature, None, (self._model.explain(suspects),))
-        differ = functools.partial(differ, finely=any(causes))
-        for first in sketches[0]:
-            if all(any(not differ(first, each) for each in theirs) for theirs in sketches):
-                return
-        names = list({name: None for each in latest for name in differ(latest[0], each)})
-        # Ranks are on one side if they are close to the same rank.
-        sides = group_ranks(
-            (rank, next(index for index, other in enumerate(latest) if not differ(other, each)))
-            for rank, each in zip(comm.ranks, latest, strict=True)
-        )
-        odd = outliers(sides.values())
-        error = MismatchError(
-            f"the ranks no longer train the same model: {name_ranks(odd)} of "
-            f"{name_ranks(comm.ranks)} {'has' if len(odd) == 1 else 'have'} other values for "
-            f"{list_names(names)}. {next(filter(None, causes), _UNKNOWN)} To make the replicas "
-            "equal again, load a checkpoint or call broadcast_parameters. If they are meant to "
-            "differ, take those steps under no_sync, or set check_collectives=False.",
-            odd,
-        )
-        raise comm.raised_by_all(error)
-
-
-_UNKNOWN = (
-    "Their gradients were averaged, so look for what the ranks then do differently: a learning "
-    "rate that differs, a step that only some skip, gradients that each scales or clips by a "
-    "number of its own, or weights that one changes alone."
-)
-
-
-def _common(digests: Sequence[Any]) -> set[bytes]:
-    return set(digests[0]).intersection(*digests[1:])
+    def _require_close(self, comm: Communicator, recent: Sequence[Sketch]) -> None:
+        require_close(comm, self._signature, recent, self._updates, self._model.explain)

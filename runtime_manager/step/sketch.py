@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -63,6 +63,10 @@ class Sketch:
         mean = sum(filter(math.isfinite, squares.values())) / (sum(self._sizes.values()) or 1)
         norms = {name: math.sqrt(max(squares[name], mean * n)) for name, n in self._sizes.items()}
         return {name: (values[name], norms[name], _eps(self._dtypes[name])) for name in values}
+
+
+def common_digests(of_each_rank: Sequence[Iterable[bytes]]) -> set[bytes]:
+    return set(of_each_rank[0]).intersection(*of_each_rank[1:])
 
 
 def apart(first: Projections, second: Projections, updates: int, *, finely: bool) -> list[str]:

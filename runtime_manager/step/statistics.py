@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from runtime_manager.comm import Communicator
 from runtime_manager.comm.ops.broadcast import broadcast_into
 from runtime_manager.comm.signature import Origin
+from runtime_manager.state.inventory import is_running_statistic
 
 _ORIGIN = Origin("FSDP's copy of running statistics")
 
@@ -36,5 +37,4 @@ class RunningStatistics:
 
 
 def _statistics(layer: nn.Module) -> list[Tensor]:
-    names = "running_", "num_batches_tracked"
-    return [each for name, each in layer.named_buffers(recurse=False) if name.startswith(names)]
+    return [each for name, each in layer.named_buffers(recurse=False) if is_running_statistic(name)]

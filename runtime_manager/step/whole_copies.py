@@ -9,9 +9,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from runtime_manager.compat.torch_autograd import is_capturing
 from runtime_manager.compat.torch_fsdp import ParamGroup
 from runtime_manager.compat.torch_tensors import version
 from runtime_manager.step.sketch import Sketch, apart
+
+_PERIOD = 7
 
 
 class WholeCopies:
@@ -29,29 +32,36 @@ class WholeCopies:
         self._shard_versions: list[int] = []
         self._trainable: list[bool] = []
         # Versions miss changes through `.data`, and count those that were undone. Values tell
-        # both, but between a forward and its backward they would cost too much.
+        # both, but in training they cost too much to be read at every step.
+        self._uses = 0
         self._values: Sketch | None = None
         self._unread: list[tuple[Sketch, Sketch]] = []
         self._written: set[str] = set()
-        # A copy's gradient is None, so `zero_grad` would leave no trace. One of them gets zeros.
-        self._marked: tuple[Tensor, Tensor] | None = None
+        # A copy with no gradient would show no trace of `zero_grad`, so one of them gets zeros.
+        # This has that copy, its gradient, the gradient's version, and whether it is such zeros.
+        self._marked: tuple[Tensor, Tensor, int, bool] | None = None
 
     def after_forward(self) -> None:
         copies, shards = self._group.copies(), self._group.shards()
         versions = list(map(version, copies))
-        if not self._copy_versions and self._checked and not torch.is_grad_enabled():
-            self._values = self._sketch()
+        if not self._copy_versions:
+            is_due = self._uses % _PERIOD == 0 or not torch.is_grad_enabled()
+            is_due &= not is_capturing()
+            self._values = self._sketch() if self._checked and is_due else None
+            self._uses += 1
         elif versions != self._copy_versions:  # What forward itself writes is its own affair.
             self._values = None
         self._copy_versions, self._shard_versions = versions, list(map(version, shards))
         self._trainable = [each.requires_grad for each in copies]
-        if self.is_spent and not any(self._group.has_gradients()):
+        if self.is_spent or any(self._group.has_gradients()):
             pairs = zip(copies, shards, strict=True)
             stale = [copy for copy, shard in pairs if shard.grad is not None]
             if stale and not (smallest := min(stale, key=Tensor.numel)).is_inference():
-                with torch.inference_mode(False):
-                    smallest.grad = torch.zeros_like(smallest)
-                self._marked = smallest, smallest.grad
+                is_new = (gradient := smallest.grad) is None
+                if gradient is None:
+                    with torch.inference_mode(False):
+                        gradient = smallest.grad = torch.zeros_like(smallest)
+                self._marked = smallest, gradient, version(gradient), is_new
 
     def note_step(self) -> None:
         self.is_spent = True
@@ -65,7 +75,7 @@ class WholeCopies:
         Unless it `may_wait` for a device, a change through `.data` may be told by a later call.
         """
         lost = self._end_use(ends) if self._copy_versions else []
-        while self._unread and (may_wait or self._unread[0][1].is_ready):
+        while self._unread and not is_capturing() and (may_wait or self._unread[0][1].is_ready):
             before, after = self._unread.pop(0)
             if before.digest != after.digest:
                 lost += apart(before.projections(), after.projections(), 1, finely=True)
@@ -102,9 +112,9 @@ class WholeCopies:
     def _carry_zero_grad(self) -> None:
         if self._marked is None:
             return
-        (copy, zeros), self._marked = self._marked, None
-        if copy.grad is zeros and not version(zeros):
-            copy.grad = None
+        (copy, gradient, before, is_new), self._marked = self._marked, None
+        if copy.grad is gradient and version(gradient) == before:
+            copy.grad = None if is_new else gradient
             return
         for shard in self._group.shards():
             if shard.grad is not None:

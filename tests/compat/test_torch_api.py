@@ -268,3 +268,12 @@ def test_the_factory_of_groups_takes_what_its_patch_reads():
 def test_a_timeout_that_was_given_is_told_from_the_default(manager):
     assert not torch_groups.has_own_timeout(dist.new_group())
     assert torch_groups.has_own_timeout(dist.new_group(timeout=timedelta(hours=1)))
+
+
+@pytest.mark.gpu
+def test_the_capture_of_a_cuda_graph_is_noticed():
+    x = torch.ones(1, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x += 1
+        assert torch_autograd.is_capturing()
+    assert not torch_autograd.is_capturing()

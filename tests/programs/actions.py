@@ -77,12 +77,16 @@ class BackwardOfTwoForwards:
         t.is_local = False
 
 
-@action("backward")
+@action("backward", weight=2, dropped_by=st.sampled_from([None, None, "optimizer", "model"]))
 @dataclass(frozen=True)
 class BackwardAfterNoSync:
+    dropped_by: str | None = None
+
     def run(self, t):
         with t.no_sync():
             sum(t.losses(index=1)).backward()
+        if self.dropped_by:
+            getattr(t, self.dropped_by).zero_grad(set_to_none=t.line % 2 == 0)
         Backward().run(t)
 
 
@@ -286,7 +290,7 @@ class ScaleWeights:
             isinstance(each, Evaluate) or getattr(each, "at_the_end", None) for each in earlier
         )
         t.may_fail("whole copies may be changed", not t.is_ddp and without_backward)
-        # FSDP's copies are not read between a forward and its backward, so that would go unseen.
+        # Between a forward and its backward FSDP's copies are read only now and then.
         through_data = self.through_data and (t.is_ddp or not t.awaits_backward)
         with torch.no_grad():
             for each in t.model.parameters():

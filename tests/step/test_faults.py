@@ -158,6 +158,18 @@ def unwrapped_before_local_steps(manager, data):
     manager.full_state_dict(model)
 
 
+@fault("'stem.weight'")
+def other_rates_between_two_local_adaptations(manager, data):
+    model, optimizer = warmed_up(manager, data, "ddp")
+    for rate in (0.05 * (1 + manager.rank), 0.05):
+        before = copy.deepcopy(model.state_dict())
+        with model.no_sync():
+            train(model, optimizer, data, 1)
+        model.load_state_dict(before)
+        train(model, sgd(model, rate), data, 1)
+    manager.full_state_dict(model)
+
+
 @fault("'stem.weight'", "`break`")
 def break_in_the_last_iteration(manager, data):
     model, optimizer = warmed_up(manager, data, "ddp")
@@ -275,6 +287,34 @@ def moving_average_of_copies_in_bfloat16(manager, data):
         model(data(0))
         model.stem.weight.mul_(0.9999)
     manager.full_state_dict(model)
+
+
+@fault("'stem.weight'", "holds back")
+def step_before_the_all_reduce_between_replicas(manager, data):
+    model = wrapped(manager, "fsdp", mesh=manager.device_mesh(replica=2, shard=1))
+    model.set_requires_all_reduce(False)
+    train(model, sgd(model), data, 1)
+
+
+@fault("'stem.weight'", "reshard()")
+def moving_average_of_a_frozen_teacher(manager, data):
+    teacher = wrapped(manager, "fsdp", Net().requires_grad_(False))
+    for step in range(10):
+        teacher(data(step))
+        if step:
+            teacher.stem.weight.data.mul_(0.99)
+        manager.barrier()
+
+
+@fault("'stem.weight'", "reshard()")
+def clamp_between_forward_and_backward(manager, data):
+    model, optimizer = warmed_up(manager, data, "fsdp")
+    for step in range(10):
+        loss = model(data(step))
+        model.stem.weight.data.clamp_(-0.1, 0.1)
+        loss.backward()
+        optimizer.step()
+        manager.barrier()
 
 
 def run(name):

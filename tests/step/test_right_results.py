@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -88,6 +89,53 @@ def test_zero_grad_after_forward_reaches_the_shards(manager, set_to_none):
         return model
 
     assert_as_one_process(manager, program, "fsdp")
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("how", ["optimizer", "model", "model after forward", "one optimizer"])
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float64])
+def test_zero_grad_drops_what_no_sync_holds_back(manager, set_to_none, how, reduce_dtype):
+    def program(wrap, data):
+        model = wrap(Net().float())
+        optimizer = torch.optim.SGD(model.parameters(), 0.05, weight_decay=0.1, foreach=True)
+        owner = {"optimizer": optimizer, "one optimizer": sgd(model.blocks[1])}.get(how, model)
+        for step in range(2):
+            with manager.no_sync(model):
+                model(data(step).float()).backward()
+                if how == "model after forward":
+                    model(data(0).float())
+                owner.zero_grad(set_to_none)
+                model(data(step + 2).float(), skip=0).backward()
+            model(data(step + 4).float(), skip=0).backward()
+            optimizer.step()
+            assert not any(p.grad.requires_grad for p in model.parameters() if p.grad is not None)
+        return model
+
+    policy = MixedPrecisionPolicy(torch.float32, reduce_dtype)
+    assert_as_one_process(manager, program, "fsdp", mp_policy=policy)
+
+
+def test_or_what_awaits_the_all_reduce_between_replicas(manager):
+    model = wrapped(manager, "fsdp", mesh=manager.device_mesh(replica=2, shard=1))
+    optimizer, plain = sgd(model), Net()
+    model.set_requires_all_reduce(False)
+    model(own_batch(manager, 1)).backward()
+    optimizer.zero_grad()
+    model.set_requires_all_reduce(True)
+    train(model, optimizer, functools.partial(own_batch, manager), 1)
+    train(plain, sgd(plain), lambda step: batch(step, range(2)), 1)
+    assert_close(weights(model), weights(plain))
+
+
+def test_ranks_may_use_other_parameters_where_fsdp_reduces_the_unused_too(manager):
+    model, plain = wrapped(manager, "fsdp"), Net()
+    if not hasattr(model, "set_reduce_scatter_unused_params"):
+        pytest.skip("this torch cannot reduce unused parameters")
+    model.set_reduce_scatter_unused_params(True)
+    train(model, sgd(model), functools.partial(own_batch, manager), 1, head=manager.rank)
+    sum(plain(batch(0, [rank]), head=rank) / 2 for rank in range(2)).backward()
+    sgd(plain).step()
+    assert_close(weights(model), weights(plain))
 
 
 def test_whole_copies_follow_a_step_and_pass_on_requires_grad(manager):

@@ -1,0 +1,90 @@
+"""Steps that the user has kept from being averaged, as under `no_sync`, and what they excuse.
+
+They excuse a difference between the replicas until those are next equal, or the loop goes on
+without such steps. They excuse none that was there before them.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from runtime_manager.step.sketch import Sketch, common_digests
+
+_EXCUSED = 3  # The other steps that may follow a local one, while the replicas still differ.
+_MOST_KEPT = 8
+
+
+class Excuse(NamedTuple):
+    """What a rank tells the others.
+
+    Attributes:
+        since: The digests since its last local step.
+        beginnings: By the place where local steps began, the digest then. With it are those since
+            the local steps before, or None if those excused nothing any more.
+    """
+
+    holds: bool
+    since: list[bytes]
+    beginnings: dict[Hashable, tuple[bytes, list[bytes] | None]]
+
+
+class LocalSteps:
+    """Those of one rank on one model."""
+
+    def __init__(self) -> None:
+        self._others = _EXCUSED + 1  # How many other steps have followed the last one.
+        self._since: collections.deque[Sketch] = collections.deque(maxlen=_MOST_KEPT)
+        self._beginnings: dict[Hashable, tuple[Sketch, list[Sketch] | None]] = {}
+
+    @property
+    def was_last_step(self) -> bool:
+        return self._others == 0
+
+    def note_local_step(self, place: Hashable, sketch: Callable[[], Sketch]) -> None:
+        """`place` is where the loop is, by counts that all ranks share."""
+        if not self.was_last_step and place not in self._beginnings:
+            self._beginnings[place] = sketch(), [*self._since] if self._others <= _EXCUSED else None
+            if len(self._beginnings) > _MOST_KEPT:
+                del self._beginnings[next(iter(self._beginnings))]
+        self._others = 0
+        self._since.clear()
+
+    def note_other_step(self) -> None:
+        self._others += 1
+
+    def note_sketch(self, sketch: Sketch) -> None:
+        if self._others <= _EXCUSED:
+            self._since.append(sketch)
+
+    def report(self, waits: bool) -> Excuse:
+        """Unless it `waits`, this has only the sketches that have reached the host."""
+
+        def digests(sketches: Iterable[Sketch]) -> list[bytes]:
+            return [each.digest for each in sketches if waits or each.is_ready]
+
+        beginnings = {
+            place: (sketch.digest, None if earlier is None else digests(earlier))
+            for place, (sketch, earlier) in self._beginnings.items()
+            if waits or sketch.is_ready
+        }
+        return Excuse(self._others <= _EXCUSED, digests(self._since), beginnings)
+
+    def are_excused(
+        self, excuses: Sequence[Excuse], require_close: Callable[[Sketch], None]
+    ) -> bool:
+        """Whether the replicas may differ now. All ranks call `require_close` alike."""
+        holds = any(each.holds for each in excuses)
+        if holds and common_digests([each.since for each in excuses]):
+            self._others, holds = _EXCUSED + 1, False
+        for place in excuses[0].beginnings:
+            if all(place in each.beginnings for each in excuses):
+                sketch, _ = self._beginnings.pop(place)
+                digests, earlier = zip(*(each.beginnings[place] for each in excuses), strict=True)
+                were_equal = earlier.count(None) == len(earlier) or (
+                    None not in earlier and common_digests(earlier)
+                )
+                if holds and were_equal and len(set(digests)) > 1:
+                    require_close(sketch)
+        return holds
