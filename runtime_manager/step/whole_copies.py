@@ -53,7 +53,7 @@ class WholeCopies:
             self._values = None
         self._copy_versions, self._shard_versions = versions, list(map(version, shards))
         self._trainable = [each.requires_grad for each in copies]
-        if self.is_spent or any(self._group.has_gradients()):
+        if self._marked is None and (self.is_spent or any(self._group.has_gradients())):
             pairs = zip(copies, shards, strict=True)
             stale = [copy for copy, shard in pairs if shard.grad is not None]
             if stale and not (smallest := min(stale, key=Tensor.numel)).is_inference():

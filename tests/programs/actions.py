@@ -124,6 +124,7 @@ class Accumulate:
                 if index < last or not self.at_the_end:
                     loss.backward()
         t.is_local = t.is_ddp and self.at_the_end == "break"
+        t.has_been_local |= bool(self.at_the_end)
         t.awaits_backward = self.at_the_end == "continue after forward" or (
             t.awaits_backward and bool(self.at_the_end)
         )

@@ -38,12 +38,14 @@ class Report(NamedTuple):
 
 def serve(address, shared_memory):
     """A rank. An error leaves its `with` block, as in a script, and it then starts a new run."""
-    gc.freeze()  # Else each shutdown would search all that has been imported.
     logged = []
     logging.getLogger("runtime_manager").addFilter(lambda r: logged.append(r) and False)
     with Client(address) as parent:
         program = parent.recv()
         while True:
+            training = None
+            gc.collect()
+            gc.freeze()  # Else each program and each shutdown would search all that lasts.
             try:
                 with DistributedRuntime(timeout=TIMEOUT, shared_memory=shared_memory) as manager:
                     while True:

@@ -86,6 +86,8 @@ def test_zero_grad_after_forward_reaches_the_shards(manager, set_to_none):
             model.zero_grad(set_to_none)
             loss.backward()
             optimizer.step()
+        model(data(0))
+        optimizer.step()  # On the same gradients.
         return model
 
     assert_as_one_process(manager, program, "fsdp")
