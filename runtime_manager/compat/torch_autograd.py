@@ -57,7 +57,7 @@ def in_backward() -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the present backward pass has run all its nodes."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    torch.autograd.Variable._execution_engine.queue_callback(EagerHook(callback))
 
 
 def may_be_intercepted() -> bool:

@@ -74,9 +74,8 @@ class _GradientRouter:
         """Does nothing if the model has a hook already: this one, or a native one of torch's."""
         if (ddp := self._ddp()) is not None and not torch_ddp.ddp_has_hook(ddp):
             # Not the method itself: DDP rejects annotations that are strings.
-            DistributedDataParallel.register_comm_hook(
-                ddp, None, lambda _, bucket: self.reduce(bucket)
-            )
+            hook = torch_autograd.skip_when_compiling(lambda _, bucket: self.reduce(bucket))
+            DistributedDataParallel.register_comm_hook(ddp, None, hook)
             torch_ddp.unlist_comm_hook(ddp)
             self._installed = True
 

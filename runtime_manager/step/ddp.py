@@ -14,9 +14,10 @@ from torch.optim import Optimizer
 from runtime_manager.comm import Lockstep
 from runtime_manager.compat import torch_ddp
 from runtime_manager.compat.torch_autograd import after_backward, in_backward, is_capturing
+from runtime_manager.compat.torch_tensors import version
 from runtime_manager.errors import list_names
 from runtime_manager.state.inventory import registered
-from runtime_manager.step.models import WrappedModel
+from runtime_manager.step.models import WrappedModel, tell_of_compiled_step
 from runtime_manager.step.reducer import Reducer, Source
 
 _CAUSES = {
@@ -65,20 +66,35 @@ class DdpModel(WrappedModel):
         self._source: Source = "averaged"  # Of the present step.
         self._cause = ""  # For the latest step that was not averaged.
         self._trainers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._compiled: weakref.ref[Optimizer] | None = None  # One that may have stepped unseen.
 
     def _may_differ(self) -> bool:
         """Whether even the wrapper's own averaging may leave the replicas apart."""
         ddp = self.reducer.ddp()
         return self._hook_may_differ() or (ddp is not None and torch_ddp.ddp_may_join(ddp))
 
+    def after_compiled_step(self, optimizer: Optimizer) -> None:
+        if self._compiled is None or self._held_by(optimizer):
+            self._compiled = weakref.ref(optimizer)
+
     def before_pass(self, is_export: bool = False) -> None:
         """A compiled step is noted only now, since nothing of ours runs within it."""
-        if not self.has_had_compiled_step() or not self.reducer.has_new_gradients:
+        tell_of_compiled_step()
+        reference, self._compiled = self._compiled, None
+        if reference is None or (optimizer := reference()) is None:
+            return
+        before = dict(self._versions)
+        self._versions.update((name, version(each)) for name, each in self.replicated().items())
+        if self._versions == before or not self.reducer.has_new_gradients:
             return
         self._take_gradients()
+        is_known = bool(self._held_by(optimizer))
+        if is_known and self._source == "averaged":
+            self._trainers.add(optimizer)
         # Between steps the weights may differ on purpose, as by noise, so that takes a cause.
         if (self._cause or self._source != "averaged") and not is_capturing():
-            note = functools.partial(self._note_step, self._source, only_adapts=is_export)
+            adapts = is_export or (is_known and self._only_adapts(optimizer))
+            note = functools.partial(self._note_step, self._source, adapts, is_late=True)
             after_backward(note) if in_backward() else note()
 
     def after_averaging(self) -> None:
@@ -108,13 +124,13 @@ class DdpModel(WrappedModel):
         if not (self._source == "no_sync" and self._cause):  # That one is the least sure.
             self._cause = _CAUSES.get(self._source, self._cause)
 
-    def _note_step(self, source: Source, only_adapts: bool) -> None:
+    def _note_step(self, source: Source, only_adapts: bool, is_late: bool = False) -> None:
         if self.reducer.ddp() is None and self.reducer.averagings:
             is_local = True  # The user has finished with the wrapper.
         else:
             is_local = source == "no_sync" or (source == "averaged" and self._may_differ())
         in_run = not (is_local or source == "averaged" or only_adapts)
-        self._replicas.before_step(is_local=is_local, lengthens_run=in_run)
+        self._replicas.before_step(is_local=is_local, lengthens_run=in_run, is_late=is_late)
 
     def _only_adapts(self, optimizer: Optimizer) -> bool:
         """Whether another optimizer trains the model, as the outer one does in meta-learning."""

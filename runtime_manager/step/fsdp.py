@@ -15,7 +15,7 @@ from runtime_manager.comm import Lockstep, Signature
 from runtime_manager.compat.torch_autograd import in_backward
 from runtime_manager.errors import list_names
 from runtime_manager.state.inventory import ModuleTensor
-from runtime_manager.step.models import Held, WrappedModel
+from runtime_manager.step.models import Held, WrappedModel, tell_of_compiled_step
 from runtime_manager.step.order import require_same_steps
 from runtime_manager.step.passes import Passes
 
@@ -56,17 +56,24 @@ class FsdpModel(WrappedModel):
             self._passes.settle(units)
             for unit in units:
                 unit.group.reshard()  # Whole copies would miss this step.
-            if waiting := [n for unit in units for n in unit.held_back.names() if n in held]:
-                raise self.error(
-                    f"an optimizer steps while FSDP holds back the gradients of "
-                    f"{list_names(waiting)}, so it does not see them. Run the last backward of "
-                    "each step outside no_sync."
-                )
+                unit.held_back.carry_zero_grad()
+            self._refuse_held_back(held)
         for unit in units:
             unit.copies.note_step()
         # Steps in a background thread would be counted at different moments on different ranks.
         if in_backward() or threading.get_ident() == self._passes.thread:
             self._count_step(optimizer, held)
+
+    def after_compiled_step(self, optimizer: Optimizer) -> None:
+        self._refuse_held_back(self._held_by(optimizer))
+
+    def _refuse_held_back(self, held: Held) -> None:
+        units = (unit for unit in self._passes.units if not held.keys().isdisjoint(unit.names))
+        if waiting := [name for unit in units for name in unit.held_back.names() if name in held]:
+            raise self.error(
+                f"an optimizer steps while FSDP holds back the gradients of {list_names(waiting)}, "
+                "so it does not see them. Run the last backward of each step outside no_sync."
+            )
 
     def _count_step(self, optimizer: Optimizer, held: Held) -> None:
         stepping = {name: each for name, each in held.items() if each.grad is not None}
@@ -98,7 +105,7 @@ class FsdpModel(WrappedModel):
 
     def require_finished(self) -> None:
         self._passes.end_pass()
-        self.has_had_compiled_step()
+        tell_of_compiled_step()
 
     def require_sound(self) -> None:
         self._passes.steps.publish()

@@ -1,7 +1,7 @@
 """Steps that the user has kept from being averaged, as under `no_sync`, and what they excuse.
 
 They excuse a difference between the replicas until those are next equal, or the loop goes on
-without such steps. They excuse none that was there before them.
+without such steps. They excuse none that was there before them and still is.
 """
 
 from __future__ import annotations
@@ -42,9 +42,9 @@ class LocalSteps:
     def was_last_step(self) -> bool:
         return self._others == 0
 
-    def note_local_step(self, place: Hashable, sketch: Callable[[], Sketch]) -> None:
+    def note_local_step(self, place: Hashable, sketch: Callable[[], Sketch] | None) -> None:
         """`place` is where the loop is, by counts that all ranks share."""
-        if not self.was_last_step and place not in self._beginnings:
+        if sketch and not self.was_last_step and place not in self._beginnings:
             self._beginnings[place] = sketch(), [*self._since] if self._others <= _EXCUSED else None
             if len(self._beginnings) > _MOST_KEPT:
                 del self._beginnings[next(iter(self._beginnings))]

@@ -74,7 +74,6 @@ class WrappedModel:
         self._trained: set[str] = set()
         self._stepping: set[str] = set()  # The parameters that the present step has covered.
         self._versions: dict[str, int] = {}  # After the last step.
-        self._may_have_stepped = False
         self._replicas = Replicas(self.comm.twin, self)
         _models[self.name] = self
         self.comm.on_close(functools.partial(_forget, self.name))
@@ -118,18 +117,9 @@ class WrappedModel:
         held = self._held_by(optimizer)
         self._versions.update(zip(held, map(torch_tensors.version, held.values()), strict=True))
 
-    def has_had_compiled_step(self) -> bool:
-        """Whether a compiled optimizer has changed the parameters since the last call."""
-        reference, _compiled.optimizer = _compiled.optimizer, None
-        for model in running() if reference else ():
-            model._may_have_stepped = True  # Other optimizers may have come before that one.
-            if reference and (optimizer := reference()) is not None:
-                model._held_by(optimizer)
-        if not self._may_have_stepped:
-            return False
-        self._may_have_stepped, before = False, dict(self._versions)
-        self._versions.update((n, torch_tensors.version(p)) for n, p in self.replicated().items())
-        return self._versions != before
+    def after_compiled_step(self, optimizer: Optimizer) -> None:
+        """Some time after the last of one or more, which may all have been other models'."""
+        raise NotImplementedError
 
     def _held_by(self, optimizer: Optimizer) -> Held:
         count = sum(len(group["params"]) for group in optimizer.param_groups)
@@ -179,6 +169,13 @@ class WrappedModel:
 
 def running() -> list[WrappedModel]:
     return list(_models.values())
+
+
+def tell_of_compiled_step() -> None:
+    reference, _compiled.optimizer = _compiled.optimizer, None
+    if reference is not None and (optimizer := reference()) is not None:
+        for model in running():
+            model.after_compiled_step(optimizer)
 
 
 def require_sound(call: Lockstep, model: nn.Module) -> None:

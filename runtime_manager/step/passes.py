@@ -16,7 +16,7 @@ from runtime_manager.compat.torch_autograd import EagerHook, after_backward, in_
 from runtime_manager.compat.torch_fsdp import ParamGroup
 from runtime_manager.errors import list_names
 from runtime_manager.step.held_back import HeldBack
-from runtime_manager.step.models import WrappedModel
+from runtime_manager.step.models import WrappedModel, tell_of_compiled_step
 from runtime_manager.step.order import Collective, Order, Steps
 from runtime_manager.step.statistics import RunningStatistics
 from runtime_manager.step.whole_copies import WholeCopies
@@ -69,7 +69,7 @@ class Passes:
 
     def begin_forward(self) -> None:
         if not self._in_forward:
-            self.model.has_had_compiled_step()
+            tell_of_compiled_step()
             self._in_forward, self._awaits_end, self.thread = True, False, threading.get_ident()
             self._statistics.before_forward()
 
@@ -81,7 +81,13 @@ class Passes:
         if not self._awaits_end:
             self._awaits_end = True
             self.steps.note_backward()
-            after_backward(self.end_pass)  # FSDP has just queued its own.
+            after_backward(self._end_backward)  # FSDP has just queued its own.
+
+    def _end_backward(self) -> None:
+        for unit in self.units:
+            if unit.group.is_whole and unit.group.holds_back:
+                unit.copies.after_forward()  # `set_reshard_after_backward` has left them.
+        self.end_pass()
 
     def end_pass(self) -> None:
         self._in_forward = self._awaits_end = False
@@ -143,7 +149,7 @@ class Unit:
 
     def before_forward(self) -> None:
         if not in_backward():
-            self._passes.settle([self], ends=torch.is_grad_enabled())
+            self._passes.settle([self], ends=False)
             self._passes.begin_forward()
             self.was_whole = self.group.is_whole
 

@@ -75,13 +75,18 @@ class Replicas:
         """Whether the next step that lengthens the run will compare the replicas."""
         return self._run + 1 >= self._run_limit
 
-    def before_step(self, *, is_local: bool, lengthens_run: bool) -> None:
-        """Note an optimizer step. It may compare the replicas, if it `lengthens_run`."""
+    def before_step(self, *, is_local: bool, lengthens_run: bool, is_late: bool = False) -> None:
+        """Note an optimizer step. It may compare the replicas, if it `lengthens_run`.
+
+        If this `is_late`, the step has been taken.
+        """
         self._steps += 1
         self._updates += 1
         if is_local:
             place = self._backwards, self._run
-            self._local_steps.note_local_step(place, lambda: self._now().sketch)
+            self._local_steps.note_local_step(
+                place, None if is_late else lambda: self._now().sketch
+            )
             return
         self._run += lengthens_run
         follows_local = self._local_steps.was_last_step
@@ -168,7 +173,7 @@ class Replicas:
         """Whether the replicas have been equal, or need not have been."""
         is_excused = self._local_steps.are_excused(
             [Excuse(*each.excuse) for each in reports],
-            lambda sketch: self._require_close(comm, [sketch]),
+            lambda earlier: self._require_close(comm, [earlier, self._now().sketch]),
         )
         if are_equal := bool(common_digests([each.recent for each in reports])):
             self._updates = 0

@@ -118,4 +118,4 @@ class WholeCopies:
             return
         for shard in self._group.shards():
             if shard.grad is not None:
-                shard.grad = None if copy.grad is None else shard.grad.detach().zero_()
+                shard.grad = None if copy.grad is None else shard.grad.zero_()

@@ -1,5 +1,6 @@
 """Faults in loops whose optimizer is compiled, so that none of its hooks runs."""
 
+import copy
 import functools
 
 import pytest
@@ -48,3 +49,22 @@ def test_noise_between_the_steps_is_no_fault(manager):
         optimizer.step()
         optimizer.zero_grad()
     assert (manager.full_state_dict(model) is not None) == manager.is_main
+
+
+def test_nor_are_local_steps_or_a_long_inner_loop(manager):
+    data, model = functools.partial(own_batch, manager), wrapped(manager, "ddp")
+    inner, outer = compiled_sgd(model), sgd(model)
+    for _ in range(2):
+        before = copy.deepcopy(model.state_dict())
+        train(model.module, inner, data, 12)
+        model.load_state_dict(before)
+        train(model, outer, data, 1)
+    with model.no_sync():
+        train(model, inner, data, 4)
+    assert (manager.full_state_dict(model) is not None) == manager.is_main
+
+
+def test_a_step_on_what_fsdp_holds_back_is_an_error(manager):
+    optimizer = compiled_sgd(model := wrapped(manager, "fsdp"))
+    with manager.no_sync(model), pytest.raises(DistributedRuntimeError, match="holds back"):
+        train(model, optimizer, functools.partial(own_batch, manager), 2)

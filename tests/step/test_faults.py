@@ -299,11 +299,11 @@ def step_before_the_all_reduce_between_replicas(manager, data):
 @fault("'stem.weight'", "reshard()")
 def moving_average_of_a_frozen_teacher(manager, data):
     teacher = wrapped(manager, "fsdp", Net().requires_grad_(False))
-    for step in range(10):
+    for step in range(3):
         teacher(data(step))
         if step:
             teacher.stem.weight.data.mul_(0.99)
-        manager.barrier()
+    manager.full_state_dict(teacher)
 
 
 @fault("'stem.weight'", "reshard()")

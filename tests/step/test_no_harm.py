@@ -189,6 +189,45 @@ def compiled(model, data):
     return {*counters["graph_break"], counters["stats"]["unique_graphs"]}
 
 
+def compiled_whole(model, data):
+    counters, optimizer = torch._dynamo.utils.counters, sgd(model)
+    torch._dynamo.reset()
+    counters.clear()
+    step = torch.compile(lambda x: train(model, optimizer, lambda _: x, 1), backend="eager")
+    for number in range(3):
+        step(data(number))
+    return {*counters["graph_break"], counters["stats"]["unique_graphs"]}
+
+
+def noise_before_local_steps(model, data):
+    optimizer = sgd(model)
+    for _ in range(3):
+        model.module.stem.bias.detach().add_(dist.get_rank())
+        with model.no_sync():
+            train(model, optimizer, data, 4)
+        average(model.parameters())
+        train(model, optimizer, data, 1)
+
+
+def gradients_touched_between_micro_batches(model, data):
+    optimizer = sgd(model)
+    for step in range(3):
+        model.set_requires_gradient_sync(step == 2)
+        model(data(step)).backward()
+        for each in (each for each in model.parameters() if each.grad is not None):
+            each.grad.clamp_(-100, 100).to_local().numpy()
+            each.grad = torch.nan_to_num(each.grad)
+    optimizer.step()
+
+
+def copies_changed_for_a_second_forward(model, data):
+    loss, before = model(data(0)), model.stem.weight.data.clone()
+    model.stem.weight.data.add_(1)
+    model(data(0))
+    model.stem.weight.data.copy_(before)
+    loss.backward()
+
+
 def layers_dropped_alike(model, data):
     optimizer = sgd(model)
     for step in range(STEPS):
@@ -220,7 +259,10 @@ CASES = [
         ("ddp", each)
         for each in (first_order_maml, sharpness_aware, only_one_rank_steps, join, zero)
     ],
-    *[("ddp", each) for each in (scaler_that_skips, gradient_penalty)],
+    *[("ddp", each) for each in (scaler_that_skips, gradient_penalty, noise_before_local_steps)],
+    ("ddp", compiled_whole),
+    ("fsdp", gradients_touched_between_micro_batches),
+    ("fsdp", copies_changed_for_a_second_forward),
     *[("fsdp", each) for each in (layers_dropped_alike, steps_in_hooks, writes_in_forward)],
     ("fsdp", forwards_between_a_forward_and_its_backward),
     *[

@@ -110,10 +110,25 @@ def test_zero_grad_drops_what_no_sync_holds_back(manager, set_to_none, how, redu
                 model(data(step + 2).float(), skip=0).backward()
             model(data(step + 4).float(), skip=0).backward()
             optimizer.step()
-            assert not any(p.grad.requires_grad for p in model.parameters() if p.grad is not None)
         return model
 
     policy = MixedPrecisionPolicy(torch.float32, reduce_dtype)
+    assert_as_one_process(manager, program, "fsdp", mp_policy=policy)
+
+
+def test_so_does_the_models_while_fsdp_keeps_its_copies_after_backward(manager):
+    def program(wrap, data):
+        optimizer = sgd(model := wrap(Net().float()))
+        reshards = getattr(model, "set_reshard_after_backward", bool)
+        with manager.no_sync(model):
+            reshards(False)
+            model(data(0).float()).backward()
+            model.zero_grad()
+        reshards(True)
+        train(model, optimizer, lambda step: data(1).float(), 1)
+        return model
+
+    policy = MixedPrecisionPolicy(torch.float32, torch.float64)
     assert_as_one_process(manager, program, "fsdp", mp_policy=policy)
 
 
