@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import math
 import statistics
 import time
@@ -27,7 +28,6 @@ from runtime_manager.step.reducer import Reducer
 
 WIDTH, LAYERS, SAMPLES, TOKENS = 256, 6, 4, 32  # A small batch, beside which the checks count most.
 STEPS = 7  # In a turn. The replicas are compared once in so many.
-ROUNDS_FOR_A_MODEL = 10  # Where a model lies in memory changes its speed, so they are made anew.
 
 # These run only with the checks on. The other hooks give right results, and always run.
 CHECKS = [(ddp.DdpModel, "before_step"), (fsdp.FsdpModel, "before_step")]
@@ -47,13 +47,13 @@ def stepper(manager: Any, kind: str) -> Callable[[], None]:
         model = manager.wrap_fsdp(model, blocks=[nn.TransformerEncoderLayer])
     optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(SAMPLES, TOKENS, WIDTH)
 
-    def steps() -> None:
-        for _ in range(STEPS):
+    def steps(count: int = STEPS) -> None:
+        for _ in range(count):
             model(x).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
 
-    steps()
+    steps(2)  # DDP lays out its buckets anew after the first.
     return steps
 
 
@@ -98,15 +98,17 @@ def compare(manager: DistributedRuntime, folder: str, checked: bool, kind: str, 
 
     shares = [time_in(manager, kind, hooks) for hooks in (CHECKS, ALL_HOOKS)]
     ours, others = [], []
+    gc.collect()
+    gc.freeze()
     with release.runtime(folder, device="cpu", check_collectives=checked) as other:
         for number in range(rounds):
-            if number % ROUNDS_FOR_A_MODEL == 0:
-                order = [(ours, manager), (others, other)][
-                    :: -1 if number // ROUNDS_FOR_A_MODEL % 2 else 1
-                ]
-                turns = [(times, stepper(runtime, kind)) for times, runtime in order]
+            # Where a model lies in memory changes its speed, so each round has new ones.
+            order = [(ours, manager), (others, other)][:: -1 if number // 2 % 2 else 1]
+            turns = [(times, stepper(runtime, kind)) for times, runtime in order]
             for times, steps in turns[:: -1 if number % 2 else 1]:
                 times.append(timed(steps))
+            del turns, steps
+            gc.collect()
     added = sorted(mine / theirs - 1 for mine, theirs in zip(ours, others, strict=True))
     reach = math.ceil(math.sqrt(rounds))  # The median lies between these with a chance of 95%.
     low, high = added[max(0, rounds // 2 - reach)], added[min(rounds - 1, rounds // 2 + reach)]

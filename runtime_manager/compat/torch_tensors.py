@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Any, cast
 
@@ -12,8 +11,6 @@ from torch import Tensor
 # Takes a shape, strides and a dtype. Compiled code allocates with it, past the dispatcher.
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 increment_version = torch._C._increment_version  # Takes only a sequence, and so is twice as fast.
-
-_ZEROING = "requires_grad_", "zero_"
 
 
 def swap_contents(tensor: Any, other: Any) -> None:
@@ -38,31 +35,6 @@ def share_hooks(source: Tensor, target: Tensor) -> None:
 def gradient_hooks(tensor: Tensor) -> list[Any]:
     """Those from `register_hook`."""
     return list(hooks.values()) if (hooks := tensor._backward_hooks) else []
-
-
-def watch_zeroing(gradient: Tensor) -> Tensor:
-    """`is_watched` is then true until a `zero_grad` with `set_to_none=False`, or `zero_`.
-
-    A DTensor keeps no version of what an optimizer's `foreach` does, but `zero_grad` always calls
-    the gradient's `requires_grad_` first.
-    """
-    for name in _ZEROING:
-        setattr(gradient, name, functools.partial(_unwatch_and_call, gradient, name))
-    return gradient
-
-
-def is_watched(gradient: Tensor) -> bool:
-    return _ZEROING[0] in vars(gradient)
-
-
-def unwatch(gradient: Tensor) -> None:
-    for name in _ZEROING:
-        vars(gradient).pop(name, None)
-
-
-def _unwatch_and_call(gradient: Tensor, name: str, *args: Any, **kwargs: Any) -> Any:
-    unwatch(gradient)
-    return getattr(gradient, name)(*args, **kwargs)
 
 
 def version(tensor: Tensor) -> int:

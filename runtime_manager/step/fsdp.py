@@ -56,7 +56,6 @@ class FsdpModel(WrappedModel):
             self._passes.settle(units)
             for unit in units:
                 unit.group.reshard()  # Whole copies would miss this step.
-                unit.held_back.carry_zero_grad()
             self._refuse_held_back(held)
         for unit in units:
             unit.copies.note_step()

@@ -1,24 +1,33 @@
 """The gradients that FSDP holds back under `no_sync`, where `zero_grad` does not reach them.
 
-They wait on the whole copies, and an optimizer has only the shards. So those shards get a gradient
-of zeros if they have none, and what `zero_grad` does to it is carried over.
+They wait on the whole copies, and an optimizer has only the shards. `zero_grad` has no hook, and
+leaves no trace on a shard without a gradient, so a run that holds any back patches it.
 """
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
+import contextlib
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
 
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from runtime_manager.compat.patching import patched
 from runtime_manager.compat.torch_fsdp import ParamGroup
-from runtime_manager.compat.torch_tensors import is_watched, unwatch, watch_zeroing
+from runtime_manager.step.models import WrappedModel, tell_of_compiled_step
+
+_holding: weakref.WeakSet[HeldBack] = weakref.WeakSet()
+_patches: list[contextlib.ExitStack] = []
 
 
 class HeldBack:
     """Those of one group of parameters."""
 
-    def __init__(self, group: ParamGroup, names: list[str]) -> None:
-        self._group, self._names = group, names
-        self._watched: dict[int, Tensor] = {}  # The shards' gradients, by position.
+    def __init__(self, model: WrappedModel, group: ParamGroup, names: list[str]) -> None:
+        self._model, self._group, self._names = model, group, names
 
     def names(self) -> list[str]:
         return [name for name, is_held in zip(self._names, self._held(), strict=True) if is_held]
@@ -27,23 +36,39 @@ class HeldBack:
         return [has or self._group.awaits_all_reduce for has in self._group.has_gradients()]
 
     def after_backward(self) -> None:
-        if not self._group.holds_back:
-            while self._watched:
-                unwatch(self._watched.popitem()[1])
+        if not (self._group.holds_back and self._model.is_running):
+            _holding.discard(self)
             return
-        for index, (shard, held) in enumerate(zip(self._group.shards(), self._held(), strict=True)):
-            if held and index not in self._watched:
-                gradient = torch.zeros_like(shard) if shard.grad is None else shard.grad
-                self._watched[index] = shard.grad = watch_zeroing(gradient)
+        _holding.add(self)
+        if not _patches:
+            _patches.append(stack := contextlib.ExitStack())
+            stack.callback(_patches.clear)
+            for owner in (Optimizer, nn.Module):
+                stack.enter_context(patched(owner, "zero_grad", _zero_grad))
+            self._model.comm.on_close(stack.close)
 
-    def carry_zero_grad(self) -> None:
-        shards = self._group.shards() if self._watched else []
-        for index, gradient in list(self._watched.items()):
-            if (present := shards[index].grad) is None or not is_watched(gradient):
-                unwatch(self._watched.pop(index))
-                self._group.drop_gradient(index)
-                if not self._watched:
-                    self._group.drop_partial_reduction()
-            elif present is not gradient:
-                unwatch(gradient)
-                self._watched[index] = watch_zeroing(present)
+    def zero_grad(self, ids: Collection[int], set_to_none: bool) -> None:
+        """For the parameters whose shards or whole copies have these ids."""
+        parts = zip(self._group.shards(), self._group.copies(), self._held(), strict=False)
+        keeps_any = False
+        for index, (shard, copy, is_held) in enumerate(parts):
+            if id(shard) not in ids and id(copy) not in ids:
+                keeps_any |= is_held and shard.requires_grad
+                continue
+            self._group.drop_gradient(index)
+            has_any = shard.grad is not None or (is_held and shard.requires_grad)
+            shard.grad = torch.zeros_like(shard) if has_any and not set_to_none else None
+        if not keeps_any:
+            self._group.drop_partial_reduction()
+
+
+def _zero_grad(method: Callable[..., None], owner: Any, set_to_none: bool = True) -> None:
+    if _holding:
+        tell_of_compiled_step()  # It may have missed these gradients.
+        if isinstance(owner, Optimizer):
+            ids = {id(each) for group in owner.param_groups for each in group["params"]}
+        else:
+            ids = set(map(id, owner.parameters()))
+        for each in list(_holding):
+            each.zero_grad(ids, set_to_none)
+    method(owner, set_to_none)

@@ -81,13 +81,7 @@ class Passes:
         if not self._awaits_end:
             self._awaits_end = True
             self.steps.note_backward()
-            after_backward(self._end_backward)  # FSDP has just queued its own.
-
-    def _end_backward(self) -> None:
-        for unit in self.units:
-            if unit.group.is_whole and unit.group.holds_back:
-                unit.copies.after_forward()  # `set_reshard_after_backward` has left them.
-        self.end_pass()
+            after_backward(self.end_pass)  # FSDP has just queued its own.
 
     def end_pass(self) -> None:
         self._in_forward = self._awaits_end = False
@@ -130,7 +124,7 @@ class Unit:
         self._names = [names[id(each)] for each in group.shards()]
         self.names = frozenset(self._names)
         self.copies = WholeCopies(group, self._names, passes.model.comm.is_checked)
-        self.held_back = HeldBack(group, self._names)
+        self.held_back = HeldBack(passes.model, group, self._names)
         self.was_whole = False  # Before its last forward, as after `unshard`.
         self._gradients: tuple[bool, ...] = ()
         self._hooked: set[int] = set()
@@ -164,12 +158,10 @@ class Unit:
 
     def before_backward(self) -> None:
         self._passes.settle([self])
-        self.held_back.carry_zero_grad()
         self._passes.begin_backward()
 
     def after_backward(self) -> None:
         self._passes.settle([self])
-        self.held_back.carry_zero_grad()  # FSDP also reduces groups that backward did not reach.
         self.held_back.after_backward()
         self._gradients = self.group.has_gradients() if self.orders else ()
 

@@ -37,9 +37,8 @@ class WholeCopies:
         self._values: Sketch | None = None
         self._unread: list[tuple[Sketch, Sketch]] = []
         self._written: set[str] = set()
-        # A copy with no gradient would show no trace of `zero_grad`, so one of them gets zeros.
-        # This has that copy, its gradient, the gradient's version, and whether it is such zeros.
-        self._marked: tuple[Tensor, Tensor, int, bool] | None = None
+        # A copy's gradient is None, so `zero_grad` would leave no trace. One of them gets zeros.
+        self._marked: tuple[Tensor, Tensor] | None = None
 
     def after_forward(self) -> None:
         copies, shards = self._group.copies(), self._group.shards()
@@ -53,15 +52,13 @@ class WholeCopies:
             self._values = None
         self._copy_versions, self._shard_versions = versions, list(map(version, shards))
         self._trainable = [each.requires_grad for each in copies]
-        if self._marked is None and (self.is_spent or any(self._group.has_gradients())):
+        if self.is_spent and not any(self._group.has_gradients()):
             pairs = zip(copies, shards, strict=True)
             stale = [copy for copy, shard in pairs if shard.grad is not None]
             if stale and not (smallest := min(stale, key=Tensor.numel)).is_inference():
-                is_new = (gradient := smallest.grad) is None
-                if gradient is None:
-                    with torch.inference_mode(False):
-                        gradient = smallest.grad = torch.zeros_like(smallest)
-                self._marked = smallest, gradient, version(gradient), is_new
+                with torch.inference_mode(False):
+                    smallest.grad = torch.zeros_like(smallest)
+                self._marked = smallest, smallest.grad
 
     def note_step(self) -> None:
         self.is_spent = True
@@ -112,10 +109,10 @@ class WholeCopies:
     def _carry_zero_grad(self) -> None:
         if self._marked is None:
             return
-        (copy, gradient, before, is_new), self._marked = self._marked, None
-        if copy.grad is gradient and version(gradient) == before:
-            copy.grad = None if is_new else gradient
+        (copy, zeros), self._marked = self._marked, None
+        if copy.grad is zeros and not version(zeros):
+            copy.grad = None
             return
         for shard in self._group.shards():
             if shard.grad is not None:
-                shard.grad = None if copy.grad is None else shard.grad.zero_()
+                shard.grad = None if copy.grad is None else shard.grad.detach().zero_()

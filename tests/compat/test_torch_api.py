@@ -18,12 +18,7 @@ from runtime_manager.compat.torch_precision import (
     keep_compiler_determinism,
     set_fp32_precision,
 )
-from runtime_manager.compat.torch_tensors import (
-    is_dtensor,
-    is_watched,
-    swap_contents,
-    watch_zeroing,
-)
+from runtime_manager.compat.torch_tensors import is_dtensor, swap_contents
 
 
 def test_the_onednn_parent_can_be_set_without_the_root():
@@ -282,13 +277,3 @@ def test_the_capture_of_a_cuda_graph_is_noticed():
         x += 1
         assert torch_autograd.is_capturing()
     assert not torch_autograd.is_capturing()
-
-
-@pytest.mark.parametrize("foreach", [False, True])
-def test_zeroing_a_gradient_in_place_is_noticed_and_clipping_is_not(foreach):
-    parameter = nn.Parameter(torch.ones(2))
-    parameter.grad = watch_zeroing(torch.ones(2))
-    nn.utils.clip_grad_norm_(parameter, 0.1)
-    assert is_watched(parameter.grad)
-    torch.optim.SGD([parameter], foreach=foreach).zero_grad(set_to_none=False)
-    assert not is_watched(parameter.grad) and not parameter.grad.any()

@@ -374,3 +374,15 @@ def hooks_during_and_after(checked):
 def test_the_optimizers_are_hooked_only_in_a_run_with_checks(ranks, checked):
     outcomes = ranks.run(hooks_during_and_after, checked, nproc=2, quick_exit=True)
     assert [each.value for each in outcomes] == [(checked, 0)] * 2
+
+
+def zero_grads_after_a_run():
+    before = torch.optim.Optimizer.zero_grad, nn.Module.zero_grad
+    with DistributedRuntime() as manager, manager.no_sync(model := wrapped(manager, "fsdp")):
+        model(own_batch(manager)).backward()
+        assert all(each.grad is None for each in model.parameters())
+    return before == (torch.optim.Optimizer.zero_grad, nn.Module.zero_grad)
+
+
+def test_zero_grad_is_torchs_own_again_after_the_run(ranks):
+    assert [each.value for each in ranks.run(zero_grads_after_a_run, nproc=2)] == [True, True]

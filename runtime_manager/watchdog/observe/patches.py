@@ -1,6 +1,6 @@
 """The wrappers that show a run the calls of torch.distributed for which torch has no hook.
 
-They count point-to-point calls, and note which call each thread is in. The docs list all patches.
+They count point-to-point calls, and note which call each thread is in.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from runtime_manager.comm.abort import AbortToken
 from runtime_manager.compat import torch_groups
-from runtime_manager.compat.torch_autograd import eager_only
+from runtime_manager.compat.patching import patched
 from runtime_manager.process.background import BackgroundCall
 from runtime_manager.rendezvous.network import require_gloo_descriptors
 
@@ -95,7 +95,7 @@ class Patches:
                 (torch_groups.Future, "wait", partial(self._enter, None, True)),
                 (*torch_groups.GROUP_FACTORY, self._new_group),
             ):
-                stack.enter_context(_patched(owner, name, wrapper))
+                stack.enter_context(patched(owner, name, wrapper))
             yield
 
     def forget(self, group_name: str) -> None:
@@ -202,28 +202,3 @@ def _run_signal_handlers() -> None:
 
     Without this, the Ctrl-C that ended a wait would be raised inside the user's `finally` block.
     """
-
-
-@contextlib.contextmanager
-def _patched(owner: Any, name: str, wrapper: _Method) -> Iterator[None]:
-    """For a block, make calls of `owner.name` go to `wrapper(original, ...)`."""
-    saved, method = vars(owner)[name], getattr(owner, name)
-
-    def original(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return method(self, *args, **kwargs)
-
-    # Called from a function of any other name, pybind11 would take the patch for a subclass's
-    # override, and call it again.
-    original.__code__ = original.__code__.replace(co_name=name)
-
-    @eager_only
-    @wraps(method)
-    def patch(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, patch)
-    try:
-        yield
-    finally:
-        if vars(owner)[name] is patch:
-            setattr(owner, name, saved)
