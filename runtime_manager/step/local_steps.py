@@ -1,7 +1,8 @@
 """Steps that the user has kept from being averaged, as under `no_sync`, and what they excuse.
 
 They excuse a difference between the replicas until those are next equal, or the loop goes on
-without such steps. They excuse none that was there before them and still is.
+without such steps. One that was there before them may be a fault, or the first part of a round of
+local SGD, so it is only a suspicion until the weights are exported.
 """
 
 from __future__ import annotations
@@ -31,9 +32,14 @@ class Excuse(NamedTuple):
 
 
 class LocalSteps:
-    """Those of one rank on one model."""
+    """Those of one rank on one model.
+
+    Attributes:
+        suspect: The sketch from before local steps that began on replicas which differed.
+    """
 
     def __init__(self) -> None:
+        self.suspect: Sketch | None = None
         self._others = _EXCUSED + 1  # How many other steps have followed the last one.
         self._since: collections.deque[Sketch] = collections.deque(maxlen=_MOST_KEPT)
         self._beginnings: dict[Hashable, tuple[Sketch, list[Sketch] | None]] = {}
@@ -71,10 +77,8 @@ class LocalSteps:
         }
         return Excuse(self._others <= _EXCUSED, digests(self._since), beginnings)
 
-    def are_excused(
-        self, excuses: Sequence[Excuse], require_close: Callable[[Sketch], None]
-    ) -> bool:
-        """Whether the replicas may differ now. All ranks call `require_close` alike."""
+    def are_excused(self, excuses: Sequence[Excuse]) -> bool:
+        """Whether the replicas may differ now."""
         holds = any(each.holds for each in excuses)
         if holds and common_digests([each.since for each in excuses]):
             self._others, holds = _EXCUSED + 1, False
@@ -86,5 +90,6 @@ class LocalSteps:
                     None not in earlier and common_digests(earlier)
                 )
                 if holds and were_equal and len(set(digests)) > 1:
-                    require_close(sketch)
+                    self.suspect = sketch
+        self.suspect = self.suspect if holds else None
         return holds

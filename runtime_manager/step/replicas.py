@@ -115,12 +115,14 @@ class Replicas:
         """An operation that compares the replicas as they are now."""
         now = self._now(skipped)
         self._local_steps.note_sketch(now.sketch)
-        if not self._are_settled(comm, self._exchange(comm, [now], waits=True)):
+        if not self._are_settled(self._exchange(comm, [now], waits=True)):
             self._require_close(comm, [now.sketch])
+        elif suspect := self._local_steps.suspect:
+            self._require_close(comm, [suspect, now.sketch])
 
     def _open_if_due(self, comm: Communicator) -> None:
         (steps,) = comm.exchange(self._signature, None, (self._steps - self._steps_at_opening,))
-        if max(steps) >= _PERIOD:
+        if max(steps) >= _PERIOD or self._local_steps.suspect:
             self._is_open = self._collects = True
             self._steps_at_opening = self._steps
 
@@ -128,7 +130,7 @@ class Replicas:
         recent = [each for each in self._moments if each.steps > self._steps_at_opening]
         recent += [self._first] if self._first and self._first not in recent else []
         reports = self._exchange(comm, recent, waits=False)
-        settled = self._are_settled(comm, reports)
+        settled = self._are_settled(reports)
         if not (settled or any(each.has_stepped for each in reports)):
             return
         self._collects = False
@@ -150,11 +152,11 @@ class Replicas:
     def _compare_window(self, comm: Communicator) -> None:
         self._first_run_limit, self._run_limit = _WINDOW + 1, self._run + _WINDOW
         recent = list(self._moments)
-        if not self._are_settled(comm, reports := self._exchange(comm, recent, waits=False)):
+        if not self._are_settled(reports := self._exchange(comm, recent, waits=False)):
             reports = self._exchange(comm, recent, waits=True)
         if common := common_digests([each.recent for each in reports]):
             self._run_limit -= min(max(each.recent[key] for each in reports) for key in common)
-        elif not self._are_settled(comm, reports):
+        elif not self._are_settled(reports):
             self._require_close(comm, [each.sketch for each in recent])
 
     def _exchange(
@@ -169,12 +171,9 @@ class Replicas:
         )
         return list(map(_Report, *comm.exchange(self._signature, None, tuple(mine))))
 
-    def _are_settled(self, comm: Communicator, reports: list[_Report]) -> bool:
+    def _are_settled(self, reports: list[_Report]) -> bool:
         """Whether the replicas have been equal, or need not have been."""
-        is_excused = self._local_steps.are_excused(
-            [Excuse(*each.excuse) for each in reports],
-            lambda earlier: self._require_close(comm, [earlier, self._now().sketch]),
-        )
+        is_excused = self._local_steps.are_excused([Excuse(*each.excuse) for each in reports])
         if are_equal := bool(common_digests([each.recent for each in reports])):
             self._updates = 0
         return are_equal or is_excused

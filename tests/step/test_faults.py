@@ -158,6 +158,21 @@ def unwrapped_before_local_steps(manager, data):
     manager.full_state_dict(model)
 
 
+def unwrapped_before_a_local_step(manager, data, earlier):
+    train(model := wrapped(manager, "ddp"), optimizer := sgd(model), data, earlier)
+    train(model.module, optimizer, data, 1)
+    with model.no_sync():
+        train(model, optimizer, data, 1)
+    for _ in range(9):
+        train(model, optimizer, data, 1)
+        manager.barrier()
+
+
+for earlier in (3, 5):
+    function = functools.partial(unwrapped_before_a_local_step, earlier=earlier)
+    FAULTS[f"unwrapped_and_local_after_{earlier}"] = function, ("unwrapped module",)
+
+
 @fault("'stem.weight'")
 def other_rates_between_two_local_adaptations(manager, data):
     model, optimizer = warmed_up(manager, data, "ddp")

@@ -205,8 +205,8 @@ def noise_before_local_steps(model, data):
         model.module.stem.bias.detach().add_(dist.get_rank())
         with model.no_sync():
             train(model, optimizer, data, 4)
-        average(model.parameters())
         train(model, optimizer, data, 1)
+        average(model.parameters())
 
 
 def gradients_touched_between_micro_batches(model, data):
