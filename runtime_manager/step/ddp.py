@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -152,6 +152,9 @@ class DdpModel(WrappedModel):
     def require_sound(self) -> None:
         self.before_pass(is_export=True)
         super().require_sound()
+
+    def _at_backward(self) -> Mapping[str, int]:
+        return self.reducer.versions
 
     def _has_trained(self) -> bool:
         # Updates by hand are not seen, and after `no_sync` they may have been local steps.

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import secrets
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -74,6 +74,8 @@ class WrappedModel:
         self._trained: set[str] = set()
         self._stepping: set[str] = set()  # The parameters that the present step has covered.
         self._versions: dict[str, int] = {}  # After the last step.
+        self._numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._history = 0  # A hash of which optimizer took each step.
         self._replicas = Replicas(self.comm.twin, self)
         _models[self.name] = self
         self.comm.on_close(functools.partial(_forget, self.name))
@@ -116,6 +118,9 @@ class WrappedModel:
     def after_step(self, optimizer: Optimizer) -> None:
         held = self._held_by(optimizer)
         self._versions.update(zip(held, map(torch_tensors.version, held.values()), strict=True))
+        if held:
+            number = self._numbers.setdefault(optimizer, self._history)
+            self._history = hash((self._history, number))
 
     def after_compiled_step(self, optimizer: Optimizer) -> None:
         """Some time after the last of one or more, which may all have been other models'."""
@@ -147,18 +152,32 @@ class WrappedModel:
 
     def require_sound(self) -> None:
         """Raise on all its ranks if training has left them with different models. Collective."""
-        writes = {
-            (name, torch_tensors.version(each) - self._versions[name])
-            for name, each in self.replicated().items()
-            if name in self._versions and torch_tensors.version(each) != self._versions[name]
-        }
-        trained, everyone = zip(
-            *self.group.all_gather_object((self._has_trained(), writes)), strict=True
+        mine = (
+            self._has_trained(),
+            self._history,
+            self._writes({}),
+            self._writes(self._at_backward()),
         )
+        trained, histories, writes, later = zip(*self.group.all_gather_object(mine), strict=True)
         # What only some ranks have written since the last step, as by a load, is no fault of it.
-        skipped = {name for name, _ in set.union(*everyone) - set.intersection(*everyone)}
+        # But for a rank that has skipped a step, that would count what all wrote before it.
+        writes = writes if len(set(histories)) == 1 else later
+        skipped = {name for name, _ in set.union(*writes) - set.intersection(*writes)}
         if any(trained):
             self.comm.run("full_state_dict", self._replicas.require_equal, skipped)
+
+    def _writes(self, later: Mapping[str, int]) -> set[tuple[str, int]]:
+        """How often each parameter has been written since its last step, or its `later` version."""
+        counts = (
+            (name, torch_tensors.version(each) - max(self._versions[name], later.get(name, 0)))
+            for name, each in self.replicated().items()
+            if name in self._versions
+        )
+        return {(name, count) for name, count in counts if count}
+
+    def _at_backward(self) -> Mapping[str, int]:
+        """The parameters' versions in the last backward, where they are known."""
+        return {}
 
     def _has_trained(self) -> bool:
         return bool(self._versions)

@@ -19,6 +19,7 @@ from runtime_manager.comm.ops.all_reduce import all_reduce
 from runtime_manager.comm.signature import Origin
 from runtime_manager.compat import torch_ddp
 from runtime_manager.compat.torch_autograd import EagerHook, after_backward
+from runtime_manager.compat.torch_tensors import version
 from runtime_manager.errors import error_of_rank, list_names
 
 # How the gradients of a step came about. After "forward", DDP should have averaged them.
@@ -49,6 +50,7 @@ class Reducer:
         averagings: How many such backwards there have been.
         in_backward: Whether a backward has reached one of the parameters, and not yet ended.
         has_run: Whether any backward has.
+        versions: The parameters' versions as the last one began.
         has_new_gradients: Whether there has been a pass since `take_gradients`.
         has_held_back: Whether the user has ever run a forward under `no_sync`.
     """
@@ -62,10 +64,11 @@ class Reducer:
     ) -> None:
         self.ddp = weakref.ref(ddp)
         self.averagings = 0
+        self.versions: dict[str, int] = {}
         self.in_backward = self.has_run = self.has_new_gradients = self.has_held_back = False
         self._comm, self._listener = comm, weakref.ref(listener)
         known = set(map(id, torch_ddp.ddp_parameters(ddp)))
-        named = {name: each for name, each in parameters.items() if id(each) in known}
+        self._all = named = {name: each for name, each in parameters.items() if id(each) in known}
         self._reduced = {name: each for name, each in named.items() if each.requires_grad}
         self._frozen = {name: each for name, each in named.items() if not each.requires_grad}
         self._expected: set[str] = set()
@@ -156,6 +159,7 @@ class Reducer:
             self._begin_pass()
             self.in_backward = self.has_run = self._has_local_gradients = True
             self._is_half_done = bool(self._expected)
+            self.versions = dict(zip(self._all, map(version, self._all.values()), strict=True))
             self._source = "unwrapped" if self._source == "averaged" else self._source
             # Twice, so that it comes after DDP's own callback, which waits for the reduction.
             after_backward(functools.partial(after_backward, self._after_backward))

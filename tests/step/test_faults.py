@@ -173,6 +173,15 @@ for earlier in (3, 5):
     FAULTS[f"unwrapped_and_local_after_{earlier}"] = function, ("unwrapped module",)
 
 
+@fault("'stem.weight'", "a step that only some skip")
+def one_skips_the_last_step_after_all_have_written(manager, data):
+    model, optimizer = warmed_up(manager, data, "ddp")
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+    model(data(0)).backward()
+    manager.rank and optimizer.step()
+    manager.full_state_dict(model)
+
+
 @fault("'stem.weight'")
 def other_rates_between_two_local_adaptations(manager, data):
     model, optimizer = warmed_up(manager, data, "ddp")
