@@ -20,6 +20,7 @@ FOREIGN = {
     "process/precision.py": {"torch.backends.cudnn"},
     "pytest_plugin.py": {"report", "test.hypothesis", "warnings"},
     "state/modes.py": {"submodule"},
+    "step/held_back.py": {"shard"},
     "step/reducer.py": {"parameter"},
     "step/whole_copies.py": {"copy", "shard", "smallest"},
 }
