@@ -122,7 +122,7 @@ class RuntimeConfig(pydantic.BaseModel):
     wrapped models."""
     watchdog: bool = True
     """Whether to send heartbeats, and name the rank that failed. Without it, only `timeout` ends a
-    wait, shutdown waits for no one, nothing of torch's is patched, and no thread is looked at."""
+    wait, shutdown waits for no one, no wait of torch's is patched, and no thread is looked at."""
     shared_memory: bool = True
     """Whether to move CPU data within a host through shared memory."""
     env_defaults: bool = True
