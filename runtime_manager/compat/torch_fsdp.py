@@ -146,6 +146,14 @@ class ParamGroup:
         parameter = self._group.fsdp_params[index]
         parameter.unsharded_accumulated_grad = parameter._unsharded_param.grad = None
 
+    def match_gradient_dtypes(self) -> None:
+        """Those that are held back have `reduce_dtype`, and FSDP refuses others beside them."""
+        parameters = self._group.fsdp_params
+        if any(each.unsharded_accumulated_grad is not None for each in parameters):
+            for each in parameters:
+                if each.unsharded_accumulated_grad is None:
+                    each.to_accumulated_grad_if_needed()
+
     def drop_partial_reduction(self) -> None:
         self._group._partial_reduce_output = None
 

@@ -94,7 +94,7 @@ class DdpModel(WrappedModel):
         # Between steps the weights may differ on purpose, as by noise, so that takes a cause.
         if (self._cause or self._source != "averaged") and not is_capturing():
             adapts = is_export or (is_known and self._only_adapts(optimizer))
-            note = functools.partial(self._note_step, self._source, adapts, is_late=True)
+            note = functools.partial(self._note_step, self._source, adapts, is_taken=True)
             after_backward(note) if in_backward() else note()
 
     def after_averaging(self) -> None:
@@ -124,13 +124,13 @@ class DdpModel(WrappedModel):
         if not (self._source == "no_sync" and self._cause):  # That one is the least sure.
             self._cause = _CAUSES.get(self._source, self._cause)
 
-    def _note_step(self, source: Source, only_adapts: bool, is_late: bool = False) -> None:
+    def _note_step(self, source: Source, only_adapts: bool, is_taken: bool = False) -> None:
         if self.reducer.ddp() is None and self.reducer.averagings:
             is_local = True  # The user has finished with the wrapper.
         else:
             is_local = source == "no_sync" or (source == "averaged" and self._may_differ())
         in_run = not (is_local or source == "averaged" or only_adapts)
-        self._replicas.before_step(is_local=is_local, lengthens_run=in_run, is_late=is_late)
+        self._replicas.before_step(is_local=is_local, lengthens_run=in_run, is_taken=is_taken)
 
     def _only_adapts(self, optimizer: Optimizer) -> bool:
         """Whether another optimizer trains the model, as the outer one does in meta-learning."""

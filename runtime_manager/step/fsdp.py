@@ -17,7 +17,7 @@ from runtime_manager.errors import list_names
 from runtime_manager.state.inventory import ModuleTensor
 from runtime_manager.step.models import Held, WrappedModel, tell_of_compiled_step
 from runtime_manager.step.order import require_same_steps
-from runtime_manager.step.passes import Passes
+from runtime_manager.step.passes import Passes, Unit
 
 _EXPORT = Signature("full_state_dict(the steps)")
 _BROKEN = (
@@ -49,14 +49,14 @@ class FsdpModel(WrappedModel):
 
     def before_step(self, optimizer: Optimizer) -> None:
         held = self._held_by(optimizer)
-        units = [unit for unit in self._passes.units if not held.keys().isdisjoint(unit.names)]
+        units = self._units_of(held)
         if units and self._passes.steps.is_broken:
             raise self.error(_BROKEN)
         if not in_backward():
             self._passes.settle(units)
             for unit in units:
                 unit.group.reshard()  # Whole copies would miss this step.
-            self._refuse_held_back(held)
+            self._refuse_held_back(held, units)
         for unit in units:
             unit.copies.note_step()
         # Steps in a background thread would be counted at different moments on different ranks.
@@ -64,10 +64,13 @@ class FsdpModel(WrappedModel):
             self._count_step(optimizer, held)
 
     def after_compiled_step(self, optimizer: Optimizer) -> None:
-        self._refuse_held_back(self._held_by(optimizer))
+        held = self._held_by(optimizer)
+        self._refuse_held_back(held, self._units_of(held))
 
-    def _refuse_held_back(self, held: Held) -> None:
-        units = (unit for unit in self._passes.units if not held.keys().isdisjoint(unit.names))
+    def _units_of(self, held: Held) -> list[Unit]:
+        return [unit for unit in self._passes.units if not held.keys().isdisjoint(unit.names)]
+
+    def _refuse_held_back(self, held: Held, units: list[Unit]) -> None:
         if waiting := [name for unit in units for name in unit.held_back.names() if name in held]:
             raise self.error(
                 f"an optimizer steps while FSDP holds back the gradients of {list_names(waiting)}, "

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from runtime_manager.compat.patching import patched
 from runtime_manager.compat.torch_fsdp import ParamGroup
+from runtime_manager.errors import list_names
 from runtime_manager.step.models import WrappedModel, tell_of_compiled_step
 
 _holding: weakref.WeakSet[HeldBack] = weakref.WeakSet()
@@ -28,18 +29,32 @@ class HeldBack:
 
     def __init__(self, model: WrappedModel, group: ParamGroup, names: list[str]) -> None:
         self._model, self._group, self._names = model, group, names
+        # By index. HSDP keeps what awaits the all-reduce in one buffer, which is dropped whole.
+        self._in_buffer: set[int] = set()
+        self._cleared: set[int] = set()
 
     def names(self) -> list[str]:
         return [name for name, is_held in zip(self._names, self._held(), strict=True) if is_held]
 
     def _held(self) -> list[bool]:
-        return [has or self._group.awaits_all_reduce for has in self._group.has_gradients()]
+        waiting = self._in_buffer - self._cleared if self._group.awaits_all_reduce else ()
+        return [has or index in waiting for index, has in enumerate(self._group.has_gradients())]
 
     def after_backward(self) -> None:
+        if self._cleared and self._model.is_running:
+            cleared = list_names([self._names[index] for index in sorted(self._cleared)])
+            raise self._model.error(
+                f"zero_grad has cleared {cleared} but not the rest of their block, after a "
+                "backward with set_requires_all_reduce(False). FSDP keeps those gradients in one "
+                "piece, so the cleared ones would come back. Clear the whole block."
+            )
+        if self in _holding:
+            self._group.match_gradient_dtypes()
         if not (self._group.holds_back and self._model.is_running):
             _holding.discard(self)
             return
         _holding.add(self)
+        self._in_buffer = {index for index, is_held in enumerate(self._held()) if is_held}
         if not _patches:
             _patches.append(stack := contextlib.ExitStack())
             stack.callback(_patches.clear)
@@ -50,16 +65,17 @@ class HeldBack:
     def zero_grad(self, ids: Collection[int], set_to_none: bool) -> None:
         """For the parameters whose shards or whole copies have these ids."""
         parts = zip(self._group.shards(), self._group.copies(), self._held(), strict=False)
-        keeps_any = False
         for index, (shard, copy, is_held) in enumerate(parts):
             if id(shard) not in ids and id(copy) not in ids:
-                keeps_any |= is_held and shard.requires_grad
                 continue
             self._group.drop_gradient(index)
+            if self._group.awaits_all_reduce and index in self._in_buffer:
+                self._cleared.add(index)
             has_any = shard.grad is not None or (is_held and shard.requires_grad)
             shard.grad = torch.zeros_like(shard) if has_any and not set_to_none else None
-        if not keeps_any:
+        if self._cleared >= self._in_buffer:
             self._group.drop_partial_reduction()
+            self._cleared.clear()
 
 
 def _zero_grad(method: Callable[..., None], owner: Any, set_to_none: bool = True) -> None:

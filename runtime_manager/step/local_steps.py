@@ -17,32 +17,33 @@ _EXCUSED = 3  # The other steps that may follow a local one, while the replicas 
 _MOST_KEPT = 8
 
 
-class Excuse(NamedTuple):
+class LocalReport(NamedTuple):
     """What a rank tells the others.
 
     Attributes:
+        holds: Whether its last local step is recent enough to excuse a difference.
         since: The digests since its last local step.
-        beginnings: By the place where local steps began, the digest then. With it are those since
+        first_steps: By the place where local steps began, the digest then. With it are those since
             the local steps before, or None if those excused nothing any more.
     """
 
     holds: bool
     since: list[bytes]
-    beginnings: dict[Hashable, tuple[bytes, list[bytes] | None]]
+    first_steps: dict[Hashable, tuple[bytes, list[bytes] | None]]
 
 
 class LocalSteps:
     """Those of one rank on one model.
 
     Attributes:
-        suspect: The sketch from before local steps that began on replicas which differed.
+        earlier_difference: The sketch from before local steps that began on unequal replicas.
     """
 
     def __init__(self) -> None:
-        self.suspect: Sketch | None = None
+        self.earlier_difference: Sketch | None = None
         self._others = _EXCUSED + 1  # How many other steps have followed the last one.
         self._since: collections.deque[Sketch] = collections.deque(maxlen=_MOST_KEPT)
-        self._beginnings: dict[Hashable, tuple[Sketch, list[Sketch] | None]] = {}
+        self._first_steps: dict[Hashable, tuple[Sketch, list[Sketch] | None]] = {}
 
     @property
     def was_last_step(self) -> bool:
@@ -50,10 +51,13 @@ class LocalSteps:
 
     def note_local_step(self, place: Hashable, sketch: Callable[[], Sketch] | None) -> None:
         """`place` is where the loop is, by counts that all ranks share."""
-        if sketch and not self.was_last_step and place not in self._beginnings:
-            self._beginnings[place] = sketch(), [*self._since] if self._others <= _EXCUSED else None
-            if len(self._beginnings) > _MOST_KEPT:
-                del self._beginnings[next(iter(self._beginnings))]
+        if sketch and not self.was_last_step and place not in self._first_steps:
+            self._first_steps[place] = (
+                sketch(),
+                [*self._since] if self._others <= _EXCUSED else None,
+            )
+            if len(self._first_steps) > _MOST_KEPT:
+                del self._first_steps[next(iter(self._first_steps))]
         self._others = 0
         self._since.clear()
 
@@ -64,32 +68,32 @@ class LocalSteps:
         if self._others <= _EXCUSED:
             self._since.append(sketch)
 
-    def report(self, waits: bool) -> Excuse:
+    def report(self, waits: bool) -> LocalReport:
         """Unless it `waits`, this has only the sketches that have reached the host."""
 
         def digests(sketches: Iterable[Sketch]) -> list[bytes]:
             return [each.digest for each in sketches if waits or each.is_ready]
 
-        beginnings = {
+        first_steps = {
             place: (sketch.digest, None if earlier is None else digests(earlier))
-            for place, (sketch, earlier) in self._beginnings.items()
+            for place, (sketch, earlier) in self._first_steps.items()
             if waits or sketch.is_ready
         }
-        return Excuse(self._others <= _EXCUSED, digests(self._since), beginnings)
+        return LocalReport(self._others <= _EXCUSED, digests(self._since), first_steps)
 
-    def are_excused(self, excuses: Sequence[Excuse]) -> bool:
+    def are_excused(self, reports: Sequence[LocalReport]) -> bool:
         """Whether the replicas may differ now."""
-        holds = any(each.holds for each in excuses)
-        if holds and common_digests([each.since for each in excuses]):
+        holds = any(each.holds for each in reports)
+        if holds and common_digests([each.since for each in reports]):
             self._others, holds = _EXCUSED + 1, False
-        for place in excuses[0].beginnings:
-            if all(place in each.beginnings for each in excuses):
-                sketch, _ = self._beginnings.pop(place)
-                digests, earlier = zip(*(each.beginnings[place] for each in excuses), strict=True)
+        for place in reports[0].first_steps:
+            if all(place in each.first_steps for each in reports):
+                sketch, _ = self._first_steps.pop(place)
+                digests, earlier = zip(*(each.first_steps[place] for each in reports), strict=True)
                 were_equal = earlier.count(None) == len(earlier) or (
                     None not in earlier and common_digests(earlier)
                 )
                 if holds and were_equal and len(set(digests)) > 1:
-                    self.suspect = sketch
-        self.suspect = self.suspect if holds else None
+                    self.earlier_difference = sketch
+        self.earlier_difference = self.earlier_difference if holds else None
         return holds

@@ -127,7 +127,7 @@ class Reducer:
             holds = self._has_local_gradients and self._source in ("accumulate", "no_sync")
             exchange = Communicator.exchange, _BACKWARD, _AVERAGING, (holds,)
             if any(self._comm.run(_AVERAGING.text, *exchange)[0]):
-                self._finish(ddp, self._reduced | self._frozen)
+                self._finish(ddp, self._all)
 
     def _user_holds_back(self, ddp: DistributedDataParallel) -> bool:
         return not (ddp.require_backward_grad_sync or self._is_accumulating)

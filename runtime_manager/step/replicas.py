@@ -20,7 +20,7 @@ from torch import Tensor
 
 from runtime_manager.comm import Communicator, Signature
 from runtime_manager.step.arrival import all_arrive
-from runtime_manager.step.local_steps import Excuse, LocalSteps
+from runtime_manager.step.local_steps import LocalReport, LocalSteps
 from runtime_manager.step.sketch import Sketch, common_digests
 from runtime_manager.step.verdict import require_close
 
@@ -47,7 +47,7 @@ class _Report(NamedTuple):
     """What a rank tells the others. It has only the sketches that have reached the host."""
 
     recent: dict[bytes, int]  # How many steps ago each digest was seen.
-    excuse: tuple[Any, ...]  # An exchange takes only plain tuples.
+    local: tuple[Any, ...]  # An exchange takes only plain tuples.
     is_complete: bool
     has_stepped: bool
 
@@ -75,17 +75,17 @@ class Replicas:
         """Whether the next step that lengthens the run will compare the replicas."""
         return self._run + 1 >= self._run_limit
 
-    def before_step(self, *, is_local: bool, lengthens_run: bool, is_late: bool = False) -> None:
+    def before_step(self, *, is_local: bool, lengthens_run: bool, is_taken: bool = False) -> None:
         """Note an optimizer step. It may compare the replicas, if it `lengthens_run`.
 
-        If this `is_late`, the step has been taken.
+        A step that `is_taken` already, as a compiled one is, has changed the weights.
         """
         self._steps += 1
         self._updates += 1
         if is_local:
             place = self._backwards, self._run
             self._local_steps.note_local_step(
-                place, None if is_late else lambda: self._now().sketch
+                place, None if is_taken else lambda: self._now().sketch
             )
             return
         self._run += lengthens_run
@@ -117,12 +117,12 @@ class Replicas:
         self._local_steps.note_sketch(now.sketch)
         if not self._are_settled(self._exchange(comm, [now], waits=True)):
             self._require_close(comm, [now.sketch])
-        elif suspect := self._local_steps.suspect:
-            self._require_close(comm, [suspect, now.sketch])
+        elif earlier := self._local_steps.earlier_difference:
+            self._require_close(comm, [earlier, now.sketch])
 
     def _open_if_due(self, comm: Communicator) -> None:
         (steps,) = comm.exchange(self._signature, None, (self._steps - self._steps_at_opening,))
-        if max(steps) >= _PERIOD or self._local_steps.suspect:
+        if max(steps) >= _PERIOD or self._local_steps.earlier_difference:
             self._is_open = self._collects = True
             self._steps_at_opening = self._steps
 
@@ -173,7 +173,7 @@ class Replicas:
 
     def _are_settled(self, reports: list[_Report]) -> bool:
         """Whether the replicas have been equal, or need not have been."""
-        is_excused = self._local_steps.are_excused([Excuse(*each.excuse) for each in reports])
+        is_excused = self._local_steps.are_excused([LocalReport(*each.local) for each in reports])
         if are_equal := bool(common_digests([each.recent for each in reports])):
             self._updates = 0
         return are_equal or is_excused

@@ -320,6 +320,16 @@ def step_before_the_all_reduce_between_replicas(manager, data):
     train(model, sgd(model), data, 1)
 
 
+@fault("'stem.weight'", "Clear the whole block")
+def clearing_part_of_what_awaits_that_all_reduce(manager, data):
+    model = wrapped(manager, "fsdp", mesh=manager.device_mesh(replica=2, shard=1))
+    model.set_requires_all_reduce(False)
+    model(data(0)).backward()
+    model.stem.zero_grad()
+    model.set_requires_all_reduce(True)
+    model(data(1)).backward()
+
+
 @fault("'stem.weight'", "reshard()")
 def moving_average_of_a_frozen_teacher(manager, data):
     teacher = wrapped(manager, "fsdp", Net().requires_grad_(False))

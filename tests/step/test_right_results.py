@@ -132,16 +132,47 @@ def test_so_does_the_models_while_fsdp_keeps_its_copies_after_backward(manager):
     assert_as_one_process(manager, program, "fsdp", mp_policy=policy)
 
 
-def test_or_what_awaits_the_all_reduce_between_replicas(manager):
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_or_what_awaits_the_all_reduce_between_replicas(manager, in_parts):
     model = wrapped(manager, "fsdp", mesh=manager.device_mesh(replica=2, shard=1))
     optimizer, plain = sgd(model), Net()
     model.set_requires_all_reduce(False)
     model(own_batch(manager, 1)).backward()
-    optimizer.zero_grad()
+    for each in [torch.optim.SGD([p]) for p in model.parameters()] if in_parts else [optimizer]:
+        each.zero_grad()
     model.set_requires_all_reduce(True)
     train(model, optimizer, functools.partial(own_batch, manager), 1)
     train(plain, sgd(plain), lambda step: batch(step, range(2)), 1)
     assert_close(weights(model), weights(plain))
+
+
+def test_but_not_for_another_models_zero_grad_while_it_is_frozen(manager):
+    model = wrapped(manager, "fsdp", mesh=manager.device_mesh(replica=2, shard=1))
+    optimizer, plain = sgd(model), Net()
+    model.set_requires_all_reduce(False)
+    model(own_batch(manager, 1)).backward()
+    model.requires_grad_(False)
+    Net().zero_grad()
+    model.requires_grad_(True).set_requires_all_reduce(True)
+    model(own_batch(manager, 0)).backward()
+    optimizer.step()
+    sum(plain(batch(step, range(2))) for step in range(2)).backward()
+    sgd(plain).step()
+    assert_close(weights(model), weights(plain))
+
+
+def test_part_of_what_is_held_back_in_another_dtype_can_be_cleared(manager):
+    def program(wrap, data):
+        optimizer = sgd(model := wrap(Net().float()))
+        with manager.no_sync(model):
+            model(data(0).float()).backward()
+        torch.optim.SGD([model.stem.bias]).zero_grad()
+        model(data(1).float()).backward()
+        optimizer.step()
+        return model
+
+    policy = MixedPrecisionPolicy(torch.float32, torch.float64)
+    assert_as_one_process(manager, program, "fsdp", mp_policy=policy)
 
 
 def test_ranks_may_use_other_parameters_where_fsdp_reduces_the_unused_too(manager):
