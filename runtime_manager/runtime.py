@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -41,7 +41,8 @@ from runtime_manager.lifecycle.description import describe
 from runtime_manager.lifecycle.session import Session
 from runtime_manager.lifecycle.transitions import Hook, Lifecycle, State
 from runtime_manager.modules import ddp, fsdp, placement
-from runtime_manager.process import children, logs, precision, seeding
+from runtime_manager.process import children, logs, precision
+from runtime_manager.process.streams import streams
 from runtime_manager.state import wrappers
 
 if TYPE_CHECKING:
@@ -760,12 +761,16 @@ class DistributedRuntime(Collectives):
     def data_loader(
         self,
         dataset: Any,
-        global_batch_size: int,
+        global_batch_size: int | None = None,
         *,
         micro_batch_size: int | None = None,
         shuffle: bool = False,
         seed: int | None = None,
         drop_last: bool = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
+        batches_per_step: int | None = None,
+        check_dataset: bool = True,
         group: _GroupLike = None,
         **kwargs: Any,
     ) -> data.DistributedLoader:
@@ -778,12 +783,21 @@ class DistributedRuntime(Collectives):
         Args:
             dataset: The whole dataset, with a length and an index, on every rank.
             global_batch_size: The samples in a step, over all ranks together.
-            micro_batch_size: With it, a step is a list of batches of at most this size, for
-                `accumulate`, and may be empty. Without it a step is one batch and never empty, so
-                a last batch with fewer samples than ranks joins the one before it.
+            micro_batch_size: With it, a step is cut into batches of at most this size, and each
+                rank gets a list of them for `accumulate`, which may be empty. Without it a step is
+                one batch and never empty, so a last batch with fewer samples than ranks joins the
+                one before it.
             shuffle: Whether each epoch has a new random order.
-            seed: The seed of that order and of the workers, by default the config's, or else 0.
+            seed: The seed of that order and of a sampler's draws. It enters what batches draw too.
+                By default it is the one that all ranks last gave `seed_everything`, or else the
+                config's, or else 0.
             drop_last: Whether to leave out a last batch that is not full.
+            sampler: In place of `shuffle`, what one process would use, over the whole dataset.
+            batch_sampler: The same, for one that gives micro-batches of any size.
+            batches_per_step: How many of those make a step, over all ranks together. It takes the
+                place of `global_batch_size` and `micro_batch_size`.
+            check_dataset: Whether to read a few samples, and compare them with the other ranks' and
+                at a resume with the saved run's.
             group: The ranks that share the data, by default all. Under model parallelism, pass the
                 data-parallel ones.
             **kwargs: For torch's `DataLoader`, such as `collate_fn` and `num_workers`.
@@ -792,19 +806,31 @@ class DistributedRuntime(Collectives):
             The loader. Each `for` over it is the next epoch.
 
         Raises:
-            MismatchError: The ranks differ in length, seed or sizes, or in a `Subset`'s indices.
-            TypeError: The dataset is a stream, or `kwargs` has `sampler`, `batch_sampler`,
-                `batch_size` or `generator`.
-            ValueError: A rank would get an empty batch, or `kwargs` has `in_order=False`.
+            MismatchError: The ranks differ in length, seed or sizes, or in their samples.
+            TypeError: The dataset is a stream, or `kwargs` has `batch_size` or `generator`.
+            ValueError: A rank would get an empty batch, the sampler is a `DistributedSampler` of
+                several replicas, or `kwargs` has `in_order=False`.
 
         Example:
             >>> loader = manager.data_loader(range(10), 4, shuffle=True)
             >>> sorted(torch.cat([manager.all_gather(batch) for batch in loader]).tolist())
             [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
         """
-        seed = (self.config.seed or 0) if seed is None else seed
-        arguments = global_batch_size, micro_batch_size, shuffle, seed, drop_last, kwargs
-        return data.data_loader(self._member_of(group), dataset, *arguments)
+        return data.data_loader(
+            self._member_of(group),
+            dataset,
+            global_batch_size,
+            micro_batch_size=micro_batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            configured_seed=self.config.seed,
+            drop_last=drop_last,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            batches_per_step=batches_per_step,
+            check_dataset=check_dataset,
+            options=kwargs,
+        )
 
     def to_device(self, batch: _T, *, non_blocking: bool = False) -> _T:
         """Move the tensors in any nesting, dataclasses included, to `device`. Not collective.
@@ -833,6 +859,9 @@ class DistributedRuntime(Collectives):
     ) -> None:
         """Seed Python, NumPy and torch, on every device. Not collective.
 
+        It seeds the streams outside any batch, and ends a batch that is open. The order and the
+        draws of loaders that are made afterwards follow it.
+
         Args:
             seed: A number from 0 to 2**32 - 1.
             per_rank: Whether each rank gets a stream of its own. Rank 0 draws the same numbers
@@ -849,7 +878,7 @@ class DistributedRuntime(Collectives):
             True
         """
         rank = self.rank if group is None else self._member_of(group).rank
-        seeding.seed_everything(seed, rank if per_rank else 0)
+        streams.seed_everything(seed, rank if per_rank else 0)
 
     # Gradients
 
@@ -859,21 +888,23 @@ class DistributedRuntime(Collectives):
         model: nn.Module,
         batches: Iterable[_T],
         *,
-        weight: Callable[[_T], float | Tensor],
+        weight: Callable[[_T], float | Tensor] | Literal["samples"],
         group: _GroupLike = None,
     ) -> Iterator[tuple[_T, float]]:
         """Go through this rank's micro-batches for one optimizer step. Collective.
 
         Backpropagate `scale` times each batch's mean loss, and the gradients are those of the
         weighted mean over all ranks' batches in one process. Ranks may bring different numbers of
-        batches, or none. A rank with fewer than the others repeats a batch, with a scale of 0. DDP
-        communicates only in the last iteration, and FSDP keeps its gradients sharded.
+        batches, or none. A rank with fewer than the others repeats a batch, with a scale of 0, and
+        changes no buffer by it. DDP communicates only in the last iteration, and FSDP keeps its
+        gradients sharded. Each iteration draws its own random numbers.
 
         Args:
             model: The model, as `wrap_ddp` or `wrap_fsdp` returned it, compiled or not.
             batches: This rank's micro-batches, such as a step of a loader with `micro_batch_size`.
             weight: Returns what a batch's loss averages over, such as its samples or its tokens, as
-                a number or a 0-d tensor. Batches of weight 0 are left out.
+                a number or a 0-d tensor. Batches of weight 0 are left out. For a loader's step,
+                "samples" counts its samples.
             group: The ranks that share the step, by default those over which the model averages
                 its gradients.
 
@@ -883,12 +914,13 @@ class DistributedRuntime(Collectives):
 
         Raises:
             ValueError: The model averages over no ranks, the loader cut the step over other ranks,
-                or a weight is negative or not finite.
+                a weight is negative or not finite, `weight=len` does not count a loader's
+                samples, or `weight="samples"` has no loader's step.
 
         Example:
             >>> model = manager.wrap_ddp(manager.place_module(torch.nn.Linear(2, 1)))
             >>> for step in manager.data_loader(torch.ones(5, 2), 5, micro_batch_size=2):
-            ...     for batch, scale in manager.accumulate(model, step, weight=len):
+            ...     for batch, scale in manager.accumulate(model, step, weight="samples"):
             ...         (model(manager.to_device(batch)).mean() * scale).backward()
             >>> round(manager.unwrap(model).bias.grad.item(), 5)
             1.0
@@ -1009,7 +1041,8 @@ class DistributedRuntime(Collectives):
             per_rank: The same, for what was saved in `per_rank`. It needs the same number of ranks.
             missing_ok: Whether to return None if there is no checkpoint.
             random_state: Whether to restore each rank's random state. On another number of ranks,
-                each stream is seeded from its present state and the checkpoint.
+                a stream that the ranks did not share is seeded from its present state and the
+                checkpoint.
 
         Returns:
             The checkpoint's directory, or None.

@@ -33,7 +33,6 @@ def test_defaults():
         "timeout": timedelta(minutes=10),
         "start_timeout": timedelta(minutes=5),
         "heartbeat_timeout": timedelta(minutes=5),
-        "seed_per_rank": False,
         "deterministic": False,
         "stop_signals": (),
         "check_collectives": True,

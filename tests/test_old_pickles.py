@@ -29,7 +29,8 @@ def test_objects(runtime):
     with (PICKLES / "objects.pickle").open("rb") as file:
         old = WithoutFilterAndPin(file).load()
     assert old["class"] is DistributedRuntime and old["manager"] is runtime
-    assert old["config"] == RuntimeConfig(timeout=90, seed=1, stop_signals=["SIGTERM"])
+    fields = {"timeout": 90, "seed": 1, "seed_per_rank": False, "stop_signals": ["SIGTERM"]}
+    assert old["config"] == RuntimeConfig(**fields)
     assert len(old["errors"]) == 8
     for name, error in old["errors"].items():
         assert type(error) is getattr(runtime_manager, name)

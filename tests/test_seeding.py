@@ -5,7 +5,10 @@ import pytest
 import torch
 
 from runtime_manager.errors import ConfigError
-from runtime_manager.process.seeding import seed_everything, seed_for_rank
+from runtime_manager.process.seeding import seed_for_rank
+from runtime_manager.process.streams import streams
+
+seed_everything = streams.seed_everything
 
 
 def draw():
@@ -26,10 +29,10 @@ def test_rank_0_has_the_plain_stream(seed):
 
 
 def test_neighbouring_seeds_and_ranks_differ_in_every_library():
-    streams = [stream(seed, rank) for seed in range(4) for rank in range(4)]
-    for library in zip(*streams, strict=True):
+    drawn = [stream(seed, rank) for seed in range(4) for rank in range(4)]
+    for library in zip(*drawn, strict=True):
         assert len(set(map(str, library))) == 16
-    assert stream(1, 1) == streams[5]
+    assert stream(1, 1) == drawn[5]
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2**31, 2**32 - 1])

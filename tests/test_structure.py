@@ -11,6 +11,7 @@ PACKAGE = Path(runtime_manager.__file__).parent
 FOREIGN = {
     "comm/autograd.py": {"ctx"},
     "comm/backends/c10d.py": {"options"},
+    "data/samplers.py": {"generator.bit_generator"},
     "demo/model.py": {"self.head"},
     "job/default_group.py": {"sys"},
     "process/exits.py": {"sys"},

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
 import os
@@ -13,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from runtime_manager import data
 from runtime_manager.checkpoint import directory, modules, optimizers, random_state
 from runtime_manager.checkpoint.call import explained, require_same_keys, without_autograd
 from runtime_manager.checkpoint.entries import (
@@ -50,6 +50,7 @@ def load_checkpoint(
 
     def load() -> Path | None:
         given, entries = directory.as_path(path), entries_of(state, per_rank, world.rank)
+        data.note_checkpoint(entry.value for entry in entries)
         arguments = f"missing_ok={bool(missing_ok)}, random_state={bool(restore_random)}"
         require_same_keys(call, entries, arguments)
         if (found := _agree_on_checkpoint(call, given, missing_ok)) is None:
@@ -57,7 +58,7 @@ def load_checkpoint(
         checkpoint, manifest = found
         with explained():
             reader = Reader(checkpoint, call.comm.device)
-            loads = _plan(world, reader, manifest, entries, restore_random)
+            loads = _plan(call, reader, manifest, entries, restore_random)
         call.barrier()  # No rank changes anything unless all can load.
         with explained(f"cannot read the tensors of {checkpoint}, which may be damaged", _PARTLY):
             reader.read_into(reader.targets)
@@ -92,10 +93,14 @@ def _agree_on_checkpoint(
 
 
 def _plan(
-    world: Group, reader: Reader, manifest: Manifest, entries: Sequence[Entry], restore_random: bool
+    call: Lockstep,
+    reader: Reader,
+    manifest: Manifest,
+    entries: Sequence[Entry],
+    restore_random: bool,
 ) -> dict[str, Callable[[], object]]:
     """Choose the reader's targets. Return what to call after them, by what errors say of it."""
-    rank, size, checkpoint = world.rank, world.world_size, reader.checkpoint
+    rank, size, checkpoint = call.comm.rank, call.comm.size, reader.checkpoint
     if manifest.world_size != size and any(entry.per_rank for entry in entries):
         raise CheckpointError(
             f"per_rank needs the same number of ranks, and {checkpoint} was saved by "
@@ -103,19 +108,22 @@ def _plan(
         )
     loads = {}
     named = optimizers.named_parameters(entries)
-    for entry in entries:
+    # A loader's position is in its dataset and its sampler, which may have states of their own.
+    values = [entry.value for entry in entries]
+    for entry in sorted(entries, key=lambda each: isinstance(each.value, DistributedLoader)):
         _require_entry(reader, checkpoint, entry, rank)
         with explained(f"cannot load {entry.name!r} from {checkpoint}"):
-            loads[repr(key_of(entry.route))] = _plan_entry(entry, named, Saved(reader, entry))
+            loads[repr(key_of(entry.route))] = _plan_entry(
+                entry, named, values, Saved(reader, entry)
+            )
     if restore_random:
-        same_ranks = manifest.world_size == size
         with explained(f"cannot load the random state from {checkpoint}"):
-            states = reader.read_object(random_route(rank * same_ranks))
-        loads["the random state"] = (
-            functools.partial(random_state.restore, states, reader.device)
-            if same_ranks
-            else functools.partial(random_state.reseed, (manifest.number, states), reader.device)
-        )
+            loads["the random state"] = random_state.plan_load(
+                call,
+                lambda of: reader.read_object(random_route(of)),
+                manifest.world_size,
+                manifest.number,
+            )
     return loads
 
 
@@ -131,7 +139,9 @@ def _require_entry(reader: Reader, checkpoint: Path, entry: Entry, rank: int) ->
     )
 
 
-def _plan_entry(entry: Entry, named: optimizers.Modules, saved: Saved) -> Callable[[], object]:
+def _plan_entry(
+    entry: Entry, named: optimizers.Modules, values: list[Any], saved: Saved
+) -> Callable[[], object]:
     present = entry.value
     if isinstance(present, nn.Module):
         return modules.plan_load(entry.name, present, saved)
@@ -143,8 +153,8 @@ def _plan_entry(entry: Entry, named: optimizers.Modules, saved: Saved) -> Callab
                 f"it was saved from an optimizer, and is a {type(present).__name__} here"
             )
         state = saved.copy_for(saved.value, present.state_dict())
-        if isinstance(present, DistributedLoader):  # A trial, since it can refuse a state.
-            copy.copy(present).load_state_dict(state)
+        if isinstance(present, DistributedLoader):
+            return data.plan_load(present, state, filter(has_state, values))
         return functools.partial(present.load_state_dict, state)
 
     models = leaves_by_route(present)

@@ -1,58 +1,43 @@
-"""The random streams of Python, NumPy, torch and a rank's device."""
+"""The shared random streams in a checkpoint, and what becomes of them on other ranks."""
 
 from __future__ import annotations
 
-import random
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
-
-from runtime_manager.checkpoint.entries import map_leaves
+from runtime_manager.comm import Lockstep
+from runtime_manager.process import generators
+from runtime_manager.process.generators import States
 from runtime_manager.process.seeding import derive_seed
+from runtime_manager.process.streams import streams
 
 
-def capture(device: torch.device) -> dict[str, Any]:
-    """The streams' states, as plain data: `torch.load` refuses NumPy's arrays by default."""
-
-    def as_list(route: object, leaf: Any) -> Any:
-        return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
-
+def plan_load(
+    call: Lockstep, read: Callable[[int], States], saved_by: int, number: int
+) -> Callable[[], None]:
+    """Return what sets the streams from checkpoint `number`. `read` gives a rank's saved states."""
+    present, is_resized = streams.shared(), saved_by != call.comm.size
+    # The first two ranks and the last tell the streams of all from those of a rank or a group.
+    ranks = sorted({0, 1 % saved_by, saved_by - 1}) if is_resized else [call.comm.rank]
+    saved, *others = map(read, ranks)
+    kept = {name: each for name, each in saved.items() if all(o[name] == each for o in others)}
+    if is_resized:  # Those that the ranks share now go on as the first one's, like one process's.
+        mine = {name: derive_seed(each) for name, each in present.items()}
+        everyone = call.all_gather(mine)
+        shared = {name for name in mine if all(each[name] == mine[name] for each in everyone)}
+        kept = {n: each for n, each in saved.items() if n in shared or (others and n in kept)}
     states = {
-        "python": random.getstate(),
-        "numpy": map_leaves(as_list, np.random.get_state(legacy=False), np.ndarray),
-        "cpu": torch.get_rng_state().numpy().tobytes(),
+        name: kept[name] if name in kept else _reseeded(name, each, (number, saved))
+        for name, each in present.items()
     }
-    if device.type != "cpu":
-        states[device.type] = (
-            torch.get_device_module(device).get_rng_state(device).numpy().tobytes()
-        )
-    return states
+    return functools.partial(streams.load, saved | states)
 
 
-def restore(states: dict[str, Any], device: torch.device) -> None:
-    if device.type in states.keys() - {"cpu"}:
-        torch.get_device_module(device).set_rng_state(_as_tensor(states[device.type]), device)
-    elif device.type != "cpu":  # It was saved on another type of device.
-        torch.manual_seed(derive_seed(capture(device)[device.type], states))
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
-    torch.set_rng_state(_as_tensor(states["cpu"]))
+def _reseeded(name: str, present: Any, salt: object) -> Any:
+    """Ranks that share a stream now, as tensor-parallel peers must, still will, and no others.
 
-
-def reseed(salt: object, device: torch.device) -> None:
-    """Seed each stream from its present state and `salt`.
-
-    Ranks that shared a stream, as tensor-parallel peers must, still do, and no others. Without the
-    salt, every resumed run would repeat the draws with which the run began.
+    Without the salt, every resumed run would repeat the draws with which the run began.
     """
-    seeds = {name: derive_seed(state, salt) for name, state in capture(device).items()}
-    if device.type != "cpu":
-        torch.manual_seed(seeds[device.type])
-    random.seed(seeds["python"])
-    np.random.seed(seeds["numpy"])
-    torch.default_generator.manual_seed(seeds["cpu"])
-
-
-def _as_tensor(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    with streams.batch((name, present, salt)):
+        return generators.capture(streams.device)[name]

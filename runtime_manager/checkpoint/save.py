@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from runtime_manager import data
 from runtime_manager.checkpoint import directory, storage
 from runtime_manager.checkpoint.call import (
     await_devices,
@@ -40,6 +41,7 @@ def save_checkpoint(
 
     def save() -> Path:
         run, entries = directory.as_path(path), entries_of(state, per_rank, world.rank)
+        data.note_checkpoint(entry.value for entry in entries)
         kept = None if keep is None else require_count("keep", keep)
         require_same_keys(call, entries, f"keep={kept}")
         with explained():

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from runtime_manager.checkpoint import modules, optimizers, random_state
+from runtime_manager.checkpoint import modules, optimizers
 from runtime_manager.checkpoint.call import explained
 from runtime_manager.checkpoint.entries import Entry, Route, leaves_by_route, random_route
 from runtime_manager.checkpoint.records import Items, is_stored_as_tensor, memory_of
 from runtime_manager.comm import Lockstep
 from runtime_manager.compat import torch_tensors
 from runtime_manager.errors import CheckpointError
+from runtime_manager.process.streams import streams
 from runtime_manager.state import replicas, wrappers
 from runtime_manager.state.leaves import Unreadable, has_state, leaves_of
 
@@ -34,7 +35,7 @@ class Snapshot(NamedTuple):
 def take_snapshot(call: Lockstep, entries: Sequence[Entry]) -> Snapshot:
     common = Items()  # Of `state`. The main rank has all of it, and the others have its tensors.
     own = Items()  # Of `per_rank`, and the random state.
-    own.add(random_route(call.comm.rank), random_state.capture(call.comm.device))
+    own.add(random_route(call.comm.rank), streams.state())
     outlines: dict[str, str] = {}  # What the ranks must agree on.
     replicated: dict[str, object] = {}  # What should be equal on all ranks.
     named = optimizers.named_parameters(entries)

@@ -20,6 +20,7 @@ from runtime_manager.errors import (
     outliers,
 )
 from runtime_manager.nested import label_of
+from runtime_manager.process.streams import streams
 
 DIGEST_BYTES = 16
 
@@ -111,7 +112,7 @@ def explain(where: str, records: dict[int, CallRecord]) -> DistributedRuntimeErr
     odd = outliers(sides.values())
     advice = (
         "Every rank must call the same collectives in the same order, on matching values. "
-        f"Look for what differs on {name_ranks(odd)}."
+        f"Look for what differs on {name_ranks(odd)}.{streams.advice()}"
     )
     if any(text.startswith("backward") for text, _ in sides):
         advice += (
@@ -122,7 +123,8 @@ def explain(where: str, records: dict[int, CallRecord]) -> DistributedRuntimeErr
         advice += (
             " Under FSDP, all ranks must run the same forwards and the same blocks, and get"
             " gradients for the same parameters. So choose a branch alike on all ranks, or run"
-            " every branch and weigh the unwanted ones by 0."
+            " every branch and weigh the unwanted ones by 0. For a random choice, as in LayerDrop,"
+            " set seed_per_rank=False."
         )
     return MismatchError("\n".join([*lines, advice]), odd)
 

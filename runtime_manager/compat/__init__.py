@@ -1,1 +1,1 @@
-"""All that is private to torch or to CPython, or differs between their versions."""
+"""All that is private to torch, NumPy or CPython, or differs between their versions."""

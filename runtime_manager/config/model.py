@@ -50,7 +50,7 @@ class ConfigFields(TypedDict, total=False):
     heartbeat_timeout: float | timedelta | str
     precision: Literal["fp32", "tf32"] | None
     seed: int | None
-    seed_per_rank: bool
+    seed_per_rank: bool | None
     deterministic: bool
     stop_signals: Iterable[str | int] | str
     check_collectives: bool
@@ -110,8 +110,9 @@ class RuntimeConfig(pydantic.BaseModel):
     """"fp32" pins full precision for the run, and "tf32" allows TF32."""
     seed: Annotated[int, Field(ge=0, lt=2**32), _Whole] | None = None
     """A number from 0 to 2**32 - 1, which seeds Python, NumPy and torch at start."""
-    seed_per_rank: bool = False
-    """Whether each rank gets a random stream of its own."""
+    seed_per_rank: bool | None = None
+    """By default the ranks share their random streams, but each batch has its own. With `True` each
+    rank has its own from the start. With `False` the ranks draw alike even while they train."""
     deterministic: bool = False
     """Whether to use torch's deterministic algorithms, and no `cudnn.benchmark`."""
     stop_signals: Annotated[tuple[str, ...], BeforeValidator(spellings.signal_names)] = ()

@@ -1,5 +1,11 @@
-"""Loading a dataset over several ranks, in an order that does not depend on their number."""
+"""Loading a dataset over several ranks, in an order that does not depend on their number.
 
-from runtime_manager.data.loader import DistributedLoader, MicroBatches, data_loader
+A *source* gives each epoch's order, `Batching` cuts that into steps and batches, and a `Reader`
+fetches those. The loader keeps the position.
+"""
 
-__all__ = ["DistributedLoader", "MicroBatches", "data_loader"]
+from runtime_manager.data.arguments import data_loader
+from runtime_manager.data.batching import MicroBatches
+from runtime_manager.data.loader import DistributedLoader, note_checkpoint, plan_load
+
+__all__ = ["DistributedLoader", "MicroBatches", "data_loader", "note_checkpoint", "plan_load"]

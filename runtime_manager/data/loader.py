@@ -2,35 +2,76 @@
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
+import functools
+import itertools
+import logging
+import operator
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from threading import get_ident
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, StackDataset, Subset
-
-from runtime_manager.comm import Communicator, Lockstep, Signature, lockstep
-from runtime_manager.data.order import Batching
-from runtime_manager.data.sampler import BatchSampler, Position, as_array
-from runtime_manager.errors import DistributedRuntimeError, require_count
+from runtime_manager.comm import Communicator, Signature
+from runtime_manager.data.batching import Batching, MicroBatches, Step
+from runtime_manager.data.fingerprint import Fingerprint
+from runtime_manager.data.loop import Site, caller, is_over
+from runtime_manager.data.order import Order, Position, Source
+from runtime_manager.data.reader import Fetch, Reader, nested_datasets
+from runtime_manager.data.samplers import attributes
+from runtime_manager.data.saved import read_position, require_same_dataset
+from runtime_manager.errors import DistributedRuntimeError, error_of_rank
 from runtime_manager.process import seeding
+from runtime_manager.process.streams import streams
 
-_REFUSED = {
-    "batch_size": "pass global_batch_size, which counts the samples of all ranks",
-    "sampler": "pass shuffle=True, or put a torch Subset around the dataset",
-    "batch_sampler": "pass global_batch_size and micro_batch_size",
-    "generator": "pass seed",
-}
+logger = logging.getLogger("runtime_manager")
+
+_LEFT_EARLY = (
+    "a new `for` began over a loader whose last pass was left early, as by `break`, `zip` or "
+    "`next(iter(loader))`. It would drop the rest of that epoch, which a run that resumes from a "
+    "checkpoint would train on. Call loader.peek() to look at a step, loader.steps(total) to go on "
+    "from the position, or loader.end_epoch() to drop the rest."
+)
+_DROPPED = (
+    "An earlier `for` over a loader in this checkpoint was left early, as by `next(iter(loader))`, "
+    "and loader.epoch counts it as an epoch. A loop that resumes at loader.epoch would lose one. "
+    "Call loader.peek() to look at a step, or loader.end_epoch() to drop the rest on purpose."
+)
+_SUPERSEDED = (
+    "a pass went on over a loader that has since begun another pass, or loaded a state. A loader "
+    "has one position: start a new `for`, or make another one."
+)
+_EMPTY_PASS = (
+    "this pass over the loader is empty, since its state was saved in the last step of an epoch. A "
+    "loop that counts the epochs itself may lose one here: begin it at loader.epoch."
+)
+
+# Loaded, and their epoch not read since. A loop over several reads that of only one.
+_epoch_unread: weakref.WeakSet[DistributedLoader] = weakref.WeakSet()
 
 
-class MicroBatches(list[Any]):
-    """One rank's part of a step. `ranks` are those that share it, for `accumulate` to check."""
+@dataclass(eq=False)
+class _Pass:
+    """One loop's way through one epoch. It also owns the random streams of that loop's body."""
 
-    def __init__(self, batches: Iterable[Any] = (), ranks: tuple[int, ...] | None = None) -> None:
-        super().__init__(batches)
-        self.ranks = ranks
+    is_for: bool  # Or else it is part of `steps`.
+    is_complete: bool  # Whether the epoch's last step has been handed out.
+    is_ended: bool = False  # By `end_epoch`.
+    is_open: bool = True
+    has_failed: bool = False  # In a fetch.
+    made: Site | None = None
+    asked: Site | None = None  # For the last step.
+
+    def is_running(self) -> bool:
+        return self.is_open and not is_over(self.made, self.asked)
+
+
+class _Failure(NamedTuple):
+    """Of a step's fetch. Raised inside a generator, it would end the pass."""
+
+    errors: list[Exception]  # One, which is taken out, lest it and its traceback hold each other.
 
 
 class DistributedLoader:
@@ -48,25 +89,24 @@ class DistributedLoader:
         1
     """
 
+    _pass: _Pass | None
+    _is_in_for: bool  # Whether the last step was handed out by one, and not by `steps`.
+    _ended: _Pass | None  # The pass in which `end_epoch` has just begun this epoch.
+    _owes_empty_pass: bool  # After a load of what was saved in such a pass.
+
     def __init__(
         self,
         comm: Communicator,
-        dataset: Any,
+        source: Source,
         batching: Batching,
+        reader: Reader,
         position: Position,
-        options: dict[str, Any],
+        fingerprint: Fingerprint | None,
     ) -> None:
-        self._comm = comm
-        self._dataset = dataset
-        self._batching = batching
-        self._position = position
-        self._handed_out = position.samples  # Apart, since it changes at every step.
-        self._pass: object = None  # Stands for the pass that has begun and not ended.
-        self._sampler = BatchSampler(batching, position, bool(options.get("num_workers")))
-        self._generator = torch.Generator()  # Without one, DataLoader draws from the global one.
-        self._loader = DataLoader(
-            dataset, batch_sampler=self._sampler, generator=self._generator, **options
-        )
+        self._comm, self._source, self._batching, self._reader = comm, source, batching, reader
+        self._fingerprint, self._thread = fingerprint, get_ident()
+        self._is_checkpointed = self._is_epoch_read = self._has_dropped = False
+        self._move_to(position)
 
     @property
     def dataset(self) -> Any:
@@ -76,64 +116,172 @@ class DistributedLoader:
             >>> len(manager.data_loader(range(10), 4).dataset)
             10
         """
-        return self._dataset
+        return self._reader.dataset
 
     @property
     def epoch(self) -> int:
         """The epoch in progress, from 0. Not collective.
 
-        It goes up when a pass ends. After a `break` it stays, until the next `for`.
+        It goes up when a pass ends. After a `break` before the last step, it stays.
 
         Example:
             >>> loader = manager.data_loader(range(10), 4)
             >>> [loader.epoch for _ in loader], loader.epoch
             ([0, 0, 0], 1)
         """
-        return self._position.epoch
+        self._finish_pass()
+        self._is_epoch_read, epoch = True, self._present_epoch()
+        for each in [each for each in _epoch_unread if each._present_epoch() == epoch]:
+            _epoch_unread.discard(each)
+        return epoch
+
+    @property
+    def step(self) -> int:
+        """The number of steps handed out, over all epochs and any resume. Not collective.
+
+        Example:
+            >>> loader = manager.data_loader(range(10), 4)
+            >>> [loader.step for _epoch in range(2) for _ in loader]
+            [1, 2, 3, 4, 5, 6]
+        """
+        return self._step
 
     def __len__(self) -> int:
         """The number of steps in a whole epoch, which is the same on all ranks."""
-        return self._batching.count(len(self._dataset))
+        return self._batching.count(len(self._source))
 
     def __iter__(self) -> Iterator[Any]:
-        """Begin the next epoch or, after `load_state_dict`, the rest of the saved one. Collective.
+        """Begin the next epoch or, after a load or `steps`, the rest of this one. Collective.
 
         Raises:
+            DistributedRuntimeError: The loader has been passed to `save_checkpoint` or
+                `load_checkpoint`, and the last `for` was left before the epoch's last step.
             MismatchError: The ranks are not all beginning the same epoch.
             ValueError: There is no `micro_batch_size`, and fewer samples are left than ranks.
         """
-        position = self._comm.run("iter(loader)", self._agree_on_next_pass)
-        self._move_to(position)
-        self._pass = object()
-        self._sampler.seek(position)
-        seed = seeding.derive_seed("workers", position.seed, position.epoch, position.samples)
-        self._generator.manual_seed(seeding.seed_for_rank(seed, self._batching.rank))
-        return self._steps(iter(self._loader), self._pass)
+        if self._pass and self._pass.is_complete:
+            self._next_epoch()
+        elif self._is_in_for:
+            if self._is_checkpointed:
+                raise self._error(_LEFT_EARLY)
+            self._has_dropped = True
+            self._drop_rest()
+        is_owed, self._owes_empty_pass = self._owes_empty_pass, False
+        steps = iter(()) if is_owed else _Iterator(self._begin(None), self._pass)
+        if self._pass and not is_owed:
+            self._pass.made = caller()
+        is_empty = is_owed or (self._pass and self._pass.is_complete)
+        if is_empty and self in _epoch_unread:
+            warnings.warn(_EMPTY_PASS, stacklevel=2)
+        return steps
+
+    def steps(self, total: int) -> Steps:
+        """Go on from the position, across epochs, until `step` is `total`. Collective.
+
+        The ranks meet when the loop begins, and at each new epoch in it.
+
+        Args:
+            total: The number of steps in the whole run, with those that have been taken.
+
+        Returns:
+            An iterator of steps. Its `len` is the number that are left, for a progress bar.
+
+        Raises:
+            ValueError: An epoch has no step.
+
+        Example:
+            >>> loader = manager.data_loader(range(8), 4)
+            >>> [manager.all_gather(batch)[0].item() for batch in loader.steps(3)]
+            [0, 4, 0]
+            >>> len(loader.steps(5))
+            2
+        """
+        total = operator.index(total)
+        return Steps(lambda: _Iterator(self._across_epochs(total)), lambda: total - self._step)
+
+    def peek(self) -> Any:
+        """Look at the next step, and move nothing. Not collective.
+
+        Returns:
+            This rank's share of the step that `steps` would give next.
+
+        Raises:
+            ValueError: An epoch has no step.
+
+        Example:
+            >>> loader = manager.data_loader(range(10), 4)
+            >>> manager.all_gather(loader.peek()).tolist(), loader.step
+            ([0, 1, 2, 3], 0)
+        """
+        position = self._position()
+        if position.samples and not self._batching.has_step(
+            self._order(position), position.samples
+        ):
+            position = position._replace(
+                epoch=position.epoch + 1, samples=0, length=len(self.dataset)
+            )
+        order = self._order(position, needs_step=True)
+        step = next(self._batching.steps(order, position.samples))
+        batches = self._reader.once().read_all(_fetches(place := _place(position), step))
+        if not position.samples and (not self._pass or position.epoch != self._start.epoch):
+            self._source.leave_early(position)  # The sampler may be changed before that epoch.
+        return self._as_step(list(batches), place, step)
+
+    def end_epoch(self) -> None:
+        """Drop the rest of the epoch in progress, if one has begun. Not collective.
+
+        Call it on all ranks. Inside a `for` over the loader, it ends that loop, while `steps` goes
+        on with the next epoch.
+
+        Example:
+            >>> loader = manager.data_loader(range(10), 4)
+            >>> for _ in loader:
+            ...     loader.end_epoch()
+            >>> loader.epoch, loader.step
+            (1, 1)
+        """
+        self._owes_empty_pass = False
+        this = self._pass
+        if not (self._samples or (this and this.has_failed)):
+            return
+        self._drop_rest()
+        if this:
+            this.is_ended, self._ended = True, this
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position, which is the same on all ranks. Not collective.
 
         Returns:
-            The epoch, the number of samples that it has handed out, the dataset's length, the seed
-            and `shuffle`. Samples that workers have only prefetched do not count.
+            The epoch, the number of samples that it has handed out, the step, the seeds, and what
+            tells the dataset and the sampler's order again. Samples that workers have only
+            prefetched do not count.
 
         Example:
             >>> loader = manager.data_loader(range(10), 4)
             >>> [loader.state_dict()["samples"] for _ in loader]
             [4, 8, 10]
         """
-        length = self._position.length if self._handed_out else len(self._dataset)
-        return self._position._replace(samples=self._handed_out, length=length)._asdict()
+        self._finish_pass()
+        position, ended = self._position(), self._ended
+        return {
+            **position._asdict(),
+            # As in an epoch's last step, the code after the loop is yet to run.
+            "empty_pass": self._owes_empty_pass
+            or bool(ended and ended.is_for and ended.is_running()),
+            "dataset": self._fingerprint and str(self._fingerprint),
+            "sampler": self._source.state(position),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `for` give the rest of the saved epoch. Not collective.
 
         Args:
             state: What `state_dict` returned, on any number of ranks and with any batch sizes. Its
-                seed and `shuffle` replace this loader's.
+                seeds and `shuffle` replace this loader's.
 
         Raises:
-            ValueError: `state` is not a loader's, or is that of a dataset of another length.
+            ValueError: `state` is not a loader's, or is that of another dataset, or of a sampler
+                that no longer gives the same order.
 
         Example:
             >>> first, second = (manager.data_loader(range(10), size) for size in (4, 3))
@@ -142,156 +290,224 @@ class DistributedLoader:
             >>> [manager.all_gather(batch).tolist() for batch in second]
             [[4, 5, 6], [7, 8, 9]]
         """
-        fields = Position._fields
-        if not isinstance(state, Mapping) or not all(isinstance(state.get(f), int) for f in fields):
-            raise ValueError(f"a loader's state has a number under each of {fields}, not {state!r}")
-        position = Position(*(state[field] for field in fields))
-        if position.length != len(self._dataset):
-            raise ValueError(
-                f"this state is that of a dataset of length {position.length}, and the loader's "
-                f"has length {len(self._dataset)}, so its position means nothing here. Use the "
-                "same dataset, or leave the loader out of what you load."
-            )
-        if position.epoch < 0 or not 0 <= position.samples <= position.length:
-            raise ValueError(f"this state has a position outside the dataset: {state!r}")
-        self._move_to(position)
+        self._plan_load(state)()
+
+    # The position
+
+    def _plan_load(self, state: Mapping[str, Any]) -> Callable[[], None]:
+        position = read_position(state, self._start, self._batching)
+        require_same_dataset(state, position, self.dataset, self._fingerprint)
+        load_source = self._source.plan_load(position, state.get("sampler"))
+
+        def load() -> None:
+            load_source()
+            self._move_to(position)
+            self._owes_empty_pass = bool(state.get("empty_pass"))
+            _epoch_unread.add(self)
+
+        return load
 
     def _move_to(self, position: Position) -> None:
-        self._position, self._handed_out, self._pass = position, position.samples, None
+        self._start = position
+        self._samples, self._step = position.samples, position.step  # These change at every step.
+        self._pass = self._ended = None
+        self._is_in_for = self._owes_empty_pass = False
 
-    def _agree_on_next_pass(self, comm: Communicator) -> Position:
-        position, length = self._position, len(self._dataset)
-        if self._pass is not None:  # The latest one was left early.
-            position = position._replace(epoch=position.epoch + 1, samples=0)
-        if position.samples == 0:  # The dataset may grow between epochs.
-            position = position._replace(length=length)
-            self._batching.require_no_empty_share(length, "the dataset")
-        elif (rest := position.length - position.samples) and not self._batching.drop_last:
-            self._batching.require_no_empty_share(rest, "the rest of the resumed epoch")
-        comm.exchange(Signature("iter(loader)", _describe(self._batching, position)))
-        return position
+    def _present_epoch(self) -> int:
+        return self._start.epoch - self._owes_empty_pass
 
-    def _steps(self, batches: Iterator[Any], this_pass: object) -> Iterator[Any]:
-        if self._pass is not this_pass:
-            raise self._superseded()
-        position, whole = self._position, self._batching.micro_size is None
-        for starts, _, own in self._batching.steps(position.samples, position.length):
-            size = starts.step
-            for start in starts:
-                if whole:
-                    step = next(batches)
+    def _position(self) -> Position:
+        length = self._start.length if self._samples else len(self.dataset)  # It may have grown.
+        return self._start._replace(samples=self._samples, step=self._step, length=length)
+
+    def _next_epoch(self) -> None:
+        self._move_to(self._start._replace(epoch=self._start.epoch + 1, samples=0, step=self._step))
+
+    def _finish_pass(self) -> None:
+        """One that is complete, and that only a kept `zip` or progress bar holds open."""
+        if (this := self._pass) and this.is_complete and not this.is_running():
+            this.is_ended = True
+            self._next_epoch()
+
+    def _drop_rest(self) -> None:
+        if self._batching.has_step(self._source.order(self._position()), self._samples):
+            self._source.leave_early(self._position())
+        self._next_epoch()
+
+    def _order(self, position: Position, needs_step: bool = False) -> Order:
+        order, start, batching = self._source.order(position), position.samples, self._batching
+        left = order.reach(start + batching.world_size) - start
+        if not start:
+            batching.require_no_empty_share(left, "the dataset")
+        elif left and not batching.drop_last:
+            batching.require_no_empty_share(left, "the rest of the resumed epoch")
+        if needs_step and not start and not batching.has_step(order, 0):
+            raise ValueError(f"an epoch of this loader has no step, with {batching}.")
+        return order
+
+    # Passes
+
+    def _across_epochs(self, total: int) -> Generator[Any, None, None]:
+        while True:
+            yield from self._begin(max(0, total - self._step))
+            if self._step >= total:
+                return
+
+    def _begin(self, limit: int | None) -> Generator[Any, None, None]:
+        """A pass from the position, to the epoch's end or for `limit` steps."""
+        position = self._position()
+        order = self._comm.run("iter(loader)", self._agree, position, bool(limit))
+        self._move_to(position)
+        is_complete = bool(position.samples) and not self._batching.has_step(
+            order, position.samples
+        )
+        self._pass = _Pass(limit is None, is_complete)
+        steps = self._hand_out(self._pass, order, position, limit)
+        next(steps)  # Only a generator that has started hears that it is dropped.
+        return steps
+
+    def _agree(self, comm: Communicator, position: Position, needs_step: bool) -> Order:
+        order = self._order(position, needs_step)
+        text = (
+            f"epoch {position.epoch} from sample {position.samples}, length={position.length}, "
+            f"seed={position.seed}, shuffle={position.shuffle}, {self._batching}"
+        )
+        comm.exchange(Signature("iter(loader)", text + self._source.describe(position)))
+        return order
+
+    def _hand_out(
+        self, this: _Pass, order: Order, position: Position, limit: int | None
+    ) -> Generator[Any, None, None]:
+        place, reader = _place(position), self._reader
+        # Workers are given their batches some steps ahead.
+        planned = itertools.islice(self._batching.steps(order, position.samples), limit)
+        steps, ahead = itertools.tee(planned)
+        seed = seeding.derive_seed(place, position.samples, self._batching.rank)
+        batches = reader.read((each for step in ahead for each in _fetches(place, step)), seed)
+        try:
+            yield
+            for step in steps if self._is_current(this) else ():
+                fetched: list[Any] = []
+                while errors := self._fetch(this, batches, place, step, fetched):
+                    this.has_failed = True
+                    yield _Failure(errors)
+                    if not self._is_current(this):
+                        return
+                    if len(fetched) == len(step.batches):  # Else it only timed out.
+                        self._go_past(this, order, step)  # Not sooner, lest a save skip it.
+                        break
                 else:
-                    step = MicroBatches([next(batches) for _ in own], self._comm.ranks)
-                self._handed_out = start + size
-                yield step
-                if self._pass is not this_pass:
-                    raise self._superseded()
-        next(batches, None)  # DataLoader stops its workers when it finds its end.
-        self._move_to(position._replace(epoch=position.epoch + 1, samples=0))
+                    self._step += 1
+                    self._go_past(this, order, step)
+                    yield self._as_step(fetched, place, step)
+                    if not self._is_current(this):
+                        return
+            next(batches, None)  # DataLoader stops its workers when it finds its end.
+            this.is_complete |= this.is_for
+        finally:
+            streams.end(this)
+            this.is_open = False
+            if self._pass is this and this.is_complete:
+                self._next_epoch()
 
-    def _superseded(self) -> DistributedRuntimeError:
-        rank = self._comm.ranks[self._comm.rank]
-        return DistributedRuntimeError(
-            f"rank {rank} went on with a pass over a loader that has since begun another pass, or "
-            "loaded a state. A loader has one position: start a new `for`, or make another one.",
-            [rank],
-        )
+    def _fetch(
+        self, this: _Pass, batches: Iterator[Any], place: int, step: Step, fetched: list[Any]
+    ) -> list[Exception]:
+        """Fill `fetched` and begin the batch of the loop's body, or else return the error."""
+        places, in_background = [(place, at) for at in step.batches], get_ident() != self._thread
+        with contextlib.nullcontext() if self._reader.has_workers else streams.lock:
+            try:
+                self._reader.fetch(batches, places, this, fetched, in_background)
+            except Exception as error:
+                streams.end(this)
+                return [error]
+            if self._batching.micro_size is None and not in_background:
+                streams.begin_training(this, (place, *step.batches, "body"))
+            else:
+                streams.end(this)
+        return []
 
+    def _go_past(self, this: _Pass, order: Order, step: Step) -> None:
+        self._samples, self._is_in_for, this.is_complete = step.stop, this.is_for, step.is_last
+        order.forget_before(step.stop)
 
-@lockstep
-def data_loader(
-    call: Lockstep,
-    dataset: Any,
-    global_batch_size: int,
-    micro_batch_size: int | None,
-    shuffle: bool,
-    seed: int,
-    drop_last: bool,
-    options: dict[str, Any],
-) -> DistributedLoader:
-    batching = Batching(
-        require_count("global_batch_size", global_batch_size),
-        None if micro_batch_size is None else require_count("micro_batch_size", micro_batch_size),
-        bool(drop_last),
-        call.comm.rank,
-        call.comm.size,
-    )
-    position = Position(0, 0, _length(dataset), seeding.require_seed(seed), bool(shuffle))
-    options = _check_options(options, batching)
-    call.require_same(
-        "the arguments",
-        _describe(batching, position),
-        "Every rank must pass the whole dataset, and the same seed and sizes.",
-    )
-    call.require_same(
-        "the indices of a Subset",
-        f"indices with the digest {_digest_of_subsets(dataset)}",
-        "Give random_split a torch.Generator with one seed for all ranks. Else some would train "
-        "on the others' validation samples.",
-    )
-    batching.require_no_empty_share(position.length, "the dataset")
-    batching.require_no_empty_share(batching.global_size, "a batch of global_batch_size")
-    if position.length and not batching.count(position.length):
-        warnings.warn(
-            f"with drop_last, {position.length} samples make no batch of {batching.global_size}, "
-            "so every epoch is empty.",
-            stacklevel=9,
-        )
-    return DistributedLoader(call.comm, dataset, batching, position, options)
+    def _is_current(self, this: _Pass) -> bool:
+        if self._pass is not this and not this.is_ended:
+            raise self._error(_SUPERSEDED)
+        return not this.is_ended
+
+    def _as_step(self, batches: list[Any], place: object, step: Step) -> Any:
+        if self._batching.micro_size is None:
+            return batches[0]
+        sizes = {at: len(indices) for at, indices in step.batches.items()}
+        return MicroBatches(batches, self._comm.ranks, (place, step.start), sizes)
+
+    def _error(self, text: str) -> DistributedRuntimeError:
+        return error_of_rank(self._comm.ranks[self._comm.rank], text)
 
 
-def _describe(batching: Batching, position: Position) -> str:
-    return (
-        f"epoch {position.epoch} from sample {position.samples}, length={position.length}, "
-        f"seed={position.seed}, shuffle={position.shuffle}, "
-        f"global_batch_size={batching.global_size}, micro_batch_size={batching.micro_size}, "
-        f"drop_last={batching.drop_last}"
-    )
+class _Iterator(Iterator[Any]):
+    """As with torch's, a step that raises is skipped if the caller asks for the next one."""
+
+    def __init__(self, steps: Generator[Any, None, None], this: _Pass | None = None) -> None:
+        self._steps, self._pass, self.close = steps, this, steps.close
+
+    def __next__(self) -> Any:
+        if self._pass:
+            self._pass.asked = caller()
+        if isinstance(step := next(self._steps), _Failure):
+            raise step.errors.pop()
+        return step
 
 
-def _length(dataset: Any) -> int:
-    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset) or not indexable:
-        raise TypeError(
-            "data_loader needs a dataset with a length and an index, not an IterableDataset or "
-            f"other stream such as this {type(dataset).__name__}. Give each rank a stream of its "
-            'own, and pass its batches to accumulate, as in "Train on a stream" in the guide.'
-        )
-    return len(dataset)
+class Steps(Iterator[Any]):
+    """What `DistributedLoader.steps` returns.
+
+    Each `for` has a generator that only it holds, so that `break` ends the loop's body even if the
+    caller, or a progress bar, keeps this object.
+    """
+
+    def __init__(self, begin: Callable[[], Iterator[Any]], left: Callable[[], int]) -> None:
+        self._begin, self._left = begin, left
+        self._for_next = begin()
+
+    def __len__(self) -> int:
+        return max(0, self._left())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._begin()
+
+    def __next__(self) -> Any:
+        return next(self._for_next)
+
+    def close(self) -> None:
+        self._for_next = self._begin()
 
 
-def _check_options(options: dict[str, Any], batching: Batching) -> dict[str, Any]:
-    for name in sorted(options.keys() & _REFUSED.keys()):
-        raise TypeError(
-            f"data_loader cuts the batches itself, and takes no {name}: {_REFUSED[name]}."
-        )
-    if not options.get("in_order", True):
-        raise ValueError("data_loader refuses in_order=False, which would mix the steps' samples.")
-    workers = options.get("num_workers")
-    if workers and batching.micro_size and options.get("prefetch_factor") is None:
-        # A step takes all its batches at once, so the workers must have that many ready.
-        each_takes = batching.micro_size * batching.world_size * workers
-        return {**options, "prefetch_factor": max(2, -(-batching.global_size // each_takes))}
-    return options
+def _place(position: Position) -> int:
+    """An epoch's, for the random streams. A batch's adds the position at which it begins."""
+    return position.run_seed << 128 | position.number << 96 | position.seed << 64 | position.epoch
 
 
-def _digest_of_subsets(dataset: object) -> str:
-    digest = hashlib.blake2b(digest_size=8)
-    for indices in _subset_indices(dataset, set()):
-        indices = as_array(indices) if isinstance(indices, range) else indices
-        digest.update(np.asarray(indices.cpu() if torch.is_tensor(indices) else indices).tobytes())
-    return digest.hexdigest()
+def _fetches(place: object, step: Step) -> list[Fetch]:
+    return [((place, at), indices) for at, indices in step.batches.items()]
 
 
-def _subset_indices(dataset: object, seen: set[int]) -> Iterator[Any]:
-    """Those of every `Subset` in the dataset, under any wrappers."""
-    if isinstance(dataset, Subset):
-        yield dataset.indices
-    held = list(getattr(dataset, "__dict__", {}).values())
-    if isinstance(dataset, ConcatDataset | StackDataset):
-        parts = dataset.datasets
-        held += parts.values() if isinstance(parts, dict) else parts
-    for part in held:
-        if hasattr(type(part), "__getitem__") and id(part) not in seen:
-            seen.add(id(part))
-            yield from _subset_indices(part, seen)
+def note_checkpoint(values: Iterable[object]) -> None:
+    """The loaders among these must from now on do what a resumed run would."""
+    for value in values:
+        if isinstance(value, DistributedLoader):
+            if value._has_dropped and value._is_epoch_read and not value._is_checkpointed:
+                logger.warning(_DROPPED)
+            value._is_checkpointed = True
+
+
+def plan_load(
+    loader: DistributedLoader, state: Mapping[str, Any], loaded_before: Iterable[object]
+) -> Callable[[], None]:
+    """Refuse the state now, unless what is loaded before may change the dataset or the sampler."""
+    owners = [*nested_datasets(loader.dataset), *loader._source.parts()]
+    parts = {id(each) for owner in owners for each in (owner, *attributes(owner).values())}
+    if parts.isdisjoint(map(id, loaded_before)):
+        return loader._plan_load(state)
+    return functools.partial(loader.load_state_dict, state)

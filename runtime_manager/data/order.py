@@ -1,18 +1,113 @@
-"""The order of an epoch, and how it is cut into steps and shares. Nothing here communicates."""
+"""What a source of samples is, and the plainest one: each index once, shuffled or not."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sized
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_manager.comm.sharding import bounds
-
 _ROUNDS = 10
 _SHORTEST_SIDE = 8  # A narrower network mixes badly.
+_AT_ONCE = 8192  # Samples to look up together, which spreads the cost of a call of NumPy.
+
+
+class Position(NamedTuple):
+    """How far a loader has come. Its fields are keys of the stored state."""
+
+    epoch: int
+    samples: int  # Handed out in this epoch, by all ranks together. For a batch sampler, batches.
+    length: int  # The dataset's, when the epoch began.
+    seed: int
+    shuffle: bool
+    step: int
+    run_seed: int
+    number: int  # Among the loaders since the streams were seeded.
+
+
+class Order(Protocol):
+    """The items of one epoch: indices, or a batch sampler's lists of them."""
+
+    def reach(self, stop: int) -> int:
+        """`stop`, or the number of items if there are fewer."""
+
+    def take(self, start: int, stop: int) -> list[Any]: ...
+
+    def forget_before(self, start: int) -> None: ...
+
+
+class Source(Protocol):
+    def __len__(self) -> int:
+        """The number of items in a whole epoch."""
+
+    def parts(self) -> list[Any]:
+        """The user's objects that decide the order, beside the dataset."""
+
+    def order(self, position: Position) -> Order: ...
+
+    def describe(self, position: Position) -> str:
+        """What else the ranks must agree on to begin there."""
+
+    def leave_early(self, position: Position) -> None: ...
+
+    def state(self, position: Position) -> Any: ...
+
+    def plan_load(self, position: Position, state: Any) -> Callable[[], None]:
+        """Raise `ValueError`, or return what goes there."""
+
+
+class Indexed:
+    """A source whose order follows from the position alone."""
+
+    def __init__(self, dataset: Sized) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def parts(self) -> list[Any]:
+        return []
+
+    def order(self, position: Position) -> Order:
+        return _IndexedOrder(position)
+
+    def describe(self, position: Position) -> str:
+        return ""
+
+    def leave_early(self, position: Position) -> None:
+        pass
+
+    def state(self, position: Position) -> None:
+        return None
+
+    def plan_load(self, position: Position, state: Any) -> Callable[[], None]:
+        if state is not None and position.samples:
+            raise ValueError("this state has a sampler's position, and the loader has no sampler.")
+        return lambda: None
+
+
+class _IndexedOrder:
+    def __init__(self, position: Position) -> None:
+        self._length = length = position.length
+        is_shuffled = position.shuffle
+        self._shuffle = Permutation(length, position.seed, position.epoch) if is_shuffled else None
+        self._start, self._block = 0, np.arange(0)
+
+    def reach(self, stop: int) -> int:
+        return min(stop, self._length)
+
+    def take(self, start: int, stop: int) -> list[Any]:
+        if self._shuffle is None:
+            return list(range(start, stop))
+        if start < self._start or stop > self._start + len(self._block):
+            positions = np.arange(start, self.reach(max(stop, start + _AT_ONCE)), dtype=np.int64)
+            self._start, self._block = start, self._shuffle(positions)
+        return list(self._block[start - self._start : stop - self._start].tolist())
+
+    def forget_before(self, start: int) -> None:
+        pass
 
 
 class Permutation:
@@ -38,50 +133,3 @@ class Permutation:
         if (outside := indices >= self._length).any():  # Follow their cycles back into the range.
             indices[outside] = self(indices[outside])
         return indices
-
-
-class Steps(NamedTuple):
-    """Consecutive steps of one size."""
-
-    starts: range  # The position at which each begins.
-    share: range  # This rank's offsets from there.
-    batches: list[slice]  # Of the share.
-
-
-@dataclass(frozen=True)
-class Batching:
-    """The rules that cut an epoch's positions into steps, and each step into a rank's batches."""
-
-    global_size: int
-    micro_size: int | None
-    drop_last: bool
-    rank: int
-    world_size: int
-
-    def count(self, samples: int) -> int:
-        """The number of steps that so many samples make."""
-        full, rest = divmod(samples, self.global_size)
-        fewest = self.world_size if self.micro_size is None else 1
-        return full + (rest >= fewest and not self.drop_last)
-
-    def steps(self, start: int, length: int) -> list[Steps]:
-        """The steps from position `start` on: the full ones, then a last one of any size."""
-        size, count = self.global_size, self.count(length - start)
-        if self.drop_last or not count:
-            return [self._cut(start, size, count)]
-        last = start + size * (count - 1)
-        return [self._cut(start, size, count - 1), self._cut(last, length - last, 1)]
-
-    def _cut(self, start: int, size: int, count: int) -> Steps:
-        share = range(*bounds(size, self.rank, self.world_size))
-        micro = self.micro_size or size
-        batches = [slice(at, at + micro) for at in range(0, len(share), micro)]
-        return Steps(range(start, start + size * count, size), share, batches)
-
-    def require_no_empty_share(self, samples: int, what: str) -> None:
-        if self.micro_size is None and samples < self.world_size:
-            raise ValueError(
-                f"{what} has {samples} samples, too few to give each of {self.world_size} ranks a "
-                "batch. Pass micro_batch_size, with which a rank's share may be empty, or use "
-                "fewer ranks."
-            )

@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 from runtime_manager.demo.inputs import CONTEXT, HEADS, LAYERS, WIDTH
 
+DROPOUT = 0.05
+
 
 class Block(nn.Module):
     def __init__(self) -> None:
@@ -17,12 +19,13 @@ class Block(nn.Module):
         self.mlp = nn.Sequential(
             nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
         )
+        self.dropout = nn.Dropout(DROPOUT)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, WIDTH // HEADS)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        out: Tensor = x + self.mlp(x)
+        x = x + self.dropout(self.mix(attended.transpose(1, 2).flatten(2)))
+        out: Tensor = x + self.dropout(self.mlp(x))
         return out
 
 

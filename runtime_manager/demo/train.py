@@ -1,4 +1,4 @@
-"""Train a byte-level transformer. One rank or many run these same lines, to the same result."""
+"""Train a byte-level transformer. One to four ranks run these lines to the same result."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ from runtime_manager.demo.model import ByteTransformer, mean_loss, write
 from runtime_manager.runtime import DistributedRuntime
 
 SAVE_EVERY = 100
+MICRO_BATCH = BATCH // 4
 
 
 def train(manager: DistributedRuntime, text: bytes, steps: int, out: Path | None) -> None:
     """Train up to step `steps`, resuming from `out`. A stop request saves there and returns."""
     text = manager.broadcast(text)  # Another host's file, or Python, may hold other words.
     training, held_out = split(text)
-    loader = manager.data_loader(training, BATCH, micro_batch_size=BATCH, shuffle=True, seed=SEED)
+    manager.seed_everything(SEED)
+    loader = manager.data_loader(training, BATCH, micro_batch_size=MICRO_BATCH, shuffle=True)
 
     # Only the main rank allocates and initialises. The others receive its weights, still tied.
-    manager.seed_everything(SEED)
     with torch.device("cpu" if manager.is_main else "meta"):
         model = ByteTransformer()
     ddp = manager.wrap_ddp(manager.place_module(model))
@@ -42,13 +43,12 @@ def train(manager: DistributedRuntime, text: bytes, steps: int, out: Path | None
     # Getting that over with now is what makes a resumed run match an unbroken one bit for bit.
     mean_loss(ddp, manager.to_device(training[:1])).backward()
 
-    shares = (share for _epoch in range(steps + 1) for share in loader)
-    stopping = False
+    shares = loader.steps(loader.step + steps - step)  # A `checkpoint.pt` has no loader's state.
     with tqdm(
         desc="training", total=steps, initial=step, mininterval=1, disable=not manager.is_main
     ) as progress:
-        while step < steps and not stopping:
-            loss = train_step(manager, ddp, optimizer, next(shares), step)
+        for share in shares:
+            loss = train_step(manager, ddp, optimizer, share, step)
             state["step"] = step = step + 1
             progress.set_postfix_str(f"loss={loss:.3f}", refresh=False)
             progress.update()
@@ -56,13 +56,15 @@ def train(manager: DistributedRuntime, text: bytes, steps: int, out: Path | None
             stopping = manager.should_stop()  # The same answer on all ranks, whichever was told.
             if out and (stopping or step == steps or step % SAVE_EVERY == 0):
                 manager.save_checkpoint(out, state, keep=1)
+            if stopping:
+                break
 
     if step < steps:
         then = f"saved in {out}; the same command resumes" if out else "without --out, not saved"
         manager.print(f"stopped at step {step} of {steps}: {then}", file=sys.stderr)
         return
 
-    val_loss = evaluate(manager, model, held_out)
+    val_loss = evaluate(manager, model.eval(), held_out)
     if manager.is_main:
         print(write(model, manager.to_device(held_out[0]), 200), end="\n\n")
         print(f"val_loss={val_loss:.10f}", flush=True)

@@ -13,8 +13,9 @@ from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import ConfigError
 from runtime_manager.job.default_group import DefaultGroup, usable_backend
 from runtime_manager.job.job import Job
-from runtime_manager.process import children, seeding, signals
+from runtime_manager.process import children, signals
 from runtime_manager.process.settings import process_settings
+from runtime_manager.process.streams import streams
 from runtime_manager.rendezvous.client import leaving_nothing
 
 logger = logging.getLogger("runtime_manager")
@@ -89,8 +90,9 @@ class Session:
             exporting = children.export_to_children(topology, config.stop_signals)
             self._lifeline = of_process.enter_context(exporting)
             of_process.enter_context(self._stop.listening(config.stop_signals))
+            of_process.enter_context(streams.of_run(topology.device, config.seed_per_rank))
             if config.seed is not None:
-                seeding.seed_everything(config.seed, topology.rank * config.seed_per_rank)
+                streams.seed_everything(config.seed, topology.rank if config.seed_per_rank else 0)
             job.watchdog.observer.sampler.restart()
             self._of_process, self._of_job = of_process.pop_all(), of_job.pop_all()
         is_debugged = topology.world_size > 1 and dist.get_debug_level() == dist.DebugLevel.DETAIL

@@ -1,13 +1,9 @@
-"""Seed Python, NumPy and torch, with one stream for all ranks or one each."""
+"""Seeds: the user's, each rank's, and those that follow from other data."""
 
 from __future__ import annotations
 
 import hashlib
 import numbers
-import random
-
-import numpy as np
-import torch
 
 from runtime_manager.errors import ConfigError
 
@@ -38,17 +34,3 @@ def require_seed(seed: object) -> int:
     ):
         raise ConfigError(f"The seed must be an integer from 0 to 2**32 - 1, not {seed!r}.")
     return int(seed)
-
-
-def seed_everything(seed: int, rank: int = 0) -> None:
-    """Seed Python, NumPy and torch on every device with `rank`'s stream of `seed`."""
-    seed = seed_for_rank(require_seed(seed), rank)
-    seed_cpu(seed)
-    torch.manual_seed(seed)
-
-
-def seed_cpu(seed: int) -> None:
-    """Seed Python, NumPy and torch's CPU generator, and leave the devices alone."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)

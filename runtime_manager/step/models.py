@@ -25,6 +25,7 @@ from runtime_manager.errors import DistributedRuntimeError, error_of_rank
 from runtime_manager.state import wrappers
 from runtime_manager.state.inventory import ModuleTensor
 from runtime_manager.step.replicas import Replicas
+from runtime_manager.step.same_draws import SameDraws
 
 # A model's entry lasts while its module and its run do.
 _models: weakref.WeakValueDictionary[str, WrappedModel] = weakref.WeakValueDictionary()
@@ -76,7 +77,9 @@ class WrappedModel:
         self._versions: dict[str, int] = {}  # After the last step.
         self._numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._history = 0  # A hash of which optimizer took each step.
+        self._first_stepped = ""
         self._replicas = Replicas(self.comm.twin, self)
+        self._same_draws = SameDraws(self.comm, self.name)
         _models[self.name] = self
         self.comm.on_close(functools.partial(_forget, self.name))
         if self.comm.is_checked and not _hooks:
@@ -121,6 +124,10 @@ class WrappedModel:
         if held:
             number = self._numbers.setdefault(optimizer, self._history)
             self._history = hash((self._history, number))
+        # Several optimizers may share a step, and the one with the first parameter stands for all.
+        self._first_stepped = self._first_stepped or next(iter(held), "")
+        if self._first_stepped in held and self.comm.size > 1 and self.comm.is_enabled:
+            self._same_draws.note_step()
 
     def after_compiled_step(self, optimizer: Optimizer) -> None:
         """Some time after the last of one or more, which may all have been other models'."""

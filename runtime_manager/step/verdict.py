@@ -12,7 +12,8 @@ from runtime_manager.step.sketch import Sketch, apart
 _UNKNOWN = (
     "Their gradients were averaged, so look for what the ranks then do differently: a learning "
     "rate that differs, a step that only some skip, gradients that each scales or clips by a "
-    "number of its own, or weights that one changes alone."
+    "number of its own, noise that each draws in a loop over a loader (see seed_per_rank), or "
+    "weights that one changes alone."
 )
 
 

@@ -156,7 +156,7 @@ def draws():
 
 def save_twice(folder):
     with DistributedRuntime(seed=0, seed_per_rank=True) as manager:
-        saved = [manager.save_checkpoint(folder, {}) for _ in range(2)]
+        saved = [draws() and manager.save_checkpoint(folder, {}) for _ in range(2)]
         expected = draws()
         manager.load_checkpoint(folder, {}, random_state=False)
         assert draws() != expected

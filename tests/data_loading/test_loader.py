@@ -53,10 +53,16 @@ def expected_steps(order, size, ranks, micro, drop_last):
     return steps
 
 
-def check_steps(group, steps, expected, micro):
+def check_steps(group, steps, expected, micro, size):
     for step, whole in zip(steps, expected, strict=True):
         mine = np.array_split(whole, group.world_size)[group.rank].tolist()
         cut = [mine[at : at + micro] for at in range(0, len(mine), micro)] if micro else mine
+        if micro and -(-size // micro) >= group.world_size:
+            batches = [whole[at : at + micro] for at in range(0, len(whole), micro)]
+            cut = [
+                batches[i]
+                for i in np.array_split(range(len(batches)), group.world_size)[group.rank]
+            ]
         assert step == cut
 
 
@@ -72,6 +78,7 @@ def test_any_stop_resumes_on_any_ranks_with_any_sizes(manager):
 
     def make(dataset, ranks, micro, size, drop_last, **options):
         options |= {"micro_batch_size": micro, "drop_last": drop_last, "collate_fn": list}
+        options |= {"check_dataset": False}
         return groups[ranks] and manager.data_loader(dataset, size, group=groups[ranks], **options)
 
     for _ in range(200):
@@ -85,11 +92,12 @@ def test_any_stop_resumes_on_any_ranks_with_any_sizes(manager):
         expected = [expected_steps(o, size, ranks, micro, drop_last) for o in orders]
         taken, state = draw.randint(0, len(expected[1])), None
         if (loader := make(range(length), *first, **options)) is not None:
-            check_steps(groups[ranks], list(loader), expected[0], micro)
+            check_steps(groups[ranks], list(loader), expected[0], micro, size)
             assert (len(loader), loader.epoch) == (len(expected[0]), 1)
-            steps = list(itertools.islice(loader, taken))
-            check_steps(groups[ranks], steps, expected[1][:taken], micro)
+            steps = list(itertools.islice(held := iter(loader), taken))
+            check_steps(groups[ranks], steps, expected[1][:taken], micro, size)
             state = loader.state_dict()
+            held.close()
             assert groups[ranks].all_gather_object(state) == [state] * ranks
 
         state, dataset = manager.broadcast(state), Recording(length)
@@ -105,7 +113,7 @@ def test_any_stop_resumes_on_any_ranks_with_any_sizes(manager):
             continue
         for order in (rest, orders[2]):
             expected = expected_steps(order, size, ranks, micro, drop_last)
-            check_steps(groups[ranks], list(loader), expected, micro)
+            check_steps(groups[ranks], list(loader), expected, micro, size)
             assert set(dataset.read) <= set(order)
         assert loader.epoch == 3
 
@@ -189,6 +197,7 @@ def test_workers_draw_by_rank_and_epoch_and_resume(manager):
     numbers = manager.all_gather(torch.tensor([b for e in epochs for step in e for b in step]))
     assert numbers.unique().numel() == 2 * 14 * 3
 
+    manager.seed_everything(0)
     loader = make(num_workers=1)
     assert list(loader) == epochs[0] and next(iter(loader)) == epochs[1][0]
     state = loader.state_dict()
@@ -248,7 +257,7 @@ class Stream(IterableDataset):
 
 @pytest.mark.distributed(world_size=2)
 def test_what_would_undo_the_rules_is_refused(manager):
-    for name in ("sampler", "batch_sampler", "batch_size", "generator", "in_order", "misspelt"):
+    for name in ("batch_sampler", "batch_size", "generator", "in_order", "misspelt"):
         with pytest.raises((TypeError, ValueError), match=name):
             manager.data_loader(range(8), 4, **{name: False})
     for stream in (Stream(), iter(range(9))):

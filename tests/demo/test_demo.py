@@ -87,7 +87,7 @@ def test_the_shortest_file_of_any_bytes_leaves_a_rank_nothing_to_evaluate(demo, 
 @pytest.mark.distributed(world_size=3)
 def test_every_held_out_byte_counts_once(manager):
     torch.manual_seed(0)
-    model, text = ByteTransformer(), read_text(None)[:4490]
+    model, text = ByteTransformer().eval(), read_text(None)[:4490]
     windows = split(text)[1]
     assert bytes(windows[:, 1:].flatten().tolist()) == text[-448:]
     expected = mean_loss(model, windows).item()
@@ -138,7 +138,7 @@ def test_sigterm_from_outside_saves(quick_start, tmp_path, target):
 def test_it_resumes_from_the_first_format(demo, tmp_path):
     model = write_single_file(out := tmp_path / "out")
     before = (out / "checkpoint.pt").read_bytes()
-    expected = mean_loss(model, split(read_text(None))[1]).item()
+    expected = mean_loss(model.eval(), split(read_text(None))[1]).item()
     assert val_loss(demo(2, "--steps", 9, "--out", out).out) == pytest.approx(expected)
     assert "resuming from step 9" in demo(2, "--steps", 11, "--out", out).err
     assert saved(out)["optimizer"]["state"]["position"]["step"] == 3

@@ -73,6 +73,7 @@ def _install_device():
         Event=lambda *args, **kwargs: torch.Event("sim"),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         # Random operators are the CPU's, and so is their generator.
+        manual_seed=lambda seed: None,
         manual_seed_all=lambda seed: None,
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),

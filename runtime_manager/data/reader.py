@@ -1,0 +1,156 @@
+"""Fetching batches through torch's DataLoader, each under the random streams of its place."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, StackDataset, get_worker_info
+
+from runtime_manager import nested
+from runtime_manager.data.samplers import attributes, some_items
+from runtime_manager.process import generators
+from runtime_manager.process.streams import streams
+
+Fetch = tuple[object, list[Any]]  # A batch's place and indices.
+
+
+class Reader:
+    """`options` are for the DataLoader."""
+
+    def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
+        self.dataset, self.options = dataset, options
+        self.has_workers = bool(options.get("num_workers"))
+        self._feed = _Feed()
+        self._generator = torch.Generator("cpu")  # Without one, it draws from the global one.
+        self._loader, self._settings = self._new_loader(), _settings(dataset)
+
+    def _new_loader(self) -> DataLoader[Any]:
+        feed: Any = self._feed
+        return DataLoader(
+            self.dataset, batch_sampler=feed, generator=self._generator, **self.options
+        )
+
+    def once(self, **changes: Any) -> Reader:
+        """Another reader for a few batches, with at most one worker, which does not stay."""
+        fewer = {"num_workers": int(self.has_workers), "persistent_workers": False}
+        return Reader(self.dataset, {**self.options, **fewer, **changes})
+
+    def read(self, fetches: Iterable[Fetch], seed: int) -> Iterator[Any]:
+        """Start the workers. Pass what this returns to `fetch`."""
+        if self.options.get("persistent_workers"):
+            before, self._settings = self._settings, _settings(self.dataset)
+            if before != self._settings:  # Their copies of the dataset are out of date.
+                self._loader = self._new_loader()
+        self._feed.batches = (_Indices(*f) if self.has_workers else f[1] for f in fetches)
+        self._generator.manual_seed(seed)
+        return iter(self._loader)
+
+    def fetch(
+        self,
+        batches: Iterator[Any],
+        places: Sequence[object],
+        owner: object,
+        fetched: list[Any],
+        in_background: bool = False,
+    ) -> None:
+        """Fill `fetched` up to a batch for each place. Then end `owner`'s batch, or begin another.
+
+        After a dataset's error it is filled with None, so that the next step begins with its own.
+        """
+        try:
+            for place in places[len(fetched) :]:
+                if not self.has_workers:
+                    if in_background and fetched:  # The loop's own thread needs the streams too.
+                        streams.give_way(owner)
+                    streams.begin(owner, place)
+                fetched.append(next(batches))
+        except Exception as error:
+            if self.has_workers and str(error).startswith("DataLoader timed out"):
+                raise  # That batch is still to come.
+            for _ in places[len(fetched) + 1 :]:
+                with contextlib.suppress(Exception):
+                    next(batches)
+            fetched[:] = [None] * len(places)
+            if isinstance(error, StopIteration):
+                raise RuntimeError("the dataset raised StopIteration") from error
+            raise
+
+    def read_all(self, fetches: Sequence[Fetch]) -> Iterator[Any]:
+        """Each batch in turn, with no batch of the streams left open in between."""
+        batches, owner = self.read(fetches, 0), object()
+        for place, _ in fetches:
+            fetched: list[Any] = []
+            with streams.lock:
+                try:
+                    self.fetch(batches, [place], owner, fetched)
+                finally:
+                    streams.end(owner)
+            yield fetched[0]
+
+
+class _Feed:
+    """The DataLoader's batch sampler, which must stay one object."""
+
+    batches: Iterator[list[Any]]
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return self.batches
+
+
+class _Indices(list[Any]):
+    """Indices that seed the worker which unpickles them, just before it reads those samples.
+
+    A wrapper around the dataset could seed too, but would stand in its place in
+    `get_worker_info()`.
+    """
+
+    def __init__(self, place: object, indices: list[Any]) -> None:
+        super().__init__(indices)
+        self._place = place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, (self._place, list(self))
+
+
+def _seed_worker(place: object, indices: list[Any]) -> list[Any]:
+    if get_worker_info() is not None:
+        generators.seed(place, generators.CPU)
+    return indices
+
+
+def nested_datasets(dataset: object, seen: set[int] | None = None) -> Iterator[Any]:
+    """It, and all that can be indexed in it, under any wrappers."""
+    seen = set() if seen is None else seen
+    yield dataset
+    held = list(attributes(dataset).values())
+    if isinstance(dataset, ConcatDataset | StackDataset):
+        parts = dataset.datasets
+        held += parts.values() if isinstance(parts, dict) else parts
+    for part in held:
+        if hasattr(type(part), "__getitem__") and id(part) not in seen:
+            seen.add(id(part))
+            yield from nested_datasets(part, seen)
+
+
+def _settings(dataset: Any) -> list[object]:
+    """What changes when the user changes the dataset or its transform, as for a new epoch."""
+    seen: set[int] = set()
+    parts = reversed(list(nested_datasets(dataset)))
+    return [len(dataset), *(_outline(each, 8, seen) for each in parts)]
+
+
+def _outline(value: Any, depth: int, seen: set[int]) -> object:
+    if type(value) in nested.SCALARS:
+        return value
+    if hasattr(type(value), "set_epoch"):  # It may change anything, so this is never equal.
+        return object()
+    if not depth or id(value) in seen or isinstance(value, type | ModuleType):
+        return id(value)
+    seen.add(id(value))
+    if (parts := some_items(value)) is None:
+        parts = list(attributes(value).values())
+    return id(value), [_outline(each, depth - 1, seen) for each in parts]
