@@ -15,7 +15,6 @@ import numpy as np
 
 from runtime_manager import CollectiveTimeoutError, DistributedRuntime, DistributedRuntimeError
 from tests.devices import Device
-from tests.programs.training import Training
 
 TIMEOUT = 15
 # What plain torch says to the same programs.
@@ -54,7 +53,7 @@ def serve(address, shared_memory):
                         gc.collect()
                         with warnings.catch_warnings(record=True) as caught:
                             warnings.simplefilter("always")
-                            (training := Training(program, manager)).run()
+                            (training := program.on(manager)).run()
                             manager.barrier()
                         said = [str(each.message) for each in caught]
                         said += [r.getMessage() for r in logged if r.levelno >= logging.WARNING]
@@ -88,18 +87,26 @@ class Jobs(contextlib.AbstractContextManager):
 
     def check(self, program):
         """Return "healthy", "right" or "error" for what the program was. Else raise."""
-        connections = self._connections(program.job)
+        (answer := program.answer()).run()
+        with tempfile.TemporaryDirectory() as folder:
+            for part in program.parts(folder):
+                reports = self._run(part)
+                if any(each.error or each.warnings for each in reports):
+                    break
+        return verdict(answer, reports)
+
+    def _run(self, part):
+        connections = self._connections(part.job)
         try:
             for connection in connections:
-                connection.send(program)
-            (answer := Training(program)).run()
+                connection.send(part)
             reports = _receive(connections)
         except BaseException:
-            self._end(program.job)
+            self._end(part.job)
             raise
         if len({bool(each.error) for each in reports}) > 1:
-            self._end(program.job)
-        return verdict(answer, reports)
+            self._end(part.job)
+        return reports
 
     def _connections(self, job):
         if job not in self._living:

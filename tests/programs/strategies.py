@@ -15,6 +15,7 @@ from tests.programs.actions import (
     rarely,
 )
 from tests.programs.model import Model
+from tests.programs.runs import runs
 from tests.programs.training import OPTIMIZERS, Program
 
 _TIES = [("heads.0", "heads.1"), ("blocks.0.up", "blocks.1.up")]
@@ -28,8 +29,8 @@ _OPTIONS = {
 }
 
 
-def _often(plain, others):
-    return rarely.flatmap(lambda is_rare: others if is_rare else st.just(plain))
+def _often(usual, others):
+    return rarely.flatmap(lambda is_rare: others if is_rare else usual)
 
 
 @st.composite
@@ -37,7 +38,7 @@ def _models(draw):
     unequal = draw(st.booleans())
     return Model(
         unequal_blocks=unequal,
-        tied=draw(_often(None, st.sampled_from(_TIES[:1] if unequal else _TIES))),
+        tied=draw(_often(st.none(), st.sampled_from(_TIES[:1] if unequal else _TIES))),
         frozen=tuple(draw(st.lists(a_part, max_size=2, unique=True))),
         unused_part=draw(rarely),
         statistics=draw(rarely),
@@ -57,8 +58,12 @@ def _steps(wrapper, with_mistakes):
     return parts.map(lambda each: [*each[0], each[1], *each[2], each[3]])
 
 
+def programs(jobs):
+    return _often(_trainings(jobs), runs(jobs))
+
+
 @st.composite
-def programs(draw, jobs):
+def _trainings(draw, jobs):
     """Most have no mistake in them, since the first one hides all that follows it."""
     job, with_mistakes = draw(st.sampled_from(jobs)), draw(st.sampled_from([False, False, True]))
     wrapper = draw(st.sampled_from(["ddp", "fsdp"] + ["hsdp"] * (job.ranks == 4)))

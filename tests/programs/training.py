@@ -37,6 +37,16 @@ class Program:
     optimizer_first: bool = False
     actions: tuple = ()
 
+    def answer(self):
+        return Training(self)
+
+    def parts(self, folder):
+        """What jobs run, one after the other. They may leave files in `folder`."""
+        return [self]
+
+    def on(self, manager):
+        return Training(self, manager)
+
 
 class Training:
     """Without a `manager` this is the answer, in plain torch.
