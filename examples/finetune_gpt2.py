@@ -12,6 +12,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -30,6 +31,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--batch-size", type=int, default=24, help="over all ranks together")
     parser.add_argument("--micro-batch-size", type=int, default=4)
     parser.add_argument("--dropout", type=float, default=0.1)
+    parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--fsdp", action="store_true")
     return parser.parse_args(argv)
 
@@ -45,7 +47,8 @@ def load_dataset(options: argparse.Namespace) -> list[torch.Tensor]:
 
 def load_model(options: argparse.Namespace) -> torch.nn.Module:
     dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), options.dropout)
-    return AutoModelForCausalLM.from_pretrained(options.model, use_cache=False, **dropout).train()
+    model = AutoModelForCausalLM.from_pretrained(options.model, use_cache=False, **dropout)
+    return model.to(getattr(torch, options.dtype)).train()
 
 
 def collate(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -58,8 +61,14 @@ def count_tokens(batch: dict[str, torch.Tensor]) -> torch.Tensor:
     return (batch["labels"][:, 1:] != IGNORED).sum()
 
 
+def mean_loss(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    """The model's own loss would round the logits to float32."""
+    logits = model(batch["input_ids"]).logits[:, :-1]
+    return cross_entropy(logits.flatten(0, 1), batch["labels"][:, 1:].flatten())
+
+
 def main(options: argparse.Namespace) -> None:
-    with DistributedRuntime(seed=0, seed_per_rank=True, stop_signals=["SIGTERM"]) as manager:
+    with DistributedRuntime(seed=0, stop_signals=["SIGTERM"]) as manager:
         gpt2 = load_model(options)
         if options.fsdp:
             model = manager.wrap_fsdp(gpt2, blocks=["GPT2Block"])
@@ -73,27 +82,25 @@ def main(options: argparse.Namespace) -> None:
             shuffle=True,
             collate_fn=collate,
         )
-        state = {"model": model, "optimizer": optimizer, "loader": loader, "step": 0}
+        state = {"model": model, "optimizer": optimizer, "loader": loader}
         manager.load_checkpoint(options.out, state, missing_ok=True)
 
-        for _ in range(loader.epoch, options.epochs):
-            for share in loader:
-                total = 0.0
-                batches = manager.accumulate(model, manager.to_device(share), weight=count_tokens)
-                for batch, scale in batches:
-                    loss = model(**batch).loss * scale
-                    loss.backward()
-                    total += loss.item()
-                manager.clip_grad_norm_(model, 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-                state["step"] += 1
-                manager.print(f"step {state['step']}: loss {manager.all_reduce(total, 'mean'):.4f}")
+        for share in loader.steps(options.epochs * len(loader)):
+            total = 0.0
+            batches = manager.accumulate(model, manager.to_device(share), weight=count_tokens)
+            for batch, scale in batches:
+                loss = mean_loss(model, batch) * scale
+                loss.backward()
+                total += loss.item()
+            manager.clip_grad_norm_(model, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            manager.print(f"step {loader.step}: loss {manager.all_reduce(total, 'mean'):.4f}")
 
-                if (stopping := manager.should_stop()) or state["step"] % 100 == 0:
-                    manager.save_checkpoint(options.out, state, keep=2)
-                if stopping:
-                    return
+            if (stopping := manager.should_stop()) or loader.step % 100 == 0:
+                manager.save_checkpoint(options.out, state, keep=2)
+            if stopping:
+                return
 
         if weights := manager.full_state_dict(model):  # Only the main rank gets them.
             gpt2.save_pretrained(options.out / "model", state_dict=weights)

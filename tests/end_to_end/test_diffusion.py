@@ -1,0 +1,33 @@
+"""`examples/diffusion.py`: stopped on two ranks and resumed on three, against one process."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.slow
+
+EXAMPLE = str(Path(__file__).parents[2] / "examples" / "diffusion.py")
+
+
+def example(*arguments):
+    sys.argv = [EXAMPLE, *map(str, arguments)]
+    runpy.run_path(EXAMPLE, run_name="__main__")
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("float64", 1e-9), ("float32", 1e-4)])
+def test_it_ends_with_the_weights_of_one_process(ranks, tmp_path, dtype, limit):
+    def train(name, nproc, steps, *options):
+        options = "--out", tmp_path / name, "--steps", steps, "--dtype", dtype, *options
+        assert not any(each.failed for each in ranks.run(example, *options, nproc=nproc))
+        weights = torch.load(tmp_path / name / "average.pt").values()
+        return torch.cat([each.flatten() for each in weights])
+
+    expected = train("one", 1, 20)
+    for name, options in {"ddp": [], "fsdp": ["--fsdp"]}.items():
+        assert (train(name, 2, 11, *options) - expected).abs().max() > 10 * limit
+        difference = (train(name, 3, 20, *options) - expected).abs().max()
+        print(f"{name} in {dtype}: the weights differ by at most {difference:.1e}")
+        assert difference < limit
