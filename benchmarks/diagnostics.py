@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks.timing import summary, table
-from benchmarks.training import ratio, take_turns
+from benchmarks.turns import ratio, take_turns
 from runtime_manager import DistributedRuntime, StragglerReport, launch
 from runtime_manager.watchdog.observe.sampler import WaitSampler
 

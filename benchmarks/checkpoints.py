@@ -1,15 +1,13 @@
-"""The loader and the checkpoints, beside what torch alone gives.
+"""The checkpoints, beside what torch alone gives.
 
-python -m benchmarks.training
+python -m benchmarks.checkpoints
 """
 
 from __future__ import annotations
 
 import shutil
-import statistics
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,58 +15,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from benchmarks.memory import beyond_result
-from benchmarks.timing import Samples, summary, table
+from benchmarks.timing import summary, table
+from benchmarks.turns import ratio, take_turns
 from runtime_manager import DistributedRuntime, launch
 
-ROUNDS = 11
 WIDTH, LAYERS = 1024, 48  # 192 MiB of weights, and twice that of AdamW's state.
-
-
-def take_turns(
-    manager: DistributedRuntime,
-    contenders: Mapping[str, Callable[[], object]],
-    reset: Callable[[], object] = lambda: None,
-) -> Samples:
-    """Seconds for one call on the slowest rank, in each round after a first that warms up."""
-    samples: Samples = {name: [] for name in contenders}
-    for index in range(ROUNDS + 1):
-        for name in list(contenders)[:: 1 if index % 2 else -1]:
-            reset()
-            manager.barrier()
-            began = time.perf_counter()
-            contenders[name]()
-            samples[name].append(manager.all_reduce(time.perf_counter() - began, "max"))
-    return {name: times[1:] for name, times in samples.items()}
-
-
-def ratio(over: list[float], under: list[float]) -> str:
-    return f"{statistics.median(a / b for a, b in zip(over, under, strict=True)):.2f}×"
-
-
-def loaders(manager: DistributedRuntime) -> Iterator[list[str]]:
-    for samples, batch, workers in [(8192, 1, 0), (65536, 32, 0), (65536, 512, 0), (32768, 32, 1)]:
-        dataset = TensorDataset(torch.zeros(samples, 64), torch.zeros(samples))
-        sampler = DistributedSampler(dataset, manager.world_size, manager.rank)
-        theirs = DataLoader(dataset, batch, sampler=sampler, num_workers=workers)
-        size = batch * manager.world_size
-        ours = manager.data_loader(dataset, size, shuffle=True, num_workers=workers)
-        assert len(ours) == len(theirs)
-        pairs = {"ours": ours, "torch": theirs}.items()
-        times = take_turns(manager, {name: lambda x=x: sum(1 for _ in x) for name, x in pairs})
-        rate = f"{samples / statistics.median(times['ours']):,.0f}"
-        yield [str(batch), str(workers), rate, ratio(times["torch"], times["ours"])]
-
-
-def resuming(manager: DistributedRuntime) -> str:
-    def first_batch() -> None:
-        loader = manager.data_loader(range(10**7), 64, shuffle=True)
-        loader.load_state_dict(loader.state_dict() | {"epoch": 3, "samples": 5 * 10**6})
-        next(iter(loader))
-
-    return summary(take_turns(manager, {"ours": first_batch})["ours"])
 
 
 def stepped(manager: DistributedRuntime, kind: str, width: int, layers: int) -> dict[str, Any]:
@@ -118,14 +71,9 @@ def checkpoints(
 
 
 def speed(manager: DistributedRuntime, folder: Path) -> None:
-    loader_rows, resume = list(loaders(manager)), resuming(manager)
     shapes = [(kind, *shape) for kind in ("FSDP", "DDP") for shape in ((WIDTH, LAYERS), (64, 200))]
     rows = [row for shape in shapes for row in checkpoints(manager, folder, *shape)]
     if manager.is_main:
-        table(
-            "Loader", ["Batch a rank", "Workers", "Samples a second", "Against torch"], loader_rows
-        )
-        print(f"\nFrom data_loader to the first batch, halfway through 10 million: {resume}")
         table("Checkpoints", ["Work", "Our time", "torch's time", "Ours over torch's"], rows)
 
 
