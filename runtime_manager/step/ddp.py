@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from runtime_manager.comm import Lockstep
 from runtime_manager.compat import torch_ddp
 from runtime_manager.compat.torch_autograd import after_backward, in_backward, is_capturing
-from runtime_manager.compat.torch_tensors import version
 from runtime_manager.errors import list_names
 from runtime_manager.state.inventory import registered
 from runtime_manager.step.models import WrappedModel, tell_of_compiled_step
@@ -84,7 +83,7 @@ class DdpModel(WrappedModel):
         if reference is None or (optimizer := reference()) is None:
             return
         before = dict(self._versions)
-        self._versions.update((name, version(each)) for name, each in self.replicated().items())
+        self._note_versions(self.replicated())
         if self._versions == before or not self.reducer.has_new_gradients:
             return
         self._take_gradients()

@@ -53,6 +53,7 @@ class WrappedModel:
 
     Attributes:
         name: What all its ranks call it.
+        module: Returns the model while it lives.
         ignored: The names of the parameters among those tensors.
         ignores_any: Whether any of its ranks has such a parameter.
         is_running: False once its run has ended, which a model may outlive.
@@ -69,12 +70,13 @@ class WrappedModel:
         self.name: str = names[0]
         self.ignores_any = any(ignoring)
         self.is_running = True
-        self._module = weakref.ref(module)
+        self.module = weakref.ref(module)
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, tuple[int, Held]]
         self._optimizers = weakref.WeakKeyDictionary()
         self._trained: set[str] = set()
         self._stepping: set[str] = set()  # The parameters that the present step has covered.
         self._versions: dict[str, int] = {}  # After the last step.
+        self._ids: dict[str, int] = {}  # Of the tensors that had those.
         self._numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._history = 0  # A hash of which optimizer took each step.
         self._first_stepped = ""
@@ -93,7 +95,7 @@ class WrappedModel:
 
     def parameters(self) -> dict[str, Tensor]:
         """The module's parameters as they are now, since any may have been replaced."""
-        module = self._module()
+        module = self.module()
         return {} if module is None else wrappers.parameter_names(module)
 
     def replicated(self) -> dict[str, Tensor]:
@@ -120,7 +122,7 @@ class WrappedModel:
 
     def after_step(self, optimizer: Optimizer) -> None:
         held = self._held_by(optimizer)
-        self._versions.update(zip(held, map(torch_tensors.version, held.values()), strict=True))
+        self._note_versions(held)
         if held:
             number = self._numbers.setdefault(optimizer, self._history)
             self._history = hash((self._history, number))
@@ -128,6 +130,10 @@ class WrappedModel:
         self._first_stepped = self._first_stepped or next(iter(held), "")
         if self._first_stepped in held and self.comm.size > 1 and self.comm.is_enabled:
             self._same_draws.note_step()
+
+    def _note_versions(self, named: Held) -> None:
+        self._versions.update(zip(named, map(torch_tensors.version, named.values()), strict=True))
+        self._ids.update(zip(named, map(id, named.values()), strict=True))
 
     def after_compiled_step(self, optimizer: Optimizer) -> None:
         """Some time after the last of one or more, which may all have been other models'."""
@@ -174,13 +180,21 @@ class WrappedModel:
             self.comm.run("full_state_dict", self._replicas.require_equal, skipped)
 
     def _writes(self, later: Mapping[str, int]) -> set[tuple[str, int]]:
-        """How often each parameter has been written since its last step, or its `later` version."""
-        counts = (
-            (name, torch_tensors.version(each) - max(self._versions[name], later.get(name, 0)))
-            for name, each in self.replicated().items()
-            if name in self._versions
-        )
-        return {(name, count) for name, count in counts if count}
+        """How often each parameter has been written since its last step, or its `later` version.
+
+        One that has been replaced has -1, since the versions of two tensors cannot be compared.
+        """
+
+        def count(name: str, tensor: Tensor) -> int:
+            since = max(self._versions[name], later.get(name, 0))
+            return (
+                max(torch_tensors.version(tensor) - since, 0)
+                if id(tensor) == self._ids[name]
+                else -1
+            )
+
+        stepped = (pair for pair in self.replicated().items() if pair[0] in self._versions)
+        return {(name, writes) for name, each in stepped if (writes := count(name, each))}
 
     def _at_backward(self) -> Mapping[str, int]:
         """The parameters' versions in the last backward, where they are known."""

@@ -231,6 +231,13 @@ def assigned(manager, data):
     train(model, sgd(model), data, 10)
 
 
+@fault("'stem.weight'")
+def assigned_after_another_rate(manager, data):
+    train(model := wrapped(manager, "ddp"), sgd(model, 0.05 * (1 + manager.rank)), data, 1)
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    manager.full_state_dict(model)
+
+
 @fault("'stem.weight'", "a learning rate that differs")
 def replicas_with_other_rates(manager, data):
     optimizer = sgd(model := wrapped(manager, "ddp"), 0.05 * (1 + manager.rank))
