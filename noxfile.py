@@ -148,7 +148,13 @@ def workloads(session: nox.Session) -> None:
     """Pretrained weights from Hugging Face, and runs inside and around other frameworks."""
     install(session, "transformers", "accelerate", "lightning", "lightning-fabric", extra="test")
     session.run(
-        "pytest", "-m", "workloads", "tests/workloads", "tests/test_docs.py", *session.posargs
+        "pytest",
+        "-m",
+        "workloads",
+        "tests/workloads",
+        "tests/end_to_end",
+        "tests/test_docs.py",
+        *session.posargs,
     )
 
 
@@ -190,9 +196,17 @@ def programs(session: nox.Session) -> None:
 
 @nox.session
 def kills(session: nox.Session) -> None:
-    """200 kills of a random rank at a random moment of a save."""
-    install(session)
-    session.run("python", "-m", "tests.checkpoint_kills", *session.posargs)
+    """200 kills at a random moment of a save each: on disk, in the background, and in a bucket."""
+    install(session, extra="test")
+    session.run("python", "-m", "tests.checkpoint_kills", *session.posargs, env=FEW_CORES)
+
+
+@nox.session
+def damages(session: nox.Session) -> None:
+    """1,000 loads of a damaged checkpoint, and two jobs that save into one directory."""
+    install(session, extra="test")
+    session.run("python", "-m", "tests.checkpoint_damages", env=FEW_CORES)
+    session.run("python", "-m", "tests.checkpoint_rivals", env=FEW_CORES)
 
 
 @nox.session

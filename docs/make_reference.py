@@ -35,7 +35,7 @@ TOPICS = {
     "Modules": "place_module broadcast_parameters wrap_ddp wrap_fsdp unwrap",
     "Data": "data_loader shard to_device seed_everything",
     "Gradients": "accumulate no_sync clip_grad_norm_",
-    "Checkpoints": "save_checkpoint load_checkpoint full_state_dict",
+    "Checkpoints": "save_checkpoint wait_for_checkpoint load_checkpoint full_state_dict",
     "Preemption": "should_stop request_stop worker_init_fn",
     "Diagnostics": "check_replicas check_finite straggler_report breakpoint",
     "The main rank": "print main_only main_first run_on_main quiet_workers log_filter",

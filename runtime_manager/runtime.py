@@ -988,27 +988,34 @@ class DistributedRuntime(Collectives):
         *,
         per_rank: Mapping[str, Any] | None = None,
         keep: int | None = None,
-    ) -> Path:
+        blocking: bool = True,
+    ) -> Path | str:
         """Write a new numbered checkpoint inside the directory `path`. Collective.
 
-        The checkpoint is whole or absent, whichever rank is killed at whatever moment. Each rank
-        writes its own shards, and state that is not sharded is saved as rank 0 holds it. If that
-        differs between ranks, a warning is logged. Every rank's random state is saved too.
+        The checkpoint is whole or is passed over, whichever rank is killed at whatever moment. Each
+        rank writes its own shards, and state that is not sharded is saved as rank 0 holds it. If
+        that differs between ranks, a warning is logged. Every rank's random state is saved too.
 
         Args:
-            path: A directory that all ranks see. It is made if need be.
+            path: A directory that all ranks see, or a URL such as `s3://bucket/run`. It is made if
+                need be.
             state: Modules, optimizers, anything with `state_dict` and `load_state_dict`, and plain
                 picklable values, by name.
             per_rank: A second such dict, for what differs by rank, such as a stream's position.
             keep: How many of the newest checkpoints to keep, by default all. The others are
-                deleted once the new one is whole.
+                deleted once the new one is whole, but for the newest whose parameters are finite
+                and equal on all ranks, and any that a link in `path` points to.
+            blocking: If false, it returns once the state has been copied, and the checkpoint is
+                written in the background. The next save or load, `wait_for_checkpoint` and the
+                shutdown wait for that, and raise its error.
 
         Returns:
-            The new checkpoint's directory.
+            The new checkpoint's directory, which is a string if `path` is a URL.
 
         Raises:
-            CheckpointError: The disk is full, the ranks do not share `path`, or a value cannot be
-                saved. Older checkpoints stay whole.
+            CheckpointError: The storage is full or fails, the ranks do not share `path`, another
+                job has saved there since this one, or a value cannot be saved. Older checkpoints
+                stay whole.
             MismatchError: The ranks' `state` has different keys.
 
         Example:
@@ -1017,9 +1024,27 @@ class DistributedRuntime(Collectives):
             >>> manager.save_checkpoint("run", {"model": model, "step": 7}, keep=2).name
             'checkpoint_00000001'
         """
-        from runtime_manager import checkpoint
+        groups = self._state.groups
+        return self._life.checkpointer.save(groups, path, state, per_rank, keep, blocking)
 
-        return checkpoint.save_checkpoint(self._state.groups.world, path, state, per_rank, keep)
+    def wait_for_checkpoint(self) -> Path | str | None:
+        """Wait until the checkpoint that is being saved in the background is whole. Collective.
+
+        It becomes whole without this call too. Make it before you copy or link the checkpoint.
+
+        Returns:
+            That checkpoint's directory, or None if no save was under way.
+
+        Raises:
+            CheckpointError: The save failed. Older checkpoints stay whole.
+
+        Example:
+            >>> path = manager.save_checkpoint("run", {"step": 7}, blocking=False)
+            >>> manager.wait_for_checkpoint() == path, manager.wait_for_checkpoint()
+            (True, None)
+        """
+        groups = self._state.groups
+        return self._life.checkpointer.wait(groups)
 
     def load_checkpoint(
         self,
@@ -1028,28 +1053,35 @@ class DistributedRuntime(Collectives):
         *,
         per_rank: MutableMapping[str, Any] | None = None,
         missing_ok: bool = False,
-        random_state: bool = True,
-    ) -> Path | None:
+        random_state: bool | None = None,
+        strict: bool = True,
+        weights_only: bool = True,
+    ) -> Path | str | None:
         """Load a checkpoint that any number of ranks has saved, with any wrappers. Collective.
 
-        Loading unpickles, so load only what you trust.
+        All that it reads is verified against a checksum.
 
         Args:
-            path: A directory of checkpoints, for its newest, or one checkpoint.
-            state: What to load, which may be only some of what was saved. Objects and parameters
-                are filled in place, and plain values are replaced in this dict.
+            path: A directory of checkpoints, for its newest, or one checkpoint. It may be a URL.
+            state: What to load, which may be only some of what was saved. Objects, generators and
+                tensors that fit are filled in place, and other values are replaced in this dict.
             per_rank: The same, for what was saved in `per_rank`. It needs the same number of ranks.
-            missing_ok: Whether to return None if there is no checkpoint.
-            random_state: Whether to restore each rank's random state. On another number of ranks,
-                a stream that the ranks did not share is seeded from its present state and the
-                checkpoint.
+            missing_ok: Whether to return None if there is nothing that looks like a checkpoint.
+            random_state: Whether to restore each rank's random state. By default it does, unless
+                `state` has only modules and tensors. On another number of ranks, a stream that the
+                ranks did not share is seeded from its present state and the checkpoint.
+            strict: If false, a module gets the tensors whose names and shapes fit, and a warning
+                lists the rest.
+            weights_only: If false, any pickled value is loaded, which may run any code. By default
+                the load builds only standard values, and objects of the classes that `state` holds.
 
         Returns:
-            The checkpoint's directory, or None.
+            The checkpoint's directory, which is a string if `path` is a URL; or None.
 
         Raises:
-            CheckpointError: There is no checkpoint, the newest is damaged or has a newer format, or
-                a key or shape does not fit. Unless the message says otherwise, nothing was changed.
+            CheckpointError: There is no checkpoint, the newest is damaged or has a newer format, a
+                key or shape does not fit, or a value is refused. Unless the message says
+                otherwise, nothing was changed.
             MismatchError: The ranks' `state` has different keys.
 
         Example:
@@ -1058,10 +1090,12 @@ class DistributedRuntime(Collectives):
             >>> manager.load_checkpoint("run", state) == saved, state
             (True, {'step': 7})
         """
-        from runtime_manager import checkpoint
+        from runtime_manager.checkpoint import LoadOptions
 
-        world = self._state.groups.world
-        return checkpoint.load_checkpoint(world, path, state, per_rank, missing_ok, random_state)
+        restores = None if random_state is None else bool(random_state)
+        options = LoadOptions(bool(missing_ok), restores, bool(strict), bool(weights_only))
+        groups = self._state.groups
+        return self._life.checkpointer.load(groups, path, state, per_rank, options)
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any] | None:
         """Give the main rank a copy of a model's whole state, on the CPU. Collective.
@@ -1075,8 +1109,8 @@ class DistributedRuntime(Collectives):
             weights stay tied. Elsewhere None.
 
         Raises:
-            MismatchError: The ranks' models have different keys or shapes, or training has left
-                them with different weights.
+            MismatchError: The ranks' models have different keys or shapes, or different
+                weights, as after a fault in training or where the wrapper ignores some.
             DistributedRuntimeError: A rank has left a step half done.
 
         Example:

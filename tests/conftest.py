@@ -7,9 +7,11 @@ import torch
 from runtime_manager import DistributedRuntime
 from runtime_manager.comm.backends.shm.segment import missing_kernel
 from runtime_manager.spawn.client import RUNTIME_MODULES, TRAINING_MODULES
-from tests import devices
+from tests import bucket, devices
 from tests.ranks import RankServer
 from tests.simulator import build
+
+os.environ.update(bucket.NO_CLOUD)
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +21,19 @@ def ranks():
     of_tests = ["pytest", "hypothesis.strategies", "tests.devices", "runtime_manager.checkpoint"]
     with RankServer([*RUNTIME_MODULES, *TRAINING_MODULES, *of_tests]) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with bucket.server(bucket.KEYS_IN_TESTS) as address:
+        yield address
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """The URL of a new bucket, for ranks that the test starts. Their clients are new too."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{s3_server}")
+    return bucket.make_bucket(s3_server)
 
 
 @pytest.fixture

@@ -26,9 +26,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
+_MARKS = {"transformers": pytest.mark.workloads, "s3://": pytest.mark.slow}
 EXAMPLES = [
     pytest.param(
-        code, id=f"{page.stem}-{index}", marks=[pytest.mark.workloads] * ("transformers" in code)
+        code,
+        id=f"{page.stem}-{index}",
+        marks=[mark for word, mark in _MARKS.items() if word in code],
     )
     for page in PAGES
     if page != MISTAKES
@@ -41,8 +44,10 @@ def run_script(path):
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_example(ranks, tmp_path, monkeypatch, code):
+def test_example(ranks, tmp_path, monkeypatch, request, code):
     monkeypatch.chdir(tmp_path)
+    if "s3://" in code:
+        code = code.replace("s3://my-bucket", request.getfixturevalue("s3"))
     script = tmp_path / "test_example.py"
     script.write_text(code)
     if "import pytest" in code:

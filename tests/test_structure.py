@@ -9,12 +9,13 @@ PACKAGE = Path(runtime_manager.__file__).parent
 
 # Objects of Python's, torch's and pytest's, whose API is assignment.
 FOREIGN = {
+    "checkpoint/storage.py": {"file"},
     "comm/autograd.py": {"ctx"},
     "comm/backends/c10d.py": {"options"},
-    "data/samplers.py": {"generator.bit_generator"},
     "demo/model.py": {"self.head"},
     "job/default_group.py": {"sys"},
     "process/exits.py": {"sys"},
+    "process/generators.py": {"generator.bit_generator"},
     "process/logs.py": {"record"},
     "modules/ddp_hook.py": {"ddp"},
     "modules/memory.py": {"tensor"},

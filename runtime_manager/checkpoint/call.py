@@ -39,26 +39,27 @@ def without_autograd() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def explained(what: str = "", advice: str = "") -> Iterator[None]:
-    """Make any other library's error in the block a `CheckpointError` that says what was tried."""
+def explained(what: str = "", advice: str = "", always: bool = False) -> Iterator[None]:
+    """Make another library's error in the block a `CheckpointError` that says what was tried.
+
+    With `always`, one that is a `CheckpointError` already gets those words too.
+    """
     try:
         yield
-    except DistributedRuntimeError:
-        raise
     except Exception as error:
-        cause = _explain(error)
+        is_ours = isinstance(error, DistributedRuntimeError)
+        if is_ours and not (always and isinstance(error, CheckpointError)):
+            raise
+        cause = str(error) if is_ours else _explain(error)
         message = f"{what}: {cause.rstrip('.')}. {advice}".strip() if what else cause
         raise CheckpointError(message) from error
 
 
 def _explain(error: BaseException) -> str:
-    cause: BaseException | None = error
-    while cause is not None:  # torch.save hides a failed write behind an error of its own.
-        if isinstance(cause, OSError) and cause.errno in _NO_ROOM:
-            return (
-                f"the disk is full, or a limit on space is reached ({cause.strerror}). Free some "
-                "space or choose another path. A save needs room beside the checkpoints that `keep`"
-                " would then delete"
-            )
-        cause = cause.__context__
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        return (
+            f"the disk is full, or a limit on space is reached ({error.strerror}). Free some space "
+            "or choose another path. A save needs room beside the checkpoints that `keep` would "
+            "then delete"
+        )
     return f"{type(error).__name__}: {error}"

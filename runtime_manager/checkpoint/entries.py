@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
+import contextlib
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -47,6 +49,16 @@ def rank_route(rank: int) -> Route:
     return RESERVED, "ranks", str(rank)
 
 
+def own_entry(entry: Entry, rank: int) -> Entry:
+    """Where a rank stores what of an entry of `state` is its own."""
+    return entry._replace(route=(*rank_route(rank), RESERVED, *entry.route), per_rank=True)
+
+
+def is_of_one_rank(key: str) -> bool:
+    """Whether the item is stored as that rank holds it, even if it is a shard."""
+    return key.startswith(f"{RESERVED}.ranks.")
+
+
 def random_route(rank: int) -> Route:
     return RESERVED, "random", str(rank)
 
@@ -88,6 +100,27 @@ def is_trained(value: object) -> bool:
     return has_state(value)
 
 
+def attributes_of(value: Any) -> nested.Children | None:
+    """Any object as a container of what pickle would store of it by default."""
+    if isinstance(value, type | ModuleType | FunctionType):
+        return None
+    held = dict(vars(value)) if type(value).__dictoffset__ else {}
+    for kind in type(value).__mro__ if hasattr(type(value), "__slots__") else ():
+        for name, slot in vars(kind).items():
+            if isinstance(slot, MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    held[name] = slot.__get__(value)
+    return (nested.FIELDS, tuple(held), list(held.values())) if held else None
+
+
+def contents_of(value: Any) -> nested.Children | None:
+    """The items of a container, or else the attributes of an object."""
+    if isinstance(value, Tensor):
+        return None
+    is_container = isinstance(value, dict | list | tuple | set | frozenset | deque)
+    return nested.children(value) if is_container else attributes_of(value)
+
+
 def _slots(found: nested.Children) -> Iterator[tuple[str | int, Any]]:
     """For each item of a container, its step in a route, and its key or index."""
     kind, keys, items = found
@@ -106,7 +139,8 @@ def _opener(value: Any, is_sought: Callable[[object], bool]) -> nested.Opener:
     """What opens the containers of `value` that have something sought in them, at any depth."""
 
     def if_sought(part: Any) -> nested.Children | None:
-        return _children(part) if any(map(is_sought, nested.parts(part, _children))) else None
+        found = _children(part)
+        return found if found and any(map(is_sought, nested.parts(part, _children))) else None
 
     def unless_in_cycle(part: Any) -> nested.Children | None:
         in_cycle = any(each is part for each in nested.parts(part, _children))

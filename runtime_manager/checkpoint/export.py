@@ -10,14 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from runtime_manager.checkpoint import modules
+from runtime_manager.checkpoint import modules, per_rank
 from runtime_manager.checkpoint.call import await_devices, without_autograd
 from runtime_manager.checkpoint.entries import leaves_by_route, map_leaves
 from runtime_manager.checkpoint.records import is_stored_as_tensor, memory_of
 from runtime_manager.comm import Communicator, Group, Lockstep, Signature
 from runtime_manager.compat.torch_fsdp import fsdp_units
-from runtime_manager.errors import DistributedRuntimeError, MismatchError
+from runtime_manager.errors import DistributedRuntimeError, MismatchError, list_names
 from runtime_manager.modules import stale
+from runtime_manager.state import wrappers
+from runtime_manager.state.leaves import Leaf
+from runtime_manager.state.replicas import compare
 from runtime_manager.step.models import require_sound
 
 _GATHER = Signature("full_state_dict(the shards)")
@@ -42,6 +45,7 @@ def full_state_dict(world: Group, model: nn.Module) -> dict[str, Any] | None:
         }
         call.require_same_tensors(outline, 0, MismatchError)
         require_sound(call, model)
+        _refuse_own_parameters(call, model)
 
         copies = call.comm.run(call.title, _gather, [tensor for _, tensor in spread])
         whole = map_leaves(lambda _, leaf: _copy(leaf, copies), state) if world.is_main else None
@@ -49,6 +53,22 @@ def full_state_dict(world: Group, model: nn.Module) -> dict[str, Any] | None:
         return whole
 
     return call.run(export)
+
+
+def _refuse_own_parameters(call: Lockstep, model: nn.Module) -> None:
+    ignored = set(per_rank.ignored_parameters([model]))
+    named = wrappers.parameter_names(model).items()
+    leaves = [Leaf(name, each, "parameter") for name, each in named if each in ignored]
+    if not any(call.all_gather(bool(leaves))):
+        return
+    if found := (comparison := compare(leaves, call.comm.ranks, call.all_gather)).differences:
+        error = MismatchError(
+            f"full_state_dict would give only the main rank's {list_names([x.name for x in found])}"
+            ", which the wrapper ignores and each rank has its own of. Use save_checkpoint, which "
+            "keeps all, or export the parts that the ranks share and gather the others yourself.",
+            comparison.ranks,
+        )
+        raise call.comm.raised_by_all(error)
 
 
 def _gather(comm: Communicator, tensors: list[DTensor]) -> dict[Hashable, Tensor | None]:

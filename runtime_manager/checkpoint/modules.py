@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -19,6 +21,9 @@ from runtime_manager.checkpoint.records import (
 from runtime_manager.compat import torch_modules, torch_tensors
 from runtime_manager.errors import CheckpointError, list_names
 from runtime_manager.state import wrappers
+from runtime_manager.step.models import running
+
+logger = logging.getLogger("runtime_manager")
 
 
 def state_of(module: nn.Module) -> dict[str, Any]:
@@ -59,12 +64,48 @@ def _has_fixed_shape(key: str, value: object) -> bool:
     return isinstance(value, Tensor) and not (is_extra or nn.parameter.is_lazy(value))
 
 
-def plan_load(name: str, module: nn.Module, saved: Saved) -> Callable[[], object]:
+def in_process() -> list[nn.Module]:
+    """Every module that is inside no other. The search takes a fraction of a second."""
+    found = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+    found += filter(None, (model.module() for model in running()))  # `gc.freeze` hides objects.
+    whole = {id(each): each for each in found if torch_modules.is_initialised(each)}
+    inner = {id(child) for each in whole.values() for child in each.children()}
+    return [each for key, each in whole.items() if key not in inner]
+
+
+def are_equal(present: Tensor, other: Tensor) -> bool:
+    kept = torch_tensors.local_tensor(present)
+    return torch.allclose(torch_tensors.local_tensor(other).to(kept), kept, 0, 0, equal_nan=True)
+
+
+def plan_load(name: str, module: nn.Module, saved: Saved, strict: bool) -> Callable[[], object]:
     """Check that `saved` fits. Return what loads it, once its targets have been read."""
     state, plain_name = _state_dict(module), wrappers.prefix_remover(module)
     keys = {plain_name(key): key for key in state}
-    _require_keys(name, keys, saved.value)
+    if not isinstance(saved.value, dict):
+        raise CheckpointError(f"{name!r} is a module here, and was saved as something else.")
     resizable, saved_ties = _resizable_buffers(module), saved.details.get("ties", {})
+    fixed = {key for key, each in state.items() if _has_fixed_shape(key, each)} - resizable
+    reshaped = {
+        plain: stored.shape
+        for plain, key in keys.items()
+        if key in fixed and isinstance(stored := saved.value.get(plain), StoredTensor | Tensor)
+        if list(stored.shape) != list(state[key].shape)
+    }
+    faults = _unmatched(name, keys, saved.value)
+    if strict and faults:
+        raise CheckpointError(
+            f"{', and '.join(faults)}. Build the module as it was when saved, or pass strict=False "
+            "to load what fits."
+        )
+    for plain, shape in reshaped.items() if strict else ():
+        require_shape(f"{name}.{plain}", shape, state[keys[plain]])
+    if reshaped:
+        faults.append(f"the shapes of {list_names([f'{name}.{k}' for k in reshaped], 20)} differ")
+    for plain in [each for each in keys if each in reshaped or each not in saved.value]:
+        del state[keys.pop(plain)]
+    if faults and not keys:
+        raise CheckpointError(f"nothing in the checkpoint fits {name!r}: {', and '.join(faults)}.")
     # What is tied only here is read apart, and must turn out to be equal.
     apart = {
         key: earlier
@@ -73,10 +114,7 @@ def plan_load(name: str, module: nn.Module, saved: Saved) -> Callable[[], object
     }
     for plain, key in keys.items():
         present, stored = state[key], saved.value[plain]
-        fixed = _has_fixed_shape(key, present) and key not in resizable
-        if fixed and isinstance(stored, StoredTensor | Tensor):
-            require_shape(f"{name}.{plain}", stored.shape, present)
-        if fixed and is_stored_as_tensor(present) and plain not in apart:
+        if key in fixed and is_stored_as_tensor(present) and plain not in apart:
             saved.fill(stored, lambda *_, target=present: target)
             state[key] = present if isinstance(stored, StoredTensor) else stored
         else:
@@ -84,30 +122,27 @@ def plan_load(name: str, module: nn.Module, saved: Saved) -> Callable[[], object
 
     def load() -> None:
         for pair in apart.items():
-            other, kept = (torch_tensors.local_tensor(state[keys[plain]]) for plain in pair)
-            if not torch.equal(other.to(kept), kept):
+            if not are_equal(state[keys[pair[1]]], state[keys[pair[0]]]):
                 raise ValueError(
                     f"{pair[0]!r} and {pair[1]!r} are tied here, and were saved unequal"
                 )
         # Most tensors are in place by now, but hooks and extra state still need this call.
         module.load_state_dict(state, strict=False)
+        if faults:
+            logger.warning("load_checkpoint has left out what does not fit: %s.", "; ".join(faults))
 
     return load
 
 
-def _require_keys(name: str, keys: dict[str, str], saved: object) -> None:
-    if not isinstance(saved, dict):
-        raise CheckpointError(f"{name!r} is a module here, and was saved as something else.")
-    faults = [
-        f"{who} has {list_names([f'{name}.{key}' for key in extra])}, which {other} lacks"
+def _unmatched(name: str, keys: dict[str, str], saved: dict[str, Any]) -> list[str]:
+    return [
+        f"{who} has {list_names([f'{name}.{key}' for key in extra], 20)}, which {other} lacks"
         for who, other, extra in (
             ("the module", "the checkpoint", [key for key in keys if key not in saved]),
             ("the checkpoint", "the module", [key for key in saved if key not in keys]),
         )
         if extra
     ]
-    if faults:
-        raise CheckpointError(f"{', and '.join(faults)}. Build the module as it was when saved.")
 
 
 def _resizable_buffers(module: nn.Module) -> set[str]:

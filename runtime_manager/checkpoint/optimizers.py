@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +13,16 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from runtime_manager.checkpoint.entries import Entry, Route, leaves_by_route
+from runtime_manager.checkpoint.entries import Route, leaves_by_route
+from runtime_manager.checkpoint.parameters import (
+    Modules,
+    added_groups,
+    name_each,
+    named_as_saved,
+    names_in,
+    pair,
+    parameters_of,
+)
 from runtime_manager.checkpoint.records import (
     Saved,
     StoredTensor,
@@ -19,50 +30,18 @@ from runtime_manager.checkpoint.records import (
     require_shape,
 )
 from runtime_manager.compat import torch_tensors
-from runtime_manager.errors import CheckpointError
-from runtime_manager.state import wrappers
+from runtime_manager.errors import CheckpointError, list_names
 
-Modules = Mapping[str, Mapping[str, Tensor]]  # The named parameters of each module in the state.
+logger = logging.getLogger("runtime_manager")
 
-_UNNAMED = "#"  # Before the position of a parameter that no module in the state has.
 # These follow from the devices and wrappers of the present run, not from the saved one's.
 _OF_THIS_RUN = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-
-
-def named_parameters(entries: Iterable[Entry]) -> Modules:
-    found = (entry for entry in entries if isinstance(entry.value, nn.Module))
-    return {entry.name: wrappers.parameter_names(entry.value) for entry in found}
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    for parameter in parameters:
-        wrappers.refuse_hidden_shard(parameter)
-    wrappers.refuse_whole_copies(parameters)
-    if hasattr(optimizer, "consolidate_state_dict"):
-        raise TypeError(
-            f"a {type(optimizer).__name__} gives its state to one rank only. Use wrap_fsdp, which "
-            "shards a plain optimizer's state"
-        )
-    return parameters
-
-
-def _names(optimizer: Optimizer, modules: Modules) -> dict[Tensor, str]:
-    """Each parameter's name in its module, after the module's if the optimizer spans several."""
-    parameters = _parameters(optimizer)
-    qualified: dict[Tensor, str] = {}
-    for owner, named in sorted(modules.items()):
-        own = {parameter: name for name, parameter in named.items()}
-        if all(parameter in own for parameter in parameters):
-            return {parameter: own[parameter] for parameter in parameters}
-        qualified = {parameter: f"{owner}.{name}" for parameter, name in own.items()} | qualified
-    return {p: qualified.get(p, f"{_UNNAMED}{index}") for index, p in enumerate(parameters)}
 
 
 def _by_index(optimizer: Optimizer, state: dict[str, Any]) -> dict[int, Tensor]:
     """The parameter that each number in the optimizer's state dict stands for."""
     indices = (index for group in state["param_groups"] for index in group["params"])
-    return dict(zip(indices, _parameters(optimizer), strict=True))
+    return dict(zip(indices, parameters_of(optimizer), strict=True))
 
 
 def state_of(optimizer: Optimizer, modules: Modules) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -70,7 +49,7 @@ def state_of(optimizer: Optimizer, modules: Modules) -> tuple[dict[str, Any], di
 
     torch's `get_state_dict` would step a fresh optimizer, which changes the steps that follow.
     """
-    names, state = _names(optimizer, modules), optimizer.state_dict()
+    names, state = names_in(optimizer, modules), optimizer.state_dict()
     name_of = {index: names[p] for index, p in _by_index(optimizer, state).items()}
     named = {
         **state,
@@ -84,27 +63,48 @@ def state_of(optimizer: Optimizer, modules: Modules) -> tuple[dict[str, Any], di
         "class": type(optimizer).__name__,
         "settings": sorted(optimizer.defaults),
         "parameters": {name: (list(p.shape), p.dtype) for p, name in names.items()},
+        "trainable": [name for p, name in names.items() if p.requires_grad],
     }
     return named, details
 
 
 def plan_load(
-    name: str, optimizer: Optimizer, modules: Modules, saved: Saved
+    name: str,
+    optimizer: Optimizer,
+    modules: Modules,
+    earlier: Mapping[str, nn.Module],
+    saved: Saved,
 ) -> Callable[[], None]:
-    """Check that `saved` fits. Return what loads it, once its targets have been read."""
+    """Check that `saved` fits. Return what loads it, once its targets have been read.
+
+    Args:
+        modules: Those in the state.
+        earlier: Those of the job's earlier saves and loads.
+    """
     _require_same_kind(name, optimizer, saved.details)
-    names, present = _names(optimizer, modules), optimizer.state_dict()
-    parameters = _by_index(optimizer, present)
-    saved_names = _pair(name, optimizer, names, saved.value["param_groups"])
-    known = saved.details["parameters"]
+    present, saved_groups = optimizer.state_dict(), saved.value["param_groups"]
+    parameters, known = _by_index(optimizer, present), saved.details["parameters"]
+    modules = named_as_saved(list(parameters.values()), modules, earlier, known)
+    added = added_groups(name, optimizer, modules, saved_groups)
+    numbers = itertools.count(max(parameters, default=-1) + 1)
+    for group in added:
+        parameters |= (new := {next(numbers): each for each in group.values()})
+        own = {**optimizer.defaults, "params": list(new)}
+        is_named = "param_names" in optimizer.param_groups[0]
+        present["param_groups"].append(own | ({"param_names": list(group)} if is_named else {}))
+    groups = [[parameters[index] for index in group["params"]] for group in present["param_groups"]]
+    saved_names = pair(name, groups, name_each(list(parameters.values()), modules), saved_groups)
     rest = {
         **saved.value,
         "state": {k: v for k, v in saved.value["state"].items() if k not in known},
     }
     state = saved.copy_for(rest, present)
+    counts_on_cpu: set[int] = set()
     for group, own in zip(state["param_groups"], present["param_groups"], strict=True):
         group.pop("param_names", None)
         group.update({key: own[key] for key in _OF_THIS_RUN if key in own})
+        if "capturable" in own or "fused" in own:  # torch moves the count only the other way.
+            counts_on_cpu.update(() if own.get("capturable") or own.get("fused") else own["params"])
 
     uncast = []
     for index, parameter in parameters.items():
@@ -112,15 +112,27 @@ def plan_load(
         require_shape(f"{name}.state.{saved_name}", shape, parameter)
         if saved_name in saved.value["state"]:
             models = leaves_by_route(present["state"].get(index))
-            choose = functools.partial(_target, saved, parameter, models)
+            choose = functools.partial(_target, saved, parameter, models, index in counts_on_cpu)
             state["state"][index] = saved.fill(saved.value["state"][saved_name], choose)
             if dtype == parameter.dtype:
                 uncast.append((parameter, state["state"][index]))
+    # Format 1 does not tell which parameters were frozen.
+    trained = set(saved.details.get("trainable", (key for group in added for key in group)))
+    frozen = {key: p for p, key in saved_names.items() if key in trained and not p.requires_grad}
 
     def load() -> None:
+        for group in added:
+            is_named = "param_names" in optimizer.param_groups[0]
+            optimizer.add_param_group(
+                {"params": list(group.items() if is_named else group.values())}
+            )
         optimizer.load_state_dict(state)
         for parameter, own in uncast:
             _undo_casts(optimizer.state[parameter], own)
+        for parameter in frozen.values():
+            parameter.requires_grad_()
+        if others := [key for key in frozen if not any(key in group for group in added)]:
+            logger.info("load_checkpoint has unfrozen %s, as at the save", list_names(others))
 
     return load
 
@@ -137,39 +149,17 @@ def _require_same_kind(name: str, optimizer: Optimizer, details: dict[str, Any])
         )
 
 
-def _pair(
-    name: str, optimizer: Optimizer, names: dict[Tensor, str], saved_groups: list[dict[str, Any]]
-) -> dict[Tensor, str]:
-    """The name under which each parameter was saved: by name where possible, else by position."""
-    sizes = [
-        [len(g["params"]) for g in groups] for groups in (optimizer.param_groups, saved_groups)
-    ]
-    if sizes[0] != sizes[1]:
-        raise CheckpointError(
-            f"the groups of {name!r} have {sizes[0]} parameters here, and had {sizes[1]} when it "
-            "was saved. Build the optimizer in the same way."
-        )
-    paired: dict[Tensor, str] = {}
-    for group, saved_group in zip(optimizer.param_groups, saved_groups, strict=True):
-        own = {parameter: names[parameter] for parameter in group["params"]}
-        if set(own.values()) == set(saved_group["params"]):
-            paired |= own
-            continue
-        for parameter, saved_name in zip(group["params"], saved_group["params"], strict=True):
-            pair = names[parameter], saved_name
-            if pair[0] != pair[1] and not any(each.startswith(_UNNAMED) for each in pair):
-                raise CheckpointError(
-                    f"{name!r} has the parameter {pair[0]!r} where the saved one has {pair[1]!r}. "
-                    "Build the optimizer from the same parameters."
-                )
-            paired[parameter] = saved_name
-    return paired
-
-
 def _target(
-    saved: Saved, parameter: Tensor, present: dict[Route, Any], route: Route, stored: StoredTensor
+    saved: Saved,
+    parameter: Tensor,
+    present: dict[Route, Any],
+    counts_on_cpu: bool,
+    route: Route,
+    stored: StoredTensor,
 ) -> Tensor:
     """Where to read a tensor of a parameter's state: into the present one, if that saves memory."""
+    if route == ("step",) and counts_on_cpu:  # Else each step would wait for the device to read it.
+        return saved.new_tensor(stored._replace(accelerated=False))
     own = present.get(route)
     if own is not None and is_stored_as_tensor(own) and list(own.shape) == stored.shape:
         summed = not isinstance(own, DTensor) or own.placements == tuple(
@@ -182,9 +172,8 @@ def _target(
         return saved.new_tensor(stored, parameter)
     # State of another shape than its parameter's, as Adafactor has, is whole on every rank.
     whole = torch.empty(stored.shape, dtype=stored.dtype, device=parameter.device)
-    return DTensor.from_local(
-        whole, parameter.device_mesh, [Replicate()] * parameter.device_mesh.ndim
-    )
+    mesh = parameter.device_mesh
+    return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim).to(parameter.device)
 
 
 def _undo_casts(loaded: dict[str, Any], saved: dict[str, Any]) -> None:

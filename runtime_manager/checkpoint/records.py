@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import io
 import pickle
+import re
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypedDict
 
 import torch
@@ -18,21 +19,26 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from runtime_manager.checkpoint.entries import (
+    RESERVED,
     Entry,
     Route,
+    is_of_one_rank,
     is_trained,
     key_of,
     leaves_by_route,
     map_leaves,
     record_route,
 )
-from runtime_manager.checkpoint.storage import Reader
+from runtime_manager.checkpoint.reader import Reader
+from runtime_manager.checkpoint.trust import Trust
 from runtime_manager.comm import autograd
 from runtime_manager.comm.tensors import is_plain, require_storage
 from runtime_manager.compat.torch_tensors import is_sharded, local_tensor, placements_without_sums
 from runtime_manager.errors import CheckpointError
 from runtime_manager.state import wrappers
 from runtime_manager.state.leaves import has_state
+
+_OF_RANK = re.compile(rf"^{RESERVED}\.ranks\.\d+\.({RESERVED}\.)?")
 
 
 class Record(TypedDict):
@@ -60,22 +66,33 @@ def memory_of(tensor: Tensor) -> Hashable:
     return local.untyped_storage(), local.storage_offset(), local.shape, local.stride(), *reading
 
 
+def memories(values: Iterable[Any]) -> set[Hashable]:
+    return {memory_of(each) for each in values if is_stored_as_tensor(each)}
+
+
 class Items:
     """All that a rank could write, by key: tensors, and pickles of the other leaves.
 
     Attributes:
         routes: Where torch's tools put each item, when they make a nested dict of them.
+        refused: The names of what a load with `trust` would not build.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, trust: Trust) -> None:
+        self.refused: set[str] = set()
+        self._trust = trust
         self.values: dict[str, Tensor | io.BytesIO] = {}
         self.routes: dict[str, Route] = {}
 
     def add(self, route: Route, leaf: object, is_plain_value: bool = False) -> str:
+        key = self._new_key(route)
+        self.values[key] = leaf if is_stored_as_tensor(leaf) else self._pickle(leaf, is_plain_value)  # type: ignore[assignment]
+        return key
+
+    def _new_key(self, route: Route) -> str:
         key = key_of(route)
-        while key in self.values:  # As for the keys 1 and "1".
+        while key in self.routes:  # As for the keys 1 and "1".
             key += "'"
-        self.values[key] = leaf if is_stored_as_tensor(leaf) else _pickle(leaf, is_plain_value)  # type: ignore[assignment]
         self.routes[key] = route
         return key
 
@@ -87,11 +104,16 @@ class Items:
             if isinstance(leaf, Tensor):
                 wrappers.refuse_hidden_shard(leaf := autograd.wait(leaf))
             if not is_stored_as_tensor(leaf):
-                return self.add(route, leaf, not has_state(entry.value)) if whole else ""
+                return (
+                    self.add(route, leaf, not has_state(entry.value))
+                    if whole
+                    else self._new_key(route)
+                )
             require_storage(local_tensor(leaf))
             if leaf.is_neg():  # A load's cast between float16 and float32 would lose its sign.
                 leaf = leaf.resolve_neg()
-            key = self.add(route, (local_tensor(leaf) if entry.per_rank else leaf).detach())
+            stored = local_tensor(leaf) if entry.per_rank else leaf
+            key = self.add(route, stored.detach() if stored.requires_grad else stored)
             tensors[key] = list(leaf.shape), leaf.dtype, not leaf.is_cpu
             return key
 
@@ -101,8 +123,17 @@ class Items:
                 record_route(entry), Record(skeleton=skeleton, tensors=tensors, details=details)
             )
 
+    def _pickle(self, leaf: object, is_plain_value: bool) -> io.BytesIO:
+        return _pickle(leaf, is_plain_value, self._note_refusal)
 
-def _pickle(leaf: object, is_plain_value: bool) -> io.BytesIO:
+    def _note_refusal(self, obj: Any) -> Any:
+        """Return how pickle reduces `obj`, where that had to be found out."""
+        reduced, refused = self._trust.foresee(obj)
+        self.refused.update(refused)
+        return reduced
+
+
+def _pickle(leaf: object, is_plain_value: bool, check: Callable[[Any], Any]) -> io.BytesIO:
     """A plain value is one that a load replaces with a copy."""
 
     class Pickler(pickle.Pickler):
@@ -119,7 +150,7 @@ def _pickle(leaf: object, is_plain_value: bool) -> io.BytesIO:
                     "part would be saved. Keep DTensors in dicts and lists, or give the object "
                     "state_dict and load_state_dict"
                 )
-            return NotImplemented
+            return check(obj)
 
     module = types.SimpleNamespace(Pickler=Pickler, __name__="pickle")
     torch.save(leaf, buffer := io.BytesIO(), pickle_module=module)
@@ -131,18 +162,19 @@ class Saved:
 
     Attributes:
         value: The entry, with a `StoredTensor` in place of each tensor.
+        tensors: Those.
     """
 
     def __init__(self, reader: Reader, entry: Entry) -> None:
         record: Record = reader.read_object(record_route(entry))
         skeleton, tensors = record["skeleton"], record["tensors"]
         keys = leaves_by_route(skeleton, None).values()
-        leaves = reader.read_into({key: None for key in keys if key not in tensors})
+        leaves = reader.read_objects(key for key in keys if key not in tensors)
         leaves |= {key: StoredTensor(key, *fields) for key, fields in tensors.items()}
         self.value: Any = map_leaves(lambda _, key: leaves[key], skeleton, None)
         self.details: dict[str, Any] = record["details"]
+        self.tensors = [each for each in leaves.values() if isinstance(each, StoredTensor)]
         self._reader = reader
-        self._entry = entry
 
     def fill(self, value: Any, choose: Callable[[Route, StoredTensor], Tensor]) -> Any:
         """Return a part of `self.value`, with `choose`'s tensor in place of each stored one.
@@ -154,7 +186,7 @@ class Saved:
             if not isinstance(leaf, StoredTensor):
                 return leaf
             chosen = choose(route, leaf)
-            target = (local_tensor(chosen) if self._entry.per_rank else chosen).detach()
+            target = (local_tensor(chosen) if is_of_one_rank(leaf.key) else chosen).detach()
             # A shard of `per_rank` is stored as it is, so it must be cut in the same way.
             for saved, given in (leaf.shape, chosen), (self._reader.shape(leaf.key), target):
                 require_shape(self.name_of(leaf), saved, given)
@@ -182,19 +214,23 @@ class Saved:
 
     def new_tensor(self, stored: StoredTensor, like: object = None) -> Tensor:
         if isinstance(like, DTensor):
+            if (placements := placements_without_sums(like)) == list(like.placements):
+                return torch.empty_like(like, dtype=stored.dtype)  # Offloaded, if that is.
             return DTensor.from_local(
                 torch.empty_like(local_tensor(like), dtype=stored.dtype),
                 like.device_mesh,
-                placements_without_sums(like),
+                placements,
                 shape=like.shape,
                 stride=like.stride(),
             )
-        accelerated = stored.accelerated or (isinstance(like, Tensor) and not like.is_cpu)
-        device = self._reader.device if accelerated else "cpu"
+        device = self._reader.device if stored.accelerated else torch.device("cpu")
+        if is_stored_as_tensor(like) and isinstance(like, Tensor):
+            is_same = list(like.shape) == stored.shape and like.dtype == stored.dtype
+            device = like.device if is_same or not like.is_cpu else device
         return torch.empty(stored.shape, dtype=stored.dtype, device=device)
 
     def name_of(self, stored: StoredTensor) -> str:
-        return self._entry.name + stored.key.removeprefix(key_of(self._entry.route))
+        return _OF_RANK.sub("", stored.key)
 
 
 def require_shape(name: str, saved: Any, given: Tensor) -> None:

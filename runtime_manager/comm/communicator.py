@@ -362,6 +362,11 @@ class Communicator:
         """False while some members cannot come, as in `run_on_main`, and after the run."""
         return self._disabled_reason is None
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether the job has. Asking does not count as telling the user."""
+        return self._abort_token.make_error is not None
+
     def require_running(self) -> None:
         """Raise if the job has failed, for a wait that is not one of this class's."""
         self._abort_token.check()

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dis
+import functools
 import linecache
 import logging
 import multiprocessing
 import os
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -30,6 +33,15 @@ def at_multiprocessing_exit(callback: Callable[[], None]) -> None:
     from multiprocessing.util import Finalize  # Late, since its import registers an exit handler.
 
     Finalize(None, callback, exitpriority=100)  # The user's hooks may still need those.
+
+
+@functools.cache
+def before_threads_end(callback: Callable[[], None]) -> None:
+    """Call `callback` once at exit, while executors still take work. `atexit` comes after that."""
+    import concurrent.futures.thread  # noqa: F401  It registers its own, and the latest runs first.
+
+    with contextlib.suppress(RuntimeError):  # The exit has begun.
+        threading._register_atexit(callback)  # type: ignore[attr-defined]
 
 
 def inherited_by_children() -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -59,6 +60,15 @@ def loads_own_keys(module: nn.Module) -> bool:
 def copy_versions(source: Any, target: Any, rename: Callable[[str], str]) -> None:
     """Give a state dict another's layer versions, without which some layers read an old format."""
     target._metadata = {rename(path): v for path, v in getattr(source, "_metadata", {}).items()}
+
+
+def is_state_dict(value: object) -> bool:
+    """Whether a module's `state_dict` has made this mapping, or the one that it is a copy of."""
+    return type(value) is collections.OrderedDict and hasattr(value, "_metadata")
+
+
+def is_initialised(module: nn.Module) -> bool:
+    return "_modules" in vars(module)
 
 
 def attributes_of(module: Any) -> dict[str, Any]:

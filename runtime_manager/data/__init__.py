@@ -6,6 +6,13 @@ fetches those. The loader keeps the position.
 
 from runtime_manager.data.arguments import data_loader
 from runtime_manager.data.batching import MicroBatches
-from runtime_manager.data.loader import DistributedLoader, note_checkpoint, plan_load
+from runtime_manager.data.loader import DistributedLoader, ids_of_parts, note_checkpoint, plan_load
 
-__all__ = ["DistributedLoader", "MicroBatches", "data_loader", "note_checkpoint", "plan_load"]
+__all__ = [
+    "DistributedLoader",
+    "MicroBatches",
+    "data_loader",
+    "ids_of_parts",
+    "note_checkpoint",
+    "plan_load",
+]

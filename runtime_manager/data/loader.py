@@ -502,12 +502,16 @@ def note_checkpoint(values: Iterable[object]) -> None:
             value._is_checkpointed = True
 
 
+def ids_of_parts(loader: DistributedLoader) -> set[int]:
+    """Those of its datasets and samplers, and of what they hold."""
+    owners = [*nested_datasets(loader.dataset), *loader._source.parts()]
+    return {id(each) for owner in owners for each in (owner, *attributes(owner).values())}
+
+
 def plan_load(
     loader: DistributedLoader, state: Mapping[str, Any], loaded_before: Iterable[object]
 ) -> Callable[[], None]:
     """Refuse the state now, unless what is loaded before may change the dataset or the sampler."""
-    owners = [*nested_datasets(loader.dataset), *loader._source.parts()]
-    parts = {id(each) for owner in owners for each in (owner, *attributes(owner).values())}
-    if parts.isdisjoint(map(id, loaded_before)):
+    if ids_of_parts(loader).isdisjoint(map(id, loaded_before)):
         return loader._plan_load(state)
     return functools.partial(loader.load_state_dict, state)

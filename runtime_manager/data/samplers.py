@@ -13,10 +13,9 @@ import numpy as np
 import torch
 
 from runtime_manager import nested
-from runtime_manager.process.generators import as_plain, as_tensor
+from runtime_manager.process import generators
 from runtime_manager.state.leaves import has_state
 
-_KINDS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _DEPTH, _ITEMS = 4, 16
 
 
@@ -39,7 +38,9 @@ def _held(sampler: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_object(value: Any) -> bool:
-    return isinstance(value, (*_KINDS, Iterable)) and not hasattr(type(value), "__getitem__")
+    return isinstance(value, (*generators.KINDS, Iterable)) and not hasattr(
+        type(value), "__getitem__"
+    )
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -105,14 +106,14 @@ def _with_states(sampler: Any) -> Iterator[tuple[str, Any, dict[Any, Any]]]:
 
 
 def generator_states(sampler: Any) -> dict[str, Any]:
-    return {path: _state_of(generator) for path, generator in _generators(sampler)}
+    return {path: generators.state_of(generator) for path, generator in _generators(sampler)}
 
 
 def set_generators(sampler: Any, states: dict[str, Any]) -> None:
     """One that the sampler makes only later, as in `set_epoch`, needs no state."""
     for path, generator in _generators(sampler):
         if path in states:
-            _set_state(generator, states[path])
+            generators.set_state(generator, states[path])
 
 
 def _generators(sampler: Any) -> Iterator[tuple[str, Any]]:
@@ -120,26 +121,5 @@ def _generators(sampler: Any) -> Iterator[tuple[str, Any]]:
     global_ones = {id(torch.default_generator), *(id(each.__self__) for each in methods)}
     for path, each in nested_samplers(sampler):
         for name, value in _held(each):
-            if isinstance(value, _KINDS) and id(value) not in global_ones:
+            if generators.is_generator(value) and id(value) not in global_ones:
                 yield path + name, value
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if isinstance(generator, np.random.Generator):
-        return as_plain(generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState):
-        return as_plain(generator.get_state(legacy=False))
-    return generator.getstate()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(as_tensor(state))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    else:
-        generator.setstate(state)

@@ -35,9 +35,13 @@ def require_writable(out: Path) -> None:
 def resume(manager: DistributedRuntime, out: Path, state: dict[str, Any], steps: int) -> None:
     """Load what `out` holds into `state`, if it holds anything."""
     run = state["run"]
-    found = manager.load_checkpoint(out, state, missing_ok=True)
-    if not found and manager.broadcast((path := out / SINGLE_FILE).exists()):
+    is_single = (path := out / SINGLE_FILE).exists() and not any(
+        out.glob("checkpoint_*/manifest.json")
+    )
+    if manager.broadcast(is_single):
         _load_single_file(path, manager.run_on_main(path.read_bytes), state)
+    else:
+        manager.load_checkpoint(out, state, missing_ok=True)
     if differing := [name for name in run if state["run"][name] != run[name]]:
         raise DemoError(f"{out} was trained with different {' and '.join(differing)}; {_FIX}")
     if state["step"] > steps:

@@ -55,10 +55,12 @@ def train(manager: DistributedRuntime, text: bytes, steps: int, out: Path | None
 
             stopping = manager.should_stop()  # The same answer on all ranks, whichever was told.
             if out and (stopping or step == steps or step % SAVE_EVERY == 0):
-                manager.save_checkpoint(out, state, keep=1)
+                manager.save_checkpoint(out, state, keep=1, blocking=False)
             if stopping:
                 break
 
+    if out:
+        manager.wait_for_checkpoint()
     if step < steps:
         then = f"saved in {out}; the same command resumes" if out else "without --out, not saved"
         manager.print(f"stopped at step {step} of {steps}: {then}", file=sys.stderr)

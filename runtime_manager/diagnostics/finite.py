@@ -6,13 +6,12 @@ import cmath
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from runtime_manager.comm import Lockstep, lockstep
 from runtime_manager.errors import NonFiniteError, group_ranks, name_ranks
 from runtime_manager.state.inventory import is_running_statistic
-from runtime_manager.state.leaves import Leaf, leaves_of_arguments, plain_parts, read_back
+from runtime_manager.state.leaves import Leaf, extremes, leaves_of_arguments, read_back
 
 _NAN, _INFINITY = "NaN", "an infinity"
 _SENT, _SHOWN = 8, 4  # After a bad step every tensor has one, and the first few tell the most.
@@ -47,11 +46,11 @@ def _with_gradients(leaves: Sequence[Leaf]) -> Iterator[Leaf]:
 def _find(leaves: Sequence[Leaf]) -> list[tuple[str, str, str]]:
     """The name, the fault and the kind of each leaf that has one. It waits once for each device."""
     tensors = [value for _, value, _, _ in leaves if isinstance(value, Tensor)]
-    extremes = iter(read_back([list(_extremes(tensor)) for tensor in tensors]))
+    read = iter(read_back([list(extremes(tensor)) for tensor in tensors]))
     found: list[tuple[str, str, str]] = []
     for name, value, kind, _ in leaves:
         if isinstance(value, Tensor):
-            numbers = next(extremes)
+            numbers = next(read)
         else:
             items = value if isinstance(value, (list, tuple)) else [value]
             numbers = [item for item in items if isinstance(item, (float, complex, np.inexact))]
@@ -67,15 +66,6 @@ def _may_be_infinite(name: str, value: object, kind: str) -> bool:
     if kind == "buffer":
         return not is_running_statistic(name)
     return kind != "value" and not isinstance(value, Tensor)
-
-
-def _extremes(tensor: Tensor) -> Iterator[Tensor]:
-    """The least and the greatest element. They keep a NaN, and need no mask of the whole tensor."""
-    for part in plain_parts(tensor):
-        if part.is_complex():
-            part = torch.view_as_real(part.resolve_conj())
-        if part.is_floating_point() and part.numel():
-            yield from torch.aminmax(part.float() if part.itemsize == 1 else part)
 
 
 def _describe(

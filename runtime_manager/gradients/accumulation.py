@@ -52,6 +52,11 @@ def accumulate(
     return _Accumulation(model, wrappers, scaled, next_place(batches))
 
 
+def is_accumulating() -> bool:
+    """Whether an iteration that makes gradients is open."""
+    return any(each.is_open for each in _under_way)
+
+
 def _agree(
     comm: Communicator, model: nn.Module, batches: Iterable[Any], weight: Weight
 ) -> tuple[list[DistributedDataParallel], list[Weighed], Any]:
@@ -96,6 +101,7 @@ class _Accumulation(Iterator[tuple[_T, float]]):
         place: object,
     ) -> None:
         self._model, self._wrappers, self._left, self._place = model, wrappers, scaled[::-1], place
+        self.is_open = False
         self._restore = contextlib.ExitStack()
         self._averagings: list[tuple[DistributedDataParallel, Reducer, int]] = []
         self._owner = object()  # Of the random streams, which would keep this object alive.
@@ -106,6 +112,7 @@ class _Accumulation(Iterator[tuple[_T, float]]):
         for each in list(_under_way):  # An `enumerate` that is held may keep an earlier one open.
             if each is self or not set(self._wrappers).isdisjoint(each._wrappers):
                 each._restore.close()
+                each.is_open = False
         if not self._left:
             streams.end(self._owner)
             self._finish()
@@ -120,6 +127,7 @@ class _Accumulation(Iterator[tuple[_T, float]]):
         if not scale:
             self._restore.enter_context(_keeping_buffers(self._model))
         streams.begin_training(self._owner, (self._place, at))
+        self.is_open = torch.is_grad_enabled()
         return batch, scale
 
     def __iter__(self) -> Iterator[tuple[_T, float]]:
@@ -131,6 +139,7 @@ class _Accumulation(Iterator[tuple[_T, float]]):
         self._finish()
 
     def _end_iteration(self) -> None:
+        self.is_open = False
         streams.end(self._owner)
         self._restore.close()
 

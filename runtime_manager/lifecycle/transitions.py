@@ -8,14 +8,14 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import get_worker_info
 
 from runtime_manager.cluster import check_against_running
 from runtime_manager.compat import cpython, torch_groups
 from runtime_manager.config import RuntimeConfig
-from runtime_manager.errors import DistributedRuntimeError
+from runtime_manager.errors import CheckpointError, DistributedRuntimeError
 from runtime_manager.job.default_group import DefaultGroup
 from runtime_manager.lifecycle.session import Session
 from runtime_manager.lifecycle.states import Forked, Idle
@@ -23,6 +23,9 @@ from runtime_manager.process import children
 from runtime_manager.process.exits import ProcessHooks, on_uncaught
 from runtime_manager.process.signals import StopRequest
 from runtime_manager.rendezvous import store
+
+if TYPE_CHECKING:
+    from runtime_manager.checkpoint import Checkpointer
 
 logger = logging.getLogger("runtime_manager")
 
@@ -77,7 +80,16 @@ class Lifecycle:
         self._handled_at_start: BaseException | None = None
         self._excepthook = ExitStack()
         self._stopping = False
+        self._checkpointer: Checkpointer | None = None
         self._enter(self._idle)
+
+    @property
+    def checkpointer(self) -> Checkpointer:
+        """The one that lasts until the next shutdown. Its import takes a second."""
+        from runtime_manager.checkpoint import Checkpointer
+
+        self._checkpointer = self._checkpointer or Checkpointer()
+        return self._checkpointer
 
     def configure(self, asked: RuntimeConfig) -> None:
         """Replace the config if idle, and else check `asked` against the one in force."""
@@ -176,6 +188,9 @@ class Lifecycle:
             if not isinstance(session, Session):
                 self._idle.forget_groups()
                 self.default_group.destroy(RuntimeConfig.model_construct())
+                checkpointer, self._checkpointer = self._checkpointer, None
+                if checkpointer is not None:
+                    checkpointer.finish()
                 return
             if self._stopping:
                 return
@@ -209,6 +224,7 @@ class Lifecycle:
             else:
                 raised = job.unheard_failure()
                 self.error = raised or handled or job.failure()
+        raised = self._finish_saving(raised, until_whole=bool(self._shutdown_hooks))
         session.groups.communicators.begin_closing()
         for hook in self._shutdown_hooks[::-1]:
             try:
@@ -219,9 +235,23 @@ class Lifecycle:
                 if failure not in (raised, raised.__cause__):
                     rank = session.topology.rank
                     logger.exception("[rank %d] the shutdown hook %r failed", rank, hook)
+        raised = self._finish_saving(raised)
         if raised is None and self.error is handled:
             raised = job.finish(handled)
             self.error = raised or handled
+        if self._checkpointer and (ours := self._checkpointer.explain(raised)) is not raised:
+            raised = self.error = ours
+        return raised
+
+    def _finish_saving(
+        self, raised: BaseException | None, until_whole: bool = False
+    ) -> BaseException | None:
+        """Wait for a save in the background. Its error has been logged, so an earlier one wins."""
+        try:
+            if self._checkpointer is not None:
+                self._checkpointer.finish(until_whole=until_whole)
+        except CheckpointError as failure:
+            return raised or self._note_failure(failure)
         return raised
 
     def _note_failure(self, error: BaseException) -> BaseException:
@@ -236,7 +266,7 @@ class Lifecycle:
 
     def _release(self, session: Session) -> None:
         self._enter(self._idle)
-        self._handled_at_start, self._stopping = None, False
+        self._handled_at_start, self._stopping, self._checkpointer = None, False, None
         try:
             with self._excepthook:
                 session.close()
@@ -255,6 +285,8 @@ class Lifecycle:
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
+        if self._checkpointer is not None:
+            self._checkpointer.forget_in_child()
         children.abandon(state := self._state, store.server())
         store.stop_serving()
         if isinstance(state, Session):

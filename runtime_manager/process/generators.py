@@ -1,4 +1,4 @@
-"""Reading, setting and seeding the global generators of Python, NumPy, torch and a device."""
+"""Reading, setting and seeding the generators of Python, NumPy, torch and a device."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import torch
 from runtime_manager.compat.numpy_random import PutAside, put_aside
 
 CPU = torch.device("cpu")
+KINDS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 
 # By "python", "numpy", "cpu" and the device's type. Checkpoints store it, so it is plain data.
 States = dict[str, Any]
@@ -53,6 +54,31 @@ def seed(place: object, device: torch.device) -> None:
     random.seed(for_python)
     np.random.seed(for_numpy)
     torch.default_generator.manual_seed(for_cpu)
+
+
+def is_generator(value: object) -> bool:
+    return issubclass(type(value), KINDS)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return as_plain(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return as_plain(generator.get_state(legacy=False))
+    return generator.getstate()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(as_tensor(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
 
 
 def as_plain(state: Any) -> Any:

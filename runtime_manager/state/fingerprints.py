@@ -8,6 +8,7 @@ do not depend on the order in which a device or its threads add.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import reprlib
@@ -16,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from runtime_manager.comm.tensors import byte_view, dtype_name
@@ -27,10 +29,16 @@ _BLOCK = 1 << 14  # Words. Their keys stay in a CPU's cache.
 _BLOCKS_ON_DEVICE = 256  # At once. Their products take 32 MiB.
 
 
-def describe_values(values: Sequence[Any]) -> list[str]:
-    """For each value, a short text that is equal only where the bits are."""
+def describe_values(values: Sequence[Any], placed_alike: bool = False) -> list[str]:
+    """For each value, a short text that is equal only where the bits are.
+
+    If they are `placed_alike`, a tensor on a CPU is compared only with others on CPUs, and gets a
+    hash that is several times as quick there, and that no device computes.
+    """
     parts = [plain_parts(value) if isinstance(value, Tensor) else [] for value in values]
-    digests = iter(fingerprints([part for own in parts for part in own]))
+    flat = [part for own in parts for part in own]
+    summed = iter(fingerprints([each for each in flat if not (placed_alike and each.is_cpu)]))
+    digests = (_hash(each) if placed_alike and each.is_cpu else next(summed) for each in flat)
     texts = []
     for value, own in zip(values, parts, strict=True):
         if isinstance(value, Tensor):
@@ -53,15 +61,16 @@ def outline_of(value: object) -> str:
         return ""
     if nn.parameter.is_lazy(value) or value.is_nested or torch_ddp.hidden_layout(value):
         return dtype_name(value.dtype)
-    text = f"{dtype_name(value.dtype)}{list(value.shape)}"
-    if isinstance(value, nn.Parameter) and not value.requires_grad:
-        text = f"frozen {text}"
     spread: Any = value
-    return (
-        f"{text} as {spread.placements} on {spread.device_mesh.shape}"
-        if is_dtensor(value)
-        else text
-    )
+    layout = (spread.placements, spread.device_mesh.shape) if is_dtensor(value) else None
+    is_frozen = not value.requires_grad and isinstance(value, nn.Parameter)
+    return _outline(value.dtype, value.shape, is_frozen, layout)
+
+
+@functools.lru_cache(maxsize=256)  # A model's layers repeat a few shapes.
+def _outline(dtype: torch.dtype, shape: torch.Size, is_frozen: bool, layout: Any) -> str:
+    text = f"{'frozen ' * is_frozen}{dtype_name(dtype)}{list(shape)}"
+    return text if layout is None else f"{text} as {layout[0]} on {layout[1]}"
 
 
 def fingerprints(tensors: Sequence[Tensor]) -> list[str]:
@@ -69,10 +78,22 @@ def fingerprints(tensors: Sequence[Tensor]) -> list[str]:
     return list(map(digest, read_back([list(_sums(tensor)) for tensor in tensors])))
 
 
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return byte_view(tensor.detach().resolve_conj().resolve_neg().contiguous())
+
+
+def _hash(tensor: Tensor) -> str:
+    """Making a view for NumPy would take as long as hashing half a megabyte."""
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        tensor = _bytes_of(tensor)
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    return xxhash.xxh3_64_hexdigest(memory if tensor.nbytes else b"")
+
+
 def _sums(tensor: Tensor) -> Iterator[Tensor]:
     if not tensor.numel():
         return
-    data = byte_view(tensor.detach().resolve_conj().resolve_neg().contiguous())
+    data = _bytes_of(tensor)
     if data.storage_offset() % 4:
         data = data.clone()
     whole = len(data) // 4 * 4

@@ -211,6 +211,15 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
     return [part for each in inner for part in plain_parts(each)]
 
 
+def extremes(tensor: Tensor) -> Iterator[Tensor]:
+    """The least and the greatest element. They keep a NaN, and need no mask of the whole tensor."""
+    for part in plain_parts(tensor):
+        if part.is_complex():
+            part = torch.view_as_real(part.resolve_conj())
+        if part.is_floating_point() and part.numel():
+            yield from torch.aminmax(part.float() if part.itemsize == 1 else part)
+
+
 def read_back(lists: Sequence[Sequence[Tensor]]) -> list[list[Any]]:
     """The numbers in each list of small, flat tensors. It waits only once for each device."""
     by_device: dict[torch.device, list[Tensor]] = {}

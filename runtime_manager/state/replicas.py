@@ -100,19 +100,21 @@ def compare(
         return Comparison([], len(leaves))
     shards = _shards(leaves)
     outline = digest(sorted((leaf.name, outline_of(leaf.value)) for leaf in leaves))
-    reports = all_gather((outline, tuple(set(shards))))
-    alike = all(theirs == outline for theirs, _ in reports)
-    holders = collections.Counter(shard for _, held in reports for shard in held)
+    tensors = (leaf for leaf in leaves if isinstance(leaf.value, Tensor))
+    on_cpu = digest(sorted(leaf.name for leaf in tensors if leaf.value.is_cpu))
+    outlines, placings, held = zip(*all_gather((outline, on_cpu, tuple(set(shards)))), strict=True)
+    alike = len(set(outlines)) == 1
+    holders = collections.Counter(shard for theirs in held for shard in theirs)
 
     # Under FSDP no other rank has this one's shards, so reading them would be of no use.
     shared = [
         pair for pair in zip(leaves, shards, strict=True) if holders[pair[1]] > 1 or not alike
     ]
-    texts = describe_values([leaf.value for leaf, _ in shared])
+    texts = describe_values([leaf.value for leaf, _ in shared], len(set(placings)) == 1)
     by_shard: dict[_Shard, list[tuple[str, str]]] = {}
     for (leaf, shard), text in zip(shared, texts, strict=True):
         by_shard.setdefault(shard, []).append((leaf.name, text))
-    digests = all_gather([(shard, digest(sorted(held))) for shard, held in by_shard.items()])
+    digests = all_gather([(shard, digest(sorted(each))) for shard, each in by_shard.items()])
     distinct = {pair for theirs in digests for pair in theirs}
     if alike and len(distinct) == len(dict(distinct)):
         return Comparison([], len(leaves))
@@ -150,7 +152,7 @@ def _shards(leaves: Sequence[Leaf]) -> list[_Shard]:
     for leaf, layout in zip(leaves, layouts, strict=True):
         names.setdefault(layout, []).append(leaf.name)
     # Meshes have no name that all ranks share, so a layout goes by the leaves that have it.
-    shards = {layout: (digest(sorted(names[layout])), _place(layout)) for layout in names}
+    shards = {layout: (digest(sorted(names[layout])), place_in(layout)) for layout in names}
     return [shards[layout] for layout in layouts]
 
 
@@ -162,10 +164,14 @@ def _layout(leaf: Leaf) -> Any:
     if not is_dtensor(tensor):
         owner = tensor if leaf.parameter is None or tensor.ndim == 0 else leaf.parameter
         tensor = owner if is_dtensor(owner) else torch_ddp.hidden_layout(owner)
-    return None if tensor is None else (tensor.device_mesh, tuple(tensor.placements))
+    return None if tensor is None else layout_of(tensor)
 
 
-def _place(layout: Any) -> tuple[int, ...]:
+def layout_of(dtensor: Any) -> tuple[Any, tuple[Any, ...]]:
+    return dtensor.device_mesh, tuple(dtensor.placements)
+
+
+def place_in(layout: Any) -> tuple[int, ...]:
     if layout is None:
         return ()
     mesh, placements = layout

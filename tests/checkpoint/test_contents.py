@@ -167,20 +167,27 @@ def test_torchs_own_tools_read_it(manager, tmp_path):
     torch.testing.assert_close(whole(moment), whole(optimizer.state[model.head.weight]["exp_avg"]))
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.distributed(world_size=[1, 2, 3])
-def test_the_first_format_opens_whole(manager, tmp_path):
+def test_each_format_opens_whole(manager, tmp_path, version):
     from tests.data.checkpoints import make
 
-    run = manager.run_on_main(shutil.copytree, FORMAT_1, tmp_path / "run")
+    stored = FORMAT_1.with_name(f"format_{version}")
+    run = manager.run_on_main(shutil.copytree, stored, tmp_path / "run")
     state = make.build(manager)
     per_rank = {"position": None} if manager.world_size == 2 else None
     manager.load_checkpoint(run, state, per_rank=per_rank)
-    expected = torch.load(FORMAT_1 / "expected.pt")
+    expected = torch.load(stored / "expected.pt")
     assert (state["step"], state["losses"]) == (1, {1: [0.5, torch.tensor(0.25)]})
     if per_rank:
         assert per_rank == {"position": 10 + manager.rank}
         assert make.draws() == expected["draws"][manager.rank]
     torch.testing.assert_close(make.finish(manager, state), expected["weights"])
+    if per_rank and version > 1:
+        manager.load_checkpoint(run, own := {"generator": None})
+        assert own["generator"].random() == np.random.default_rng(manager.rank).random()
+    assert manager.save_checkpoint(run, state, keep=1).name == "checkpoint_00000002"
+    assert not (run / "checkpoint_00000001").exists()
 
 
 @on_every_device

@@ -17,15 +17,12 @@ from torch import nn
 
 from runtime_manager import CheckpointError, DistributedRuntime, MismatchError, PeerError
 from runtime_manager.comm import communicator_of
-from tests import checkpoint_kills
+from tests import checkpoint_damages, checkpoint_kills
 from tests.accelerator.jobs import die
+from tests.checkpoint.helpers import names
 from tests.devices import on_simulator
 from tests.processes import process, torchrun
 from tests.training import adam, build, texts, train_alone, train_step, weights, wrap
-
-
-def names(folder):
-    return sorted(path.name for path in folder.iterdir())
 
 
 def new_state(seed, kind="fsdp"):
@@ -80,8 +77,8 @@ def test_a_manifest_that_an_editor_saved_or_a_newer_release_wrote(runtime, tmp_p
     text = manifest.read_text()
     manifest.write_text(text, encoding, newline="\r\n")
     assert runtime.load_checkpoint(tmp_path, {"step": 0}) == manifest.parent
-    manifest.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(CheckpointError, match=r"manifest\.json has format version 2.*Upgrade"):
+    manifest.write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(CheckpointError, match=r"manifest\.json has format version 3.*Upgrade"):
         runtime.load_checkpoint(tmp_path, {})
     runtime.save_checkpoint(tmp_path, {}, keep=1)
     assert manifest.exists()
@@ -136,8 +133,8 @@ def test_what_cannot_be_saved_leaves_nothing(manager, tmp_path):
             call(tmp_path, {f"key {manager.rank}": 0})
         with pytest.raises(TypeError, match="must be a dict"):
             call(tmp_path, build())
-        with pytest.raises(ValueError, match="mounted"):
-            call("s3://bucket/run", {})
+        with pytest.raises(ValueError, match="URL that fsspec knows"):
+            call("nowhere://bucket/run", {})
     with pytest.raises(ValueError, match="keep must be at least 1"):
         manager.save_checkpoint(tmp_path, {}, keep=0)
     assert names(tmp_path) == []
@@ -206,6 +203,11 @@ def fill_the_disk(manager, folder):
         with refused(state, "the disk is full") as caught:
             manager.save_checkpoint(folder, state, per_rank={"x": manager.rank and large}, keep=1)
         assert 1 in caught.value.ranks and names(folder) == [older.name]
+        manager.save_checkpoint(
+            folder, state, per_rank={"x": manager.rank and large}, keep=1, blocking=False
+        )
+        with refused(state, "the disk is full"):
+            manager.wait_for_checkpoint()
     assert manager.load_checkpoint(folder, new_state(2)) == older
     manager.save_checkpoint(folder, state)
 
@@ -232,8 +234,22 @@ def test_a_full_disk(manager, small_disk):
 
 @pytest.mark.slow
 def test_a_kill_at_any_moment_of_a_save_loses_nothing(ranks, tmp_path):
-    report = checkpoint_kills.run(ranks, tmp_path, kills=8, seed=0)
-    assert sum(report.values()) == 8
+    report = checkpoint_kills.run(ranks, tmp_path, tmp_path / "run", 6, seed=0, blocking=None)
+    assert sum(report.values()) == 6
+
+
+@pytest.mark.slow
+@pytest.mark.distributed(world_size=2)
+def test_a_damaged_checkpoint_gives_the_saved_values_or_an_error(manager, tmp_path):
+    assert checkpoint_damages.run(manager, tmp_path, 40, seed=0)["refused"] > 30
+
+
+def test_a_flipped_bit_is_named_by_its_file_and_key(runtime, tmp_path):
+    file = runtime.save_checkpoint(tmp_path, {"x": torch.full((9,), 3.0)}) / "__0_0.distcp"
+    file.write_bytes(file.read_bytes().replace(b"\0\0@@", b"\1\0@@", 1))
+    with pytest.raises(CheckpointError, match=f"{file} does not match its checksum for 'x'"):
+        runtime.load_checkpoint(tmp_path, state := {"x": torch.zeros(9)})
+    assert not state["x"].any()
 
 
 def save_what_an_aborted_collective_left(folder):
@@ -298,4 +314,4 @@ def test_a_save_makes_few_exchanges(manager, tmp_path):
     state, comm = new_state(0), communicator_of(manager.group(manager.process_group))
     before = comm.calls
     manager.save_checkpoint(tmp_path, state)
-    assert comm.calls - before <= 11
+    assert comm.calls - before <= 10

@@ -17,7 +17,10 @@ def example(*arguments):
     runpy.run_path(EXAMPLE, run_name="__main__")
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [("float64", 1e-9), ("float32", 1e-4)])
+@pytest.mark.parametrize(
+    ("dtype", "limit"),
+    [("float64", 1e-9), pytest.param("float32", 1e-4, marks=pytest.mark.workloads)],
+)
 def test_it_ends_with_the_weights_of_one_process(ranks, tmp_path, dtype, limit):
     def train(name, nproc, steps, *options):
         options = "--out", tmp_path / name, "--steps", steps, "--dtype", dtype, *options

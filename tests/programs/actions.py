@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from hypothesis import strategies as st
 
+from runtime_manager import MismatchError
 from tests.programs.model import BRANCHES, PARTS
 
 PLACES = ("before", "backward", "after backward", "step")
@@ -262,11 +263,58 @@ class RequiresGrad:
 @dataclass(frozen=True)
 class Export:
     def run(self, t):
+        if t.program.model.own_expert:  # It is refused, but only after it has looked for faults.
+            try:
+                t.manager and t.manager.full_state_dict(t.model)
+            except MismatchError as error:
+                if "only the main rank's 'experts.0'" not in str(error):
+                    raise
+            return
         t.has_exported = t.line
         state = t.manager.full_state_dict(t.model) if t.manager else t.module.state_dict()
         for name, value in (state or {}).items():
-            if "running" not in name and not name.startswith("experts."):
+            if "running" not in name:
                 t.see(f"the export's {name}", value)
+
+
+@action("before", "after backward", blocking=st.booleans(), unwrapped=st.booleans())
+@dataclass(frozen=True)
+class Save:
+    blocking: bool = True
+    unwrapped: bool = False
+
+    def run(self, t):
+        if t.faults:  # A load would then give all ranks the first one's weights, and hide it.
+            return
+        if t.manager:
+            state = {"model": t.module if self.unwrapped else t.model, "optimizer": t.optimizer}
+            t.saved = t.manager.save_checkpoint(
+                t.program.folder, state, keep=1, blocking=self.blocking
+            )
+        else:
+            trainable = [each for each in t.named.values() if each.requires_grad]
+            t.saved = *copy.deepcopy((t.module.state_dict(), t.optimizer.state_dict())), trainable
+
+
+@action("before", weight=3, parts=st.sampled_from(["model optimizer", "model", "optimizer"]))
+@dataclass(frozen=True)
+class Load:
+    parts: str
+
+    def run(self, t):
+        if t.faults or not t.saved:
+            return
+        if t.manager:
+            state = {name: getattr(t, name) for name in self.parts.split()}
+            t.manager.load_checkpoint(t.program.folder, state)
+            return
+        weights, moments, trainable = t.saved
+        if "model" in self.parts:
+            t.module.load_state_dict(weights)
+        if "optimizer" in self.parts:
+            t.optimizer.load_state_dict(copy.deepcopy(moments))
+            for each in trainable:
+                each.requires_grad_()
 
 
 @action("before", part=a_part)

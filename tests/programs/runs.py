@@ -16,6 +16,7 @@ from torch.utils.data import BatchSampler, RandomSampler, WeightedRandomSampler
 from runtime_manager import DistributedRuntime
 from tests.programs.actions import rarely
 from tests.programs.training import Job
+from tests.training import whole
 
 EPOCHS, CAP = 2, 2
 
@@ -31,6 +32,10 @@ class Samples:
         return self.values[index] * random.uniform(0.5, 1) + np.random.randn() + torch.rand(
             3
         ), index
+
+
+class Meter:
+    total = 0.0
 
 
 class Endless:
@@ -79,6 +84,7 @@ def with_next(loader, other, count):
     steps = loader.steps(5)
     while len(steps):
         yield [next(steps)]
+    next(steps, None)  # After a resume in an epoch's last step, only this ends that epoch.
 
 
 def with_islice(loader, other, count):
@@ -104,12 +110,20 @@ LOOPS = {f.__name__: f for f in (by_epochs, with_zip, by_steps, with_next, with_
 
 @dataclass(frozen=True)
 class Leg:
-    """One start of the script. It saves and stops in the step `stop`."""
+    """One start of the script. It saves and stops in the step `stop`.
+
+    Attributes:
+        runs_on: Whether it takes a further step while it saves, which the next leg takes again.
+        in_parts: Whether it loads each entry with a call of its own.
+    """
 
     job: Job
     wrapper: str = "ddp"
     workers: int = 0
     stop: int | None = None
+    blocking: bool = True
+    runs_on: bool = False
+    in_parts: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,6 +134,8 @@ class Run:
     loop: str = "by_epochs"
     peeks: bool = False
     evaluates: bool = False
+    as_state_dict: bool = False
+    keeps_more: bool = False
 
     def answer(self):
         DistributedRuntime.reset()
@@ -169,8 +185,23 @@ class Script:
         other, model = self._loader("shuffled"), self._model()
         optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
         state = {"model": model, "optimizer": optimizer, "loaders": [loader, other], "count": 0}
-        if self._folder:
-            manager.load_checkpoint(self._folder, state, missing_ok=True)
+        module = manager.unwrap(model)
+        if run.as_state_dict:
+            state["model"] = module.state_dict()
+        if run.keeps_more:
+            average = {name: each.detach().clone() for name, each in module.named_parameters()}
+            generator, best = (
+                torch.Generator().manual_seed(1),
+                None if run.as_state_dict else module.state_dict(),
+            )
+            state |= {"average": average, "rng": [generator], "meter": Meter(), "best": best}
+        for keys in ([key] for key in state) if self._leg.in_parts else [list(state)]:
+            # Alone, `best` would be a state dict of the model, and fill it.
+            part = {key: state[key] for key in [*keys, *["model"] * ("best" in keys)]}
+            if self._folder:
+                manager.load_checkpoint(self._folder, part, missing_ok=True)
+            state.update(part)
+        has_saved = False
         if run.peeks and self._folder and manager.is_main:
             loader.peek()
         for shares in LOOPS[run.loop](loader, other, lambda: state["count"]):
@@ -184,11 +215,23 @@ class Script:
                     ((model(x) - 1).square().mean() * scale).backward()
             optimizer.step()
             optimizer.zero_grad()
+            if run.keeps_more:  # Through the objects from before the load.
+                state["meter"].total += torch.rand((), generator=generator).item()
+                for name, each in module.named_parameters():
+                    average[name].lerp_(each.detach(), 0.5)
             if run.evaluates and state["count"] == 1:
                 self._evaluate(model)
-            if shares and loader.step == self._leg.stop:
-                manager.save_checkpoint(self._folder, state)
-                return
+            if is_last := shares and loader.step == self._leg.stop:
+                manager.save_checkpoint(self._folder, state, keep=1, blocking=self._leg.blocking)
+            ends, has_saved = has_saved or (is_last and not self._leg.runs_on), has_saved or is_last
+            if ends:
+                break
+        manager.wait_for_checkpoint()
+        if has_saved:
+            return
+        if run.keeps_more:
+            self.seen["the meter"] = np.array(state["meter"].total)
+            self.seen |= {f"the average {k}": whole(x).numpy() for k, x in average.items()}
         self.seen["the steps"] = np.array([loader.step, loader.epoch, other.step])
         for name, value in (manager.full_state_dict(model) or {}).items():
             if name.endswith(("weight", "bias")):  # Running statistics do depend on the ranks.
@@ -209,6 +252,11 @@ def runs(draw, jobs):
     stops = sorted(draw(st.sets(st.integers(1, 5), max_size=2)))
     wrappers = st.sampled_from(["ddp", "fsdp"])
     workers = rarely.flatmap(lambda has: st.integers(has, 2 * has))
-    legs = (Leg(*map(draw, (st.sampled_from(jobs), wrappers, workers)), s) for s in [*stops, None])
+    flags = [st.booleans(), st.booleans(), rarely]
+    legs = [
+        Leg(*map(draw, (st.sampled_from(jobs), wrappers, workers)), stop, *map(draw, flags))
+        for stop in [*stops, None]
+    ]
     length = 2 * draw(st.integers(3, 15))  # BatchNorm refuses a micro-batch of one sample.
-    return Run(tuple(legs), length, draw(st.sampled_from(orders)), loop, draw(rarely), draw(rarely))
+    options = map(draw, (rarely, rarely, rarely, st.booleans()))
+    return Run(tuple(legs), length, draw(st.sampled_from(orders)), loop, *options)

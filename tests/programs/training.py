@@ -1,7 +1,7 @@
 """What a program's actions work on: one rank's model, or one plain process that plays all ranks."""
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -36,13 +36,14 @@ class Program:
     optimizer: str = "sgd"
     optimizer_first: bool = False
     actions: tuple = ()
+    folder: str | None = None
 
     def answer(self):
         return Training(self)
 
     def parts(self, folder):
         """What jobs run, one after the other. They may leave files in `folder`."""
-        return [self]
+        return [replace(self, folder=folder)]
 
     def on(self, manager):
         return Training(self, manager)
@@ -58,6 +59,7 @@ class Training:
         awaits_backward: Whether the wrapper's last forward with gradients has had no backward.
         seen: What the program has observed, by name. It must be what the answer has.
         alike: The same for what must only be equal on all ranks.
+        saved: What the latest `Save` has left for a `Load`.
     """
 
     def __init__(self, program, manager=None):
@@ -67,7 +69,7 @@ class Training:
         self.is_ddp = program.wrapper == "ddp"
         self.faults, self.seen, self.alike = [], {}, {}
         self.is_local = self.has_been_local = self.awaits_backward = False
-        self.line, self.has_exported = 0, None
+        self.line, self.has_exported, self.saved = 0, None, None
         self.module = self.model = Net(program.model, self.ranks).double().to(self.device)
         self.named = dict(self.module.named_parameters())
         if program.optimizer_first:
@@ -104,6 +106,8 @@ class Training:
             self.line = line
             action.run(self)
             self.has_been_local |= self.is_local or self.awaits_backward
+        if self.manager and self.saved:
+            self.manager.wait_for_checkpoint()
         for name, value in self.module.state_dict().items():
             is_expert = name.startswith("experts.")
             if not (self.is_ddp or is_expert) and self.has_exported == self.line:

@@ -1,4 +1,7 @@
-"""Writes `format_1`, which every later release must open. It must not be made anew."""
+"""Writes a checkpoint of the present format, which every later release must open.
+
+Those that are here must not be made anew.
+"""
 
 import random
 from pathlib import Path
@@ -7,6 +10,7 @@ import numpy as np
 import torch
 
 import runtime_manager
+from runtime_manager.checkpoint.manifest import FORMAT_VERSION
 
 DATA = torch.arange(30.0).view(10, 3).sin()
 
@@ -48,7 +52,8 @@ def save(manager, folder):
     steps = iter(state["loader"])
     train(manager, state, next(steps))
     state |= {"step": 1, "losses": {1: [0.5, torch.tensor(0.25)]}}
-    manager.save_checkpoint(folder, state, per_rank={"position": 10 + manager.rank})
+    own = {"generator": np.random.default_rng(manager.rank)}  # From format 2 on.
+    manager.save_checkpoint(folder, state | own, per_rank={"position": 10 + manager.rank})
     expected = {"draws": manager.all_gather_object(draws())}
     expected["weights"] = finish(manager, state | {"loader": steps})
     if manager.is_main:
@@ -57,4 +62,6 @@ def save(manager, folder):
 
 if __name__ == "__main__":
     config = {"seed": 0, "seed_per_rank": True, "device": "cpu"}
-    runtime_manager.launch(save, Path(__file__).with_name("format_1"), nproc=2, config=config)
+    folder = Path(__file__).with_name(f"format_{FORMAT_VERSION}")
+    assert not folder.exists()
+    runtime_manager.launch(save, folder, nproc=2, config=config)

@@ -1,0 +1,194 @@
+"""A job's saves and loads: their order, and what it remembers from one to the next."""
+
+from __future__ import annotations
+
+import collections
+import os
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+
+from runtime_manager import data
+from runtime_manager.checkpoint import background, load, writer
+from runtime_manager.checkpoint.background import BackgroundSave, Stager
+from runtime_manager.checkpoint.call import (
+    await_devices,
+    explained,
+    require_same_keys,
+    without_autograd,
+)
+from runtime_manager.checkpoint.entries import Entry, entries_of
+from runtime_manager.checkpoint.history import History
+from runtime_manager.checkpoint.holdings import Holdings
+from runtime_manager.checkpoint.save import Save
+from runtime_manager.checkpoint.snapshot import Snapshot, take_snapshot
+from runtime_manager.checkpoint.storage import Location, locate
+from runtime_manager.comm import Lockstep
+from runtime_manager.compat import cpython
+from runtime_manager.errors import CheckpointError, PeerError, require_count
+from runtime_manager.gradients.accumulation import is_accumulating
+from runtime_manager.job.groups import Groups
+
+_T = TypeVar("_T")
+
+_IN_ACCUMULATE = (
+    "save_checkpoint was called inside a loop over accumulate. A resumed run would lose this step, "
+    "since gradients are not saved. Save after optimizer.step(), and close the loop's iterator if "
+    "you have kept it."
+)
+
+
+class Checkpointer:
+    """It lasts until the shutdown. At most one save is under way at a time."""
+
+    def __init__(self) -> None:
+        self._histories: dict[str, History] = collections.defaultdict(History)
+        self._holdings = Holdings()
+        self._modules: MutableMapping[str, nn.Module] = weakref.WeakValueDictionary()
+        self._stager = Stager()
+        self._pending: BackgroundSave | None = None
+        self._has_outlasted = False
+
+    @without_autograd()
+    def save(
+        self,
+        groups: Groups,
+        path: str | os.PathLike[str],
+        state: Mapping[str, Any],
+        per_rank: Mapping[str, Any] | None,
+        keep: int | None,
+        blocking: bool,
+    ) -> Path | str:
+        call = Lockstep(groups.world, "save_checkpoint", error=CheckpointError)
+        begun: list[Save] = []
+
+        def work() -> Snapshot | None:
+            run, entries = _locate(groups, path), self._entries(groups, state, per_rank)
+            kept = None if keep is None else require_count("keep", keep)
+            if is_accumulating():
+                raise CheckpointError(_IN_ACCUMULATE)
+            require_same_keys(call, entries, f"keep={kept}, blocking={bool(blocking)}")
+            with explained():
+                snapshot = take_snapshot(call, entries, self._holdings)
+                (history := self._history_of(run)).note_state(entry.value for entry in entries)
+                begun.append(save := Save(call, run, history, kept))
+                save.begin(call)
+                staged = None if blocking else self._stager.stage(snapshot)
+                await_devices(call)
+                if blocking:
+                    with writer.without_crc32():
+                        written = save.write(snapshot)
+                    if shares := call.group.gather_object(written, key=call.title):
+                        save.commit(shares)
+            return staged
+
+        try:
+            staged = self._after_pending(call, work)
+        except BaseException:
+            for save in begun:  # Outside the call, so that no other rank is still writing.
+                save.discard()
+            raise
+        if staged is not None:
+            cpython.before_threads_end(_outlast_all)
+            _saving.add(self)
+            self._pending = BackgroundSave(begun[0], staged, call.comm)
+        return begun[0].claim.checkpoint.shown
+
+    @without_autograd()
+    def load(
+        self,
+        groups: Groups,
+        path: str | os.PathLike[str],
+        state: MutableMapping[str, Any],
+        per_rank: MutableMapping[str, Any] | None,
+        options: load.Options,
+    ) -> Path | str | None:
+        call = Lockstep(groups.world, "load_checkpoint", error=CheckpointError)
+
+        def work() -> Path | str | None:
+            given, entries = _locate(groups, path), self._entries(groups, state, per_rank)
+            require_same_keys(call, entries, str(options))
+            self._holdings.note_load(entries, options.weights_only)
+            listing, found = load.agree_on_checkpoint(call, given, options.missing_ok)
+            note = None
+            if listing is not None:
+                with explained(f"cannot read {listing.run}"):
+                    note = self._history_of(listing.run).plan_load(listing, found and found[0])
+            is_weights = found and load.load(call, *found, entries, dict(self._modules), options)
+            if note is not None:
+                note([entry.value for entry in entries] if is_weights else None)
+            return found and found[0].shown
+
+        return self._after_pending(call, work)
+
+    def wait(self, groups: Groups) -> Path | str | None:
+        call = Lockstep(groups.world, "wait_for_checkpoint", error=CheckpointError)
+        path = self._pending.save.claim.checkpoint.shown if self._pending else None
+        return self._after_pending(call, lambda: path)
+
+    def outlast(self) -> None:
+        """Wait for this rank's part of a save. It is no collective, as ranks may end far apart."""
+        if self._pending is not None:
+            self._pending.outlast()
+
+    def finish(self, *, until_whole: bool = False) -> None:
+        """At a shutdown: `outlast`, and raise this rank's error."""
+        self.outlast()
+        if self._pending is not None and until_whole:
+            self._pending.await_commit()
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            self._has_outlasted = True
+            pending.give_up(wait=False)
+            try:
+                pending.raise_error()
+            except CheckpointError as error:
+                rank = pending.save.rank
+                raise CheckpointError(f"rank {rank}: {error}", [rank]) from error
+
+    def forget_in_child(self) -> None:
+        """After a fork, which has left the thread behind."""
+        self._pending = None
+
+    def explain(self, error: BaseException | None) -> BaseException | None:
+        """A peer's error in `finish` fails the job, and should be a `CheckpointError` here too."""
+        if not (self._has_outlasted and isinstance(error, PeerError)):
+            return error
+        is_of_save = background.FAILED in str(error).partition("\n")[0]
+        return CheckpointError(str(error), error.ranks) if is_of_save else error
+
+    def _after_pending(self, call: Lockstep, work: Callable[[], _T]) -> _T:
+        if (pending := self._pending) is not None:
+            try:
+                call.run(lambda: pending.finish(call))
+            except CheckpointError:
+                self._pending = None
+                pending.give_up(wait=True)
+                raise
+            self._pending = None
+        return call.run(work)
+
+    def _entries(self, groups: Groups, state: object, per_rank: object) -> list[Entry]:
+        entries = entries_of(state, per_rank, groups.world.rank)
+        data.note_checkpoint(entry.value for entry in entries)
+        self._modules.update({e.name: e.value for e in entries if isinstance(e.value, nn.Module)})
+        return entries
+
+    def _history_of(self, run: Location) -> History:
+        return self._histories[run.resolved().full_name]
+
+
+_saving: weakref.WeakSet[Checkpointer] = weakref.WeakSet()
+
+
+def _outlast_all() -> None:
+    """By the time of a shutdown at exit, the executors that a bucket's client needs have ended."""
+    for each in list(_saving):
+        each.outlast()
+
+
+def _locate(groups: Groups, path: str | os.PathLike[str]) -> Location:
+    return locate(path, groups.config.timeout.total_seconds() / 2)

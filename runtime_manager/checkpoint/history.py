@@ -1,0 +1,87 @@
+"""What a job remembers of a directory, to tell when another job has saved there."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, MutableMapping
+
+from torch import nn
+
+from runtime_manager.checkpoint.directory import CHECKPOINT, Listing, name_of
+from runtime_manager.checkpoint.storage import Location
+from runtime_manager.errors import CheckpointError
+from runtime_manager.state.wrappers import unwrap
+
+
+class History:
+    """Only the main rank's counts.
+
+    Attributes:
+        parent: The checkpoint that the job last saved or loaded there.
+    """
+
+    def __init__(self) -> None:
+        self.parent: int | None = None
+        self._numbers: set[int] | None = None  # All that were committed at its latest visit.
+        self._ids: dict[int, str] = {}  # Of those among them whose manifests it has read.
+        self._own: set[str] = set()
+        self._loaded: MutableMapping[nn.Module, int | None] = weakref.WeakKeyDictionary()
+
+    def plan_load(
+        self, listing: Listing, loaded: Location | None
+    ) -> Callable[[Iterable[object] | None], None]:
+        """Look now, since another job may save during the load.
+
+        Call the result after it, with the state's values if it loaded weights alone. That may be
+        only a look at a checkpoint, and is a rollback once one of those modules is saved.
+        """
+        seen = _seen(listing)
+        match = loaded and CHECKPOINT.fullmatch(loaded.resolved().name)
+
+        def note(weights: Iterable[object] | None) -> None:
+            self._numbers, self._ids = seen
+            number = int(match[1]) if match else None
+            if weights is None:
+                self.parent = number
+                self._loaded.clear()
+            else:
+                self._loaded.update(dict.fromkeys(_modules(weights), number))
+
+        return note
+
+    def note_state(self, values: Iterable[object]) -> None:
+        """At a save."""
+        for module in _modules(values):
+            self.parent = self._loaded.pop(module, self.parent)
+
+    def note_claim(self, id: str) -> None:
+        self._own.add(id)
+
+    def note_save(self, listing: Listing, number: int, id: str) -> None:
+        self._numbers = {number, *(each for each in listing.numbers if each < number)}
+        self._ids[number], self.parent = id, number
+
+    def require_not_overtaken(self, listing: Listing) -> None:
+        if self._numbers is None:
+            self._numbers, self._ids = _seen(listing)
+            return
+        number, newest = next(listing.manifests(), (0, None))
+        if newest is None or newest.id in self._own:
+            return
+        if number not in self._numbers or self._ids.get(number, newest.id) != newest.id:
+            raise CheckpointError(
+                f"another job has saved {listing.run / name_of(number)} since this one last saved "
+                "or loaded there, as when a job has been requeued and still runs. Nothing was "
+                "saved or deleted. End one of the jobs or give each its own path, or load that "
+                "checkpoint to go on from it."
+            )
+
+
+def _modules(values: Iterable[object]) -> list[nn.Module]:
+    return [unwrap(each) for each in values if isinstance(each, nn.Module)]
+
+
+def _seen(listing: Listing) -> tuple[set[int], dict[int, str]]:
+    number, newest = next(listing.manifests(), (0, None))
+    numbers = {each for each in listing.numbers if each <= number}
+    return numbers, {number: newest.id} if newest else {}

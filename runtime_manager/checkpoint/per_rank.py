@@ -1,0 +1,86 @@
+"""What in `state` is each rank's own by its nature, and so is saved as if it were in `per_rank`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, IterableDataset
+
+from runtime_manager import data, nested
+from runtime_manager.checkpoint.entries import attributes_of, contents_of
+from runtime_manager.checkpoint.records import memories
+from runtime_manager.compat import torch_ddp, torch_fsdp
+from runtime_manager.compat.torch_tensors import is_dtensor
+from runtime_manager.data import DistributedLoader
+from runtime_manager.process import generators
+from runtime_manager.state.fingerprints import describe_values, digest
+from runtime_manager.state.leaves import Leaf, has_state, leaves_of
+from runtime_manager.step.models import running
+
+ALWAYS = "always"
+
+_LOADER = re.compile(r"loader|stream|iterator|pipeline|^torchdata\.", re.IGNORECASE)
+
+
+def is_iterable(value: object) -> bool:
+    """Whether this may be a loader. Some start anew if they are asked for their state first."""
+    kind = type(value)
+    is_iterated = hasattr(kind, "__iter__") or hasattr(kind, "__next__")
+    is_container = hasattr(kind, "__getitem__") and not isinstance(value, IterableDataset)
+    return is_iterated and not (is_container or isinstance(value, nn.Module | Optimizer))
+
+
+def parts_of_loaders(values: Iterable[object]) -> set[int]:
+    """The ids of our loaders among these, and of their datasets and samplers."""
+    loaders = [each for each in values if isinstance(each, DistributedLoader)]
+    return set(map(id, loaders)).union(*map(data.ids_of_parts, loaders))
+
+
+def mark_of(owner: Any, state: Any, of_loaders: set[int]) -> str | None:
+    """`ALWAYS`, or a text that is equal where the ranks' `owner`s are alike, or else None."""
+    if isinstance(owner, nn.Module | Optimizer) or id(owner) in of_loaders:
+        return None
+    if has_state(owner) and is_iterable(owner) and not _wraps_our_loader(owner):
+        kind = type(owner)
+        is_split = any(hasattr(owner, name) for name in ("num_replicas", "rank", "world_size"))
+        is_named = _LOADER.search(kind.__name__) or kind.__module__.startswith("torchdata.nodes")
+        if is_split or is_named or isinstance(owner, DataLoader | IterableDataset):
+            return ALWAYS
+        return digest(describe_values([leaf.value for leaf in leaves_of({"": state})]))
+    found = [each for each in nested.parts([state], contents_of) if generators.is_generator(each)]
+    return digest(list(map(generators.state_of, found))) if found else None
+
+
+def _wraps_our_loader(owner: object) -> bool:
+    held = attributes_of(owner)
+    return held is not None and any(isinstance(each, DistributedLoader) for each in held[2])
+
+
+def ignored_parameters(values: Iterable[object]) -> list[Tensor]:
+    """Those that DDP or FSDP leave to each rank, in these modules or in any that we wrapped."""
+    found = [
+        parameter
+        for model in running()
+        if model.ignored
+        for name, parameter in model.parameters().items()
+        if name in model.ignored
+    ]
+    for module in (m for value in values if isinstance(value, nn.Module) for m in value.modules()):
+        if names := torch_ddp.ignored_by_ddp(module):
+            found += [p for n, p in module.named_parameters(remove_duplicate=False) if n in names]
+    for module in (each for each in values if isinstance(each, nn.Module)):
+        whole = torch_fsdp.fsdp_shards()
+        held = (p for unit in torch_fsdp.fsdp_units(module) for p in unit.parameters())
+        found += [each for each in held if not (is_dtensor(each) or each in whole)]
+        found += filter(torch_ddp.is_marked_as_ignored, module.parameters())
+    return found
+
+
+def differing_memory(leaves: Sequence[Leaf], ignored: Iterable[Tensor]) -> set[Hashable]:
+    """That of the `ignored` parameters which these leaves are, or are the optimizer state of."""
+    known = memories(ignored)
+    return known & memories(x for leaf in leaves for x in (leaf.value, leaf.parameter))

@@ -1,0 +1,84 @@
+"""Which of a load's tensors share memory, so that filling one would change another."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runtime_manager.checkpoint import modules
+from runtime_manager.checkpoint.records import is_stored_as_tensor
+from runtime_manager.compat.torch_tensors import local_tensor
+from runtime_manager.state import wrappers
+from runtime_manager.state.inventory import Kind, ModuleTensor, overlapping
+
+
+class Sharing:
+    """For one load.
+
+    Args:
+        plain: The tensors in its plain values.
+        of_objects: Returns those that it loads through modules, optimizers and other objects.
+
+    Attributes:
+        filled: For a tensor's memory, the name under which it is being filled; and for a
+            generator's id, the state that it gets.
+    """
+
+    def __init__(self, plain: list[Any], of_objects: Callable[[], Iterable[Any]]) -> None:
+        self.filled: dict[Hashable, Any] = {}
+        self._plain, self._of_objects = plain, of_objects
+        self._shared, self._with_objects = self._look()
+
+    def _look(self) -> tuple[set[int], set[int]]:
+        held = self._of_objects() if self._plain else ()
+        kinds: dict[Kind, Iterable[Any]] = {"tensor": self._plain, "parameter": held}
+        listed = [
+            ModuleTensor([], local_tensor(each), kind)
+            for kind, values in kinds.items()
+            for each in filter(is_stored_as_tensor, values)
+        ]
+        shared = [group for group in overlapping(listed) if len(group) > 1]
+        loaded = [group for group in shared if any(each.kind == "parameter" for each in group)]
+        first, second = (
+            {id(x.tensor) for group in each for x in group} for each in (shared, loaded)
+        )
+        return first, second
+
+    def is_shared(self, tensor: Tensor) -> bool:
+        return id(local_tensor(tensor)) in self._shared
+
+    def is_of_object(self, tensor: Tensor) -> bool:
+        return id(local_tensor(tensor)) in self._with_objects
+
+    def is_still_of_object(self, tensor: Tensor) -> bool:
+        """Ask once the objects have been loaded."""
+        return id(local_tensor(tensor)) in self._with_loaded_objects
+
+    @functools.cached_property
+    def _with_loaded_objects(self) -> set[int]:
+        return self._look()[1]
+
+    def is_of_module(self, value: Any) -> bool:
+        """Whether this has the memory of any module's parameter or buffer, as in a state dict."""
+        if isinstance(value, Tensor) and nn.parameter.is_lazy(value):
+            return True
+        return _storage_of(value) in self._of_modules
+
+    @functools.cached_property
+    def _of_modules(self) -> set[Hashable]:
+        """It takes a search of all objects, so most loads never ask."""
+        roots = modules.in_process()
+        held = (x for m in roots for x in (*wrappers.parameter_names(m).values(), *m.buffers()))
+        return set(map(_storage_of, held)) - {None}
+
+
+def _storage_of(value: Any) -> Hashable:
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
+        return None
+    local = local_tensor(value)
+    is_dense = local.layout is torch.strided and not local.is_nested
+    return local.untyped_storage() if is_dense else None
