@@ -89,9 +89,7 @@ class BackgroundSave:
     def await_commit(self) -> None:
         """After `outlast`, which on other ranks than the main one ends before that."""
         claim, pause = self.save.claim, _TICK
-        with contextlib.suppress(
-            Exception
-        ):  # It is for the main rank to find that the save failed.
+        with contextlib.suppress(Exception):  # The main rank reports a failed commit.
             while self.save.rank and not (self._error or self._comm.has_failed):
                 if manifest.NAME in claim.checkpoint.names() or not claim.is_held():
                     return

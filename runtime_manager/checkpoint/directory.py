@@ -116,9 +116,8 @@ class Claim:
                 (run / marker).create(f"{claim.id} {time.time():.0f}\n".encode(), durable=False)
             except FileExistsError:
                 continue
-            if (
-                not claim.checkpoint.names()
-            ):  # Another job may have come and gone since the listing.
+            # Another job may have saved under this number since the listing.
+            if not claim.checkpoint.names():
                 claim.checkpoint.make()
                 return claim
             run.remove([marker])
@@ -138,8 +137,8 @@ class Claim:
             directory.sync()
         written.write(self.checkpoint)
         self.checkpoint.sync()
-        if _marker(self.number, "deleting") in self.run.names():
-            self.require_undisturbed(Listing(self.run))
+        if _marker(self.number, "deleting") in (listing := Listing(self.run)).names:
+            self.require_undisturbed(listing)
         written.require_whole(self.checkpoint)
 
     def release(self) -> None:

@@ -14,7 +14,7 @@ from runtime_manager.state.wrappers import unwrap
 
 
 class History:
-    """Only the main rank's counts.
+    """One directory as this job last saw it. Only the main rank uses it.
 
     Attributes:
         parent: The checkpoint that the job last saved or loaded there.

@@ -66,7 +66,10 @@ def agree_on_checkpoint(
     with explained(f"cannot read {given}"):
         if call.group.is_main:
             listing, found = find.find(given)
-            found[1].require_whole(found[0]) if found else find.refuse_lookalikes(given)
+            if found is None:
+                find.refuse_lookalikes(given)
+            else:
+                found[1].require_whole(found[0])
         name = found and ("" if found[0] is given else found[0].name)
         where, name = call.all_gather((given.full_name, name))[0]
         if not call.group.is_main:
@@ -147,7 +150,7 @@ def _plan(
     if manifest.world_size == 1 < call.comm.size:
         _warn_of_shared_draws(call, entries)
     is_weights = all(call.all_gather(bool(entries) and all(map(_is_weights, entries, saved))))
-    if not is_weights if options.random_state is None else options.random_state:
+    if options.random_state or (options.random_state is None and not is_weights):
         with explained(f"cannot load the random state from {checkpoint}"):
             loads["the random state"] = random_state.plan_load(
                 call,

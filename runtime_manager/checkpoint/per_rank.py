@@ -23,7 +23,7 @@ from runtime_manager.step.models import running
 
 ALWAYS = "always"
 
-_LOADER = re.compile(r"loader|stream|iterator|pipeline|^torchdata\.", re.IGNORECASE)
+_LOADER = re.compile(r"loader|stream|iterator|pipeline", re.IGNORECASE)
 
 
 def is_iterable(value: object) -> bool:

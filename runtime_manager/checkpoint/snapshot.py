@@ -42,9 +42,7 @@ class Snapshot(NamedTuple):
     items: dict[str, Any]  # Tensors, DTensors and pickles, by key.
     contents: dict[str, Any]  # The same, with this rank's part in place of each DTensor.
     routes: dict[str, Route]
-    parameters: dict[
-        str, bool
-    ]  # The keys of the parameters, each with whether that is only a guess.
+    parameters: dict[str, bool]  # By each one's key, whether it is only guessed to be one.
     is_sound: bool  # Unless one of them is not finite.
 
 
