@@ -140,24 +140,32 @@ class Replicas:
                 self._require_close(comm, [each.sketch for each in (*recent, self._now())])
 
     def _compare_run(self) -> None:
-        place = f"{self._model.name}/{self._backwards}/{self._run}"
+        """A rank that has skipped steps comes some iterations later, so the others try again."""
+        place = f"{self._model.name}/{self._backwards}/{self._run_limit}"
         patience = max(_PATIENCE, (time.monotonic() - self._run_began) / self._run * _WINDOW)
-        with all_arrive(self._comm, place, patience) as arrived:
+        failures = self._run - self._run_limit
+        with all_arrive(self._comm, place, patience / 2**failures) as arrived:
             if arrived:
                 self._comm.run(_NAME, self._compare_window)
-            else:  # This rank may train alone, and should then rarely wait.
+            elif failures == 0:  # This rank may train alone, and should then rarely wait.
                 self._first_run_limit *= 4
-                self._run_limit = 4 * self._run
+            elif failures >= _WINDOW:
+                self._run_limit *= 4
 
     def _compare_window(self, comm: Communicator) -> None:
+        (runs,) = comm.exchange(self._signature, None, (self._run,))
+        self._run = max(runs)
         self._first_run_limit, self._run_limit = _WINDOW + 1, self._run + _WINDOW
         recent = list(self._moments)
         if not self._are_settled(reports := self._exchange(comm, recent, waits=False)):
             reports = self._exchange(comm, recent, waits=True)
         if common := common_digests([each.recent for each in reports]):
-            self._run_limit -= min(max(each.recent[key] for each in reports) for key in common)
+            age = min(max(each.recent[key] for each in reports) for key in common)
+            self._run_limit -= min(age, _WINDOW - 1)
         elif not self._are_settled(reports):
             self._require_close(comm, [each.sketch for each in recent])
+        if min(runs) < max(runs):  # Ranks that take unequal numbers of steps would wait each time.
+            self._run_limit = 4 * self._run
 
     def _exchange(
         self, comm: Communicator, recent: Sequence[_Moment], waits: bool

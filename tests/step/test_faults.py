@@ -304,6 +304,16 @@ def unwrapped_and_then_one_rank_writes_another_weight(manager, data):
     manager.full_state_dict(model)
 
 
+@fault("'stem.weight'", "unwrapped module")
+def unwrapped_while_one_rank_skips_steps(manager, data):
+    optimizer = sgd(model := wrapped(manager, "ddp"))
+    for step in range(12):
+        model.module(data(step)).backward()
+        (manager.rank and step in (0, 4)) or optimizer.step()
+        optimizer.zero_grad()
+        manager.barrier()
+
+
 @fault("different optimizer steps")
 def shards_with_other_rates_in_tensors(manager, data):
     model = wrapped(manager, "fsdp")
