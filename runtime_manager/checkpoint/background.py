@@ -79,7 +79,7 @@ class BackgroundSave:
         self._is_told.set()
         self._join()
 
-    def outlast(self) -> None:
+    def await_own_part(self) -> None:
         """Wait for this rank's part, with no collective, and not for long if the job has failed."""
         while not self._thread.ends_within(_TICK):
             if self._comm.has_failed and self.save.size > 1:
@@ -87,7 +87,7 @@ class BackgroundSave:
                 return
 
     def await_commit(self) -> None:
-        """After `outlast`, which on other ranks than the main one ends before that."""
+        """After `await_own_part`, which on other ranks than the main one ends before that."""
         claim, pause = self.save.claim, _TICK
         with contextlib.suppress(Exception):  # The main rank reports a failed commit.
             while self.save.rank and not (self._error or self._comm.has_failed):
@@ -103,7 +103,7 @@ class BackgroundSave:
         """Tell the main rank's thread that no more parts will come."""
         self._is_told.set()
         if wait:
-            self.outlast()
+            self.await_own_part()
             self.save.discard()
 
     def _await(self, has_ended: Callable[[float], bool]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from runtime_manager import data
-from runtime_manager.checkpoint import background, load, writer
+from runtime_manager.checkpoint import background, find, load, writer
 from runtime_manager.checkpoint.background import BackgroundSave, Stager
 from runtime_manager.checkpoint.call import (
     await_devices,
@@ -20,9 +20,9 @@ from runtime_manager.checkpoint.call import (
     require_same_keys,
     without_autograd,
 )
+from runtime_manager.checkpoint.classes import HeldClasses
 from runtime_manager.checkpoint.entries import Entry, entries_of
 from runtime_manager.checkpoint.history import History
-from runtime_manager.checkpoint.holdings import Holdings
 from runtime_manager.checkpoint.save import Save
 from runtime_manager.checkpoint.snapshot import Snapshot, take_snapshot
 from runtime_manager.checkpoint.storage import Location, locate
@@ -46,11 +46,11 @@ class Checkpointer:
 
     def __init__(self) -> None:
         self._histories: dict[str, History] = collections.defaultdict(History)
-        self._holdings = Holdings()
+        self._classes = HeldClasses()
         self._modules: MutableMapping[str, nn.Module] = weakref.WeakValueDictionary()
         self._stager = Stager()
         self._pending: BackgroundSave | None = None
-        self._has_outlasted = False
+        self._has_finished = False
 
     @without_autograd()
     def save(
@@ -72,7 +72,7 @@ class Checkpointer:
                 raise CheckpointError(_IN_ACCUMULATE)
             require_same_keys(call, entries, f"keep={kept}, blocking={bool(blocking)}")
             with explained():
-                snapshot = take_snapshot(call, entries, self._holdings)
+                snapshot = take_snapshot(call, entries, self._classes)
                 (history := self._history_of(run)).note_state(entry.value for entry in entries)
                 begun.append(save := Save(call, run, history, kept))
                 save.begin(call)
@@ -92,7 +92,7 @@ class Checkpointer:
                 save.discard()
             raise
         if staged is not None:
-            cpython.before_threads_end(_outlast_all)
+            cpython.before_threads_end(_await_all)
             _saving.add(self)
             self._pending = BackgroundSave(begun[0], staged, call.comm)
         return begun[0].claim.checkpoint.shown
@@ -111,8 +111,8 @@ class Checkpointer:
         def work() -> Path | str | None:
             given, entries = _locate(groups, path), self._entries(groups, state, per_rank)
             require_same_keys(call, entries, str(options))
-            self._holdings.note_load(entries, options.weights_only)
-            listing, found = load.agree_on_checkpoint(call, given, options.missing_ok)
+            self._classes.note_load(entries, options.weights_only)
+            listing, found = find.agree_on_checkpoint(call, given, options.missing_ok)
             note = None
             if listing is not None:
                 with explained(f"cannot read {listing.run}"):
@@ -129,19 +129,19 @@ class Checkpointer:
         path = self._pending.save.claim.checkpoint.shown if self._pending else None
         return self._after_pending(call, lambda: path)
 
-    def outlast(self) -> None:
+    def await_own_part(self) -> None:
         """Wait for this rank's part of a save. It is no collective, as ranks may end far apart."""
         if self._pending is not None:
-            self._pending.outlast()
+            self._pending.await_own_part()
 
     def finish(self, *, until_whole: bool = False) -> None:
-        """At a shutdown: `outlast`, and raise this rank's error."""
-        self.outlast()
+        """At a shutdown: `await_own_part`, and raise this rank's error."""
+        self.await_own_part()
         if self._pending is not None and until_whole:
             self._pending.await_commit()
         pending, self._pending = self._pending, None
         if pending is not None:
-            self._has_outlasted = True
+            self._has_finished = True
             pending.give_up(wait=False)
             try:
                 pending.raise_error()
@@ -155,7 +155,7 @@ class Checkpointer:
 
     def explain(self, error: BaseException | None) -> BaseException | None:
         """A peer's error in `finish` fails the job, and should be a `CheckpointError` here too."""
-        if not (self._has_outlasted and isinstance(error, PeerError)):
+        if not (self._has_finished and isinstance(error, PeerError)):
             return error
         is_of_save = background.FAILED in str(error).partition("\n")[0]
         return CheckpointError(str(error), error.ranks) if is_of_save else error
@@ -184,10 +184,10 @@ class Checkpointer:
 _saving: weakref.WeakSet[Checkpointer] = weakref.WeakSet()
 
 
-def _outlast_all() -> None:
+def _await_all() -> None:
     """By the time of a shutdown at exit, the executors that a bucket's client needs have ended."""
     for each in list(_saving):
-        each.outlast()
+        each.await_own_part()
 
 
 def _locate(groups: Groups, path: str | os.PathLike[str]) -> Location:

@@ -41,7 +41,7 @@ def _open(value: Any) -> nested.Children | None:
     return nested.LIST, (), [*inside[1], *inside[2], *(found[2] if found else ()), factory]
 
 
-class Holdings:
+class HeldClasses:
     """What a job's loads have held, which its next start will hold again."""
 
     def __init__(self) -> None:

@@ -2,6 +2,7 @@
 
 A checkpoint exists once its manifest does. While one is being written or deleted, a hidden marker
 file stands beside it. So one with no manifest is unfinished if it has a marker, and else damaged.
+A save that cannot delete its marker cancels it with a second one.
 
 A job cannot tell a killed save from another job's live one. So whoever deletes one first makes its
 marker and then looks for the manifest, and whoever saves first writes the manifest and then looks
@@ -25,7 +26,7 @@ SHARE_IT = "Pass the same path on all ranks, on a shared file system that all of
 
 CHECKPOINT = re.compile(r"checkpoint_(\d{8,})")
 OF_TORCH = re.compile(r"\.metadata|__\d+_\d+\.distcp")
-_MARKER = re.compile(r"\.checkpoint_(\d{8,})\.(writing|deleting)")
+_MARKER = re.compile(r"\.checkpoint_(\d{8,})\.(writing|saved|deleting)")
 _RECEIPT = re.compile(r"\.rank_\d+")
 # Seconds after which an unfinished save is deleted to make room. With none, two jobs that try again
 # and again would undo each other's saves for ever.
@@ -55,7 +56,7 @@ class Listing:
 
     Attributes:
         numbers: Those of its checkpoints, whole or not, newest first.
-        marked: Those that have a marker.
+        marked: Those that a marker says may be unfinished.
     """
 
     def __init__(self, run: Location) -> None:
@@ -64,7 +65,10 @@ class Listing:
         self.numbers = sorted(
             (int(m[1]) for m in found if m[0] == name_of(int(m[1]))), reverse=True
         )
-        self.marked = {int(match[1]) for match in map(_MARKER.fullmatch, self.names) if match}
+        markers = {(int(m[1]), m[2]) for m in map(_MARKER.fullmatch, self.names) if m}
+        self.marked = {
+            n for n, kind in markers if kind == "deleting" or (n, "saved") not in markers
+        }
 
     @property
     def is_checkpoint(self) -> bool:
@@ -143,8 +147,12 @@ class Claim:
 
     def release(self) -> None:
         """After the commit."""
-        self.checkpoint.remove(list(filter(_RECEIPT.fullmatch, self.checkpoint.names())))
-        self.run.remove([_marker(self.number, "writing")])
+        try:
+            self.checkpoint.remove(list(filter(_RECEIPT.fullmatch, self.checkpoint.names())))
+            self.run.remove([_marker(self.number, "writing")])
+        except Exception:
+            (self.run / _marker(self.number, "saved")).create(b"")
+            raise
 
     def discard(self) -> None:
         """After a failure, delete what can be deleted. A later save tries the rest again."""
@@ -200,7 +208,7 @@ def _mark_as_deleting(run: Location, number: int) -> None:
 
 
 def _unmark(run: Location, number: int) -> None:
-    run.remove([_marker(number, kind) for kind in ("writing", "deleting")])
+    run.remove([_marker(number, kind) for kind in ("writing", "saved", "deleting")])
 
 
 def _empty(checkpoint: Location) -> bool:

@@ -6,9 +6,17 @@ import collections
 import contextlib
 import re
 
-from runtime_manager.checkpoint.directory import OF_TORCH, Listing, is_named_as_ours, name_of
+from runtime_manager.checkpoint.call import explained
+from runtime_manager.checkpoint.directory import (
+    OF_TORCH,
+    SHARE_IT,
+    Listing,
+    is_named_as_ours,
+    name_of,
+)
 from runtime_manager.checkpoint.manifest import Manifest
 from runtime_manager.checkpoint.storage import Location
+from runtime_manager.comm import Lockstep
 from runtime_manager.errors import CheckpointError
 
 # By name alone, since a file of tensors may as well be data, or a tokenizer's.
@@ -18,7 +26,7 @@ _WORDS = (
 )
 _LOOKALIKE = re.compile(
     rf"""
-    \.?checkpoint_\d{{8,}}(?!.*\.(writing|deleting|partial|deleted|log|json|txt|ya?ml|csv)$).*
+    \.?checkpoint_\d{{8,}}(?!.*\.(writing|saved|deleting|partial|deleted|log|json|txt|ya?ml|csv)$).*
     | (checkpoint|ckpt|global_step)[-_]?\d+
     | .*\.(ckpt|distcp)
     | (?!tokenizer|.*(config|args)\.)(.*[^a-z])?({_WORDS})([^a-z].*)?{_TENSORS}
@@ -29,7 +37,46 @@ _LOOKALIKE = re.compile(
 _DEPTH, _DIRECTORIES = 3, 200  # How far the search for one goes.
 
 
-def find(given: Location) -> tuple[Listing, tuple[Location, Manifest] | None]:
+def agree_on_checkpoint(
+    call: Lockstep, given: Location, missing_ok: bool
+) -> tuple[Listing | None, tuple[Location, Manifest] | None]:
+    """The main rank chooses, since with many ranks their listings would swamp the file system.
+
+    Returns:
+        On the main rank, the run's directory; and on all, the checkpoint if there is one.
+    """
+    listing = found = None
+    with explained(f"cannot read {given}"):
+        if call.group.is_main:
+            listing, found = _find(given)
+            if found is None:
+                _refuse_lookalikes(given)
+            else:
+                found[1].require_whole(found[0])
+        name = found and ("" if found[0] is given else found[0].name)
+        where, name = call.all_gather((given.full_name, name))[0]
+        if not call.group.is_main:
+            found = _find(given)[1] if name is None else _as_chosen(given, name)
+    seen = f"checkpoint {found[1].number}, with the id {found[1].id}" if found else "no checkpoint"
+    advice = f"The ranks do not share it. {SHARE_IT}"
+    call.require_same(f"what is in {where}", seen, advice, CheckpointError)
+    if found is None and not missing_ok:
+        error = CheckpointError(
+            f"there is no checkpoint in {where}. Pass missing_ok=True if the run may begin here."
+        )
+        raise call.comm.raised_by_all(error)
+    return listing, found
+
+
+def _as_chosen(given: Location, name: str) -> tuple[Location, Manifest] | None:
+    (checkpoint := given / name if name else given).refresh()
+    try:
+        return checkpoint, Manifest.read(checkpoint)
+    except CheckpointError:
+        return None
+
+
+def _find(given: Location) -> tuple[Listing, tuple[Location, Manifest] | None]:
     """Return the run's directory, and the checkpoint that `given` is, or else the newest in it."""
     given.refresh()
     listing = Listing(given)
@@ -52,7 +99,7 @@ def find(given: Location) -> tuple[Listing, tuple[Location, Manifest] | None]:
         return listing, found
 
 
-def refuse_lookalikes(run: Location) -> None:
+def _refuse_lookalikes(run: Location) -> None:
     """Raise if a directory with no checkpoint holds what the user may take for one."""
     if found := _lookalike(run):
         raise CheckpointError(

@@ -5,20 +5,18 @@ from __future__ import annotations
 import gc
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from runtime_manager.checkpoint.records import (
     Saved,
     StoredTensor,
     is_stored_as_tensor,
-    memory_of,
     require_shape,
 )
-from runtime_manager.compat import torch_modules, torch_tensors
+from runtime_manager.compat import torch_modules
 from runtime_manager.errors import CheckpointError, list_names
 from runtime_manager.state import wrappers
 from runtime_manager.step.models import running
@@ -40,14 +38,6 @@ def outline_of(state: dict[str, Any]) -> dict[str, str]:
         key: f"{value.dtype} {list(value.shape)}" if _has_fixed_shape(key, value) else "present"
         for key, value in state.items()
     }
-
-
-def ties_of(state: dict[str, Any]) -> dict[str, str]:
-    """For each key whose tensor an earlier key has too, that earlier key."""
-    first: dict[Hashable, str] = {}
-    tensors = ((key, value) for key, value in state.items() if is_stored_as_tensor(value))
-    pairs = ((key, first.setdefault(memory_of(value), key)) for key, value in tensors)
-    return {key: earlier for key, earlier in pairs if key != earlier}
 
 
 def _state_dict(module: nn.Module) -> dict[str, Any]:
@@ -73,18 +63,13 @@ def in_process() -> list[nn.Module]:
     return [each for key, each in whole.items() if key not in inner]
 
 
-def are_equal(present: Tensor, other: Tensor) -> bool:
-    kept = torch_tensors.local_tensor(present)
-    return torch.allclose(torch_tensors.local_tensor(other).to(kept), kept, 0, 0, equal_nan=True)
-
-
 def plan_load(name: str, module: nn.Module, saved: Saved, strict: bool) -> Callable[[], object]:
     """Check that `saved` fits. Return what loads it, once its targets have been read."""
     state, plain_name = _state_dict(module), wrappers.prefix_remover(module)
     keys = {plain_name(key): key for key in state}
     if not isinstance(saved.value, dict):
         raise CheckpointError(f"{name!r} is a module here, and was saved as something else.")
-    resizable, saved_ties = _resizable_buffers(module), saved.details.get("ties", {})
+    resizable = _resizable_buffers(module)
     fixed = {key for key, each in state.items() if _has_fixed_shape(key, each)} - resizable
     reshaped = {
         plain: stored.shape
@@ -106,26 +91,15 @@ def plan_load(name: str, module: nn.Module, saved: Saved, strict: bool) -> Calla
         del state[keys.pop(plain)]
     if faults and not keys:
         raise CheckpointError(f"nothing in the checkpoint fits {name!r}: {', and '.join(faults)}.")
-    # What is tied only here is read apart, and must turn out to be equal.
-    apart = {
-        key: earlier
-        for key, earlier in ties_of({plain: state[key] for plain, key in keys.items()}).items()
-        if saved_ties.get(key, key) != saved_ties.get(earlier, earlier)
-    }
     for plain, key in keys.items():
         present, stored = state[key], saved.value[plain]
-        if key in fixed and is_stored_as_tensor(present) and plain not in apart:
+        if key in fixed and is_stored_as_tensor(present):
             saved.fill(stored, lambda *_, target=present: target)
             state[key] = present if isinstance(stored, StoredTensor) else stored
         else:
             state[key] = saved.copy_for(stored, present)
 
     def load() -> None:
-        for pair in apart.items():
-            if not are_equal(state[keys[pair[1]]], state[keys[pair[0]]]):
-                raise ValueError(
-                    f"{pair[0]!r} and {pair[1]!r} are tied here, and were saved unequal"
-                )
         # Most tensors are in place by now, but hooks and extra state still need this call.
         module.load_state_dict(state, strict=False)
         if faults:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,16 +13,17 @@ from torch.utils.data import DataLoader, IterableDataset
 from runtime_manager import data, nested
 from runtime_manager.checkpoint.entries import attributes_of, contents_of
 from runtime_manager.checkpoint.records import memories
+from runtime_manager.comm import Lockstep
 from runtime_manager.compat import torch_ddp, torch_fsdp
 from runtime_manager.compat.torch_tensors import is_dtensor
 from runtime_manager.data import DistributedLoader
 from runtime_manager.process import generators
 from runtime_manager.state.fingerprints import describe_values, digest
+from runtime_manager.state.inventory import ignored_by_ddp
 from runtime_manager.state.leaves import Leaf, has_state, leaves_of
 from runtime_manager.step.models import running
 
-ALWAYS = "always"
-
+_ALWAYS = "always"
 _LOADER = re.compile(r"loader|stream|iterator|pipeline", re.IGNORECASE)
 
 
@@ -40,8 +41,26 @@ def parts_of_loaders(values: Iterable[object]) -> set[int]:
     return set(map(id, loaders)).union(*map(data.ids_of_parts, loaders))
 
 
-def mark_of(owner: Any, state: Any, of_loaders: set[int]) -> str | None:
-    """`ALWAYS`, or a text that is equal where the ranks' `owner`s are alike, or else None."""
+def own_entries(
+    call: Lockstep, states: Mapping[str, tuple[Any, Any]], of_loaders: set[int]
+) -> set[str]:
+    """The names of other people's loaders, and of what holds a generator that differs by rank.
+
+    Args:
+        states: By each entry's name, its value and that one's state.
+    """
+    mine = {name: _fingerprint(*pair, of_loaders) for name, pair in states.items()}
+    everyone = call.all_gather({name: each for name, each in mine.items() if each})
+    seen = {name: {theirs.get(name) for theirs in everyone} for name in set().union(*everyone)}
+    return {name for name, each in seen.items() if len(each) > 1 or _ALWAYS in each}
+
+
+def generators_in(state: Any) -> list[Any]:
+    return [each for each in nested.parts([state], contents_of) if generators.is_generator(each)]
+
+
+def _fingerprint(owner: Any, state: Any, of_loaders: set[int]) -> str | None:
+    """`_ALWAYS`, or a text that is equal where the ranks' `owner`s are alike, or else None."""
     if isinstance(owner, nn.Module | Optimizer) or id(owner) in of_loaders:
         return None
     if has_state(owner) and is_iterable(owner) and not _wraps_our_loader(owner):
@@ -49,9 +68,9 @@ def mark_of(owner: Any, state: Any, of_loaders: set[int]) -> str | None:
         is_split = any(hasattr(owner, name) for name in ("num_replicas", "rank", "world_size"))
         is_named = _LOADER.search(kind.__name__) or kind.__module__.startswith("torchdata.nodes")
         if is_split or is_named or isinstance(owner, DataLoader | IterableDataset):
-            return ALWAYS
+            return _ALWAYS
         return digest(describe_values([leaf.value for leaf in leaves_of({"": state})]))
-    found = [each for each in nested.parts([state], contents_of) if generators.is_generator(each)]
+    found = generators_in(state)
     return digest(list(map(generators.state_of, found))) if found else None
 
 
@@ -60,7 +79,7 @@ def _wraps_our_loader(owner: object) -> bool:
     return held is not None and any(isinstance(each, DistributedLoader) for each in held[2])
 
 
-def ignored_parameters(values: Iterable[object]) -> list[Tensor]:
+def ignored_parameters(values: Sequence[object]) -> list[Tensor]:
     """Those that DDP or FSDP leave to each rank, in these modules or in any that we wrapped."""
     found = [
         parameter
@@ -69,9 +88,7 @@ def ignored_parameters(values: Iterable[object]) -> list[Tensor]:
         for name, parameter in model.parameters().items()
         if name in model.ignored
     ]
-    for module in (m for value in values if isinstance(value, nn.Module) for m in value.modules()):
-        if names := torch_ddp.ignored_by_ddp(module):
-            found += [p for n, p in module.named_parameters(remove_duplicate=False) if n in names]
+    found += (each.tensor for each in ignored_by_ddp(values) if each.kind == "parameter")
     for module in (each for each in values if isinstance(each, nn.Module)):
         whole = torch_fsdp.fsdp_shards()
         held = (p for unit in torch_fsdp.fsdp_units(module) for p in unit.parameters())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -65,10 +65,12 @@ class Reader:
             values[item.fqn] = value
         return values
 
-    def fill_targets(self) -> None:
-        """Give each target this rank's part of the stored tensor."""
+    def read_tensors(
+        self, targets: dict[str, Tensor], use: Callable[[str, Tensor, Tensor], None]
+    ) -> None:
+        """Call `use` with each key, each piece of its target on this rank, and what is stored."""
         planner = dcp.DefaultLoadPlanner(**index.FLAT)
-        planner.set_up_planner(self.targets, self._index)
+        planner.set_up_planner(targets, self._index)
         requests = collections.defaultdict(list)
         for request in planner.create_local_plan().items:
             requests[request.storage_index].append(request)
@@ -81,7 +83,7 @@ class Reader:
                     target = planner.resolve_tensor(request).detach()
                     if part.shape != target.shape:
                         raise ValueError(f"its shape is {list(stored.shape)}")
-                    target.copy_(part)
+                    use(item.fqn, target, part)
                 del stored, part, data
 
     def _read(self, items: Iterable[MetadataIndex]) -> Iterator[tuple[MetadataIndex, bytes]]:

@@ -70,6 +70,10 @@ def memories(values: Iterable[Any]) -> set[Hashable]:
     return {memory_of(each) for each in values if is_stored_as_tensor(each)}
 
 
+def is_among(value: Any, memory: set[Hashable]) -> bool:
+    return is_stored_as_tensor(value) and memory_of(value) in memory
+
+
 class Items:
     """All that a rank could write, by key: tensors, and pickles of the other leaves.
 
@@ -128,7 +132,7 @@ class Items:
 
     def _note_refusal(self, obj: Any) -> Any:
         """Return how pickle reduces `obj`, where that had to be found out."""
-        reduced, refused = self._trust.foresee(obj)
+        reduced, refused = self._trust.reduce_and_check(obj)
         self.refused.update(refused)
         return reduced
 
@@ -189,10 +193,10 @@ class Saved:
             target = (local_tensor(chosen) if is_of_one_rank(leaf.key) else chosen).detach()
             # A shard of `per_rank` is stored as it is, so it must be cut in the same way.
             for saved, given in (leaf.shape, chosen), (self._reader.shape(leaf.key), target):
-                require_shape(self.name_of(leaf), saved, given)
+                require_shape(shown_key(leaf.key), saved, given)
             require_storage(local_tensor(target))
             if target.is_neg() and target.dtype != leaf.dtype:  # torch's cast may lose the sign.
-                raise ValueError(f"{self.name_of(leaf)!r} is a negated view. Clone it first")
+                raise ValueError(f"{shown_key(leaf.key)!r} is a negated view. Clone it first")
             self._reader.targets[leaf.key] = target
             return chosen
 
@@ -229,8 +233,10 @@ class Saved:
             device = like.device if is_same or not like.is_cpu else device
         return torch.empty(stored.shape, dtype=stored.dtype, device=device)
 
-    def name_of(self, stored: StoredTensor) -> str:
-        return _OF_RANK.sub("", stored.key)
+
+def shown_key(key: str) -> str:
+    """What the user calls an item, even one that is stored for one rank."""
+    return _OF_RANK.sub("", key)
 
 
 def require_shape(name: str, saved: Any, given: Tensor) -> None:

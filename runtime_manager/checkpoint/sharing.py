@@ -24,12 +24,11 @@ class Sharing:
         of_objects: Returns those that it loads through modules, optimizers and other objects.
 
     Attributes:
-        filled: For a tensor's memory, the name under which it is being filled; and for a
-            generator's id, the state that it gets.
+        generators: By a generator's id, the state that it gets.
     """
 
     def __init__(self, plain: list[Any], of_objects: Callable[[], Iterable[Any]]) -> None:
-        self.filled: dict[Hashable, Any] = {}
+        self.generators: dict[int, Any] = {}
         self._plain, self._of_objects = plain, of_objects
         self._shared, self._with_objects = self._look()
 

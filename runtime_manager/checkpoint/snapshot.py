@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from runtime_manager.checkpoint import modules, optimizers, per_rank
 from runtime_manager.checkpoint.call import explained
+from runtime_manager.checkpoint.classes import HeldClasses
 from runtime_manager.checkpoint.entries import (
     Entry,
     Route,
@@ -21,9 +22,8 @@ from runtime_manager.checkpoint.entries import (
     own_entry,
     random_route,
 )
-from runtime_manager.checkpoint.holdings import Holdings
 from runtime_manager.checkpoint.parameters import Modules, named_parameters, names_in
-from runtime_manager.checkpoint.records import Items, is_stored_as_tensor, memories, memory_of
+from runtime_manager.checkpoint.records import Items, is_among, memories
 from runtime_manager.checkpoint.shares import share_out
 from runtime_manager.checkpoint.soundness import Parameters
 from runtime_manager.comm import Lockstep
@@ -66,7 +66,7 @@ class _Read:
         return not (self.entry.per_rank or self.is_own)
 
 
-def take_snapshot(call: Lockstep, entries: Sequence[Entry], holdings: Holdings) -> Snapshot:
+def take_snapshot(call: Lockstep, entries: Sequence[Entry], classes: HeldClasses) -> Snapshot:
     _await_own_device(call.comm.device)
     named = named_parameters({entry.name: entry.value for entry in entries})
     reads = [_read(entry, named) for entry in entries]
@@ -84,7 +84,7 @@ def take_snapshot(call: Lockstep, entries: Sequence[Entry], holdings: Holdings) 
         if leaf.name not in expected
     )
 
-    common, own_items = _items(call, reads, holdings)
+    common, own_items = _items(call, reads, classes)
     _warn(call, comparison, expected)
     equal = memories(leaf.value for leaf in leaves if leaf.name not in names)
     items = own_items.values | share_out(call, common.values, equal)
@@ -107,7 +107,7 @@ def _read(entry: Entry, named: Modules) -> _Read:
     value = entry.value
     with explained(f"cannot save {entry.name!r}"):
         if isinstance(value, nn.Module):
-            return _Read(entry, state := modules.state_of(value), {"ties": modules.ties_of(state)})
+            return _Read(entry, modules.state_of(value), {})
         if isinstance(value, Optimizer):
             return _Read(entry, *optimizers.state_of(value, named))
         if has_state(value):
@@ -117,14 +117,11 @@ def _read(entry: Entry, named: Modules) -> _Read:
 
 
 def _find_own_entries(call: Lockstep, reads: Sequence[_Read]) -> None:
-    """Other people's loaders, and what holds a generator that differs by rank."""
     of_loaders = per_rank.parts_of_loaders(each.entry.value for each in reads)
     common = {each.entry.name: each for each in reads if each.is_common}
-    marks = {n: per_rank.mark_of(r.entry.value, r.value, of_loaders) for n, r in common.items()}
-    everyone = call.all_gather({name: mark for name, mark in marks.items() if mark})
-    for name, read in common.items():
-        seen = {theirs.get(name) for theirs in everyone}
-        read.is_own = len(seen) > 1 or per_rank.ALWAYS in seen
+    states = {name: (read.entry.value, read.value) for name, read in common.items()}
+    for name in per_rank.own_entries(call, states, of_loaders):
+        common[name].is_own = True
 
 
 def _replicated(reads: Sequence[_Read], parameters: Parameters) -> list[Leaf]:
@@ -139,7 +136,7 @@ def _replicated(reads: Sequence[_Read], parameters: Parameters) -> list[Leaf]:
         leaf
         for leaf in leaves
         if leaf.kind != "buffer" and not isinstance(leaf.value, Unreadable)
-        if not (parameters.buffers and _is_among(leaf.value, parameters.buffers))
+        if not (parameters.buffers and is_among(leaf.value, parameters.buffers))
     ]
 
 
@@ -162,7 +159,7 @@ def _find_own_parameters(
             tensors = {key: p for p, key in names_in(value, named).items()}
         else:
             tensors = read.value if isinstance(value, nn.Module) else leaves_by_route(read.value)
-        mine[name] = [str(key) for key, each in tensors.items() if _is_among(each, own)]
+        mine[name] = [str(key) for key, each in tensors.items() if is_among(each, own)]
     everyone = call.all_gather(mine)
     for name, read in common.items():
         keys = sorted({key for theirs in everyone for key in theirs.get(name, ())})
@@ -183,13 +180,9 @@ def _warn(call: Lockstep, comparison: replicas.Comparison, expected: set[str]) -
         )
 
 
-def _is_among(value: object, memory: set[Hashable]) -> bool:
-    return is_stored_as_tensor(value) and memory_of(value) in memory  # type: ignore[arg-type]
-
-
-def _items(call: Lockstep, reads: Sequence[_Read], holdings: Holdings) -> tuple[Items, Items]:
+def _items(call: Lockstep, reads: Sequence[_Read], classes: HeldClasses) -> tuple[Items, Items]:
     """Those of `state`, of which other ranks than the main one have only tensors; and its own."""
-    trust = holdings.trust_of_next_load([each.entry for each in reads])
+    trust = classes.trust_of_next_load([each.entry for each in reads])
     common, own = Items(trust), Items(trust)
     own.add(random_route(call.comm.rank), streams.state())
     outlines: dict[str, str] = {}  # What the ranks must agree on.
@@ -215,5 +208,5 @@ def _items(call: Lockstep, reads: Sequence[_Read], holdings: Holdings) -> tuple[
     advice = "What differs by rank, such as a pipeline stage, belongs in per_rank."
     call.require_same_tensors(outlines, 0, CheckpointError, advice)
     if call.group.is_main:
-        holdings.warn_of(common.refused | own.refused)
+        classes.warn_of(common.refused | own.refused)
     return common, own

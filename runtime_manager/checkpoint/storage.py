@@ -50,7 +50,6 @@ class Store:
             fix = f'Install runtime_manager with its extra "{extra}": `.[{extra}]`.' * bool(extra)
             message = f"{protocol}:// needs a package that is missing ({error}). {fix}"
             raise CheckpointError(message.strip()) from error
-        self.protocol = protocol
         self.is_local = protocol in ("file", "local")
         self.is_bucket = protocol in _BUCKETS
         self._patience = patience
@@ -242,7 +241,7 @@ class _Upload(io.RawIOBase):
         return len(piece)
 
     def has_arrived(self, file: Location) -> bool:
-        """Each of our files that two jobs may write has its id or its checksum at the end."""
+        """Two jobs can contend only for a marker, which is short enough to be compared whole."""
         size = file.parent.details().get(file.name, {}).get("size")
         return size == self._length > 0 and file.read(size - len(self._end), size) == self._end
 

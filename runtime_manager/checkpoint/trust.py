@@ -142,7 +142,7 @@ class Trust:
             function is collections.defaultdict or not passes_code
         )
 
-    def foresee(self, value: Any) -> tuple[Any, list[str]]:
+    def reduce_and_check(self, value: Any) -> tuple[Any, list[str]]:
         """For a pickler: the value's own reduction if it has one, and what a load would refuse."""
         kind: Any = type(value)
         if is_code(value) and kind is not types.MethodType:

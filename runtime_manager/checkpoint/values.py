@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from runtime_manager import nested
-from runtime_manager.checkpoint import modules
+from runtime_manager.checkpoint import ties
 from runtime_manager.checkpoint.entries import Entry, contents_of
-from runtime_manager.checkpoint.records import Saved, StoredTensor, is_stored_as_tensor, memory_of
+from runtime_manager.checkpoint.records import Saved, StoredTensor, is_stored_as_tensor
 from runtime_manager.checkpoint.sharing import Sharing
 from runtime_manager.compat import torch_modules
 from runtime_manager.compat.torch_tensors import increment_version, local_tensor
@@ -60,7 +60,6 @@ class ValueLoad:
         self._targets: dict[str, Tensor] = {}  # By key.
         # Each of these has what is present, and what is read apart for it.
         self._copies: list[tuple[Any, Any]] = []
-        self._ties: dict[str, tuple[Tensor, Tensor]] = {}
         self._of_objects: list[tuple[Tensor, Tensor]] = []
         self._misfits: dict[_Path, str] = {}
         self._present = present = leaves_by_path(entry.value)
@@ -71,7 +70,7 @@ class ValueLoad:
                 self._plan_tensor(path, own, stored.get(path))
             elif generators.is_generator(other := stored.get(path)):
                 generators.set_state(copy.deepcopy(own), state := generators.state_of(other))
-                if sharing.filled.setdefault(id(own), state) == state:
+                if sharing.generators.setdefault(id(own), state) == state:
                     self._copies.append((own, other))
         self._check_state_dicts(stored)
         self._check_misfits(strict)
@@ -89,17 +88,11 @@ class ValueLoad:
             )
 
     def __call__(self) -> None:
-        for name, (own, other) in self._ties.items():
-            if not modules.are_equal(own, other):
-                raise ValueError(
-                    f"{name!r} and {self._sharing.filled[memory_of(own)]!r} are the same tensor of "
-                    f"a module here, and were saved unequal. {_PASS_IT}"
-                )
-        kept = [*self._ties.values()]
+        kept = []
         for own, other in self._of_objects:
             if not self._sharing.is_still_of_object(own):  # That one had only a copy to replace.
                 self._copies.append((own, other))
-            elif trains(own) and modules.are_equal(own, other):
+            elif trains(own) and ties.are_equal(own, other):
                 kept.append((own, other))
         for own, other in self._copies:
             if isinstance(own, Tensor):
@@ -147,10 +140,8 @@ class ValueLoad:
             )
         elif not (isinstance(stored, StoredTensor) and is_stored_as_tensor(own)):
             self._copies.append((own, self._apart(stored, None)))
-        elif sharing.filled.setdefault(memory_of(own), name) == name:
-            self._targets[stored.key] = own
         else:
-            self._ties[name] = own, self._apart(stored, own)
+            self._targets[stored.key] = own
 
     def _apart(self, stored: Any, like: Tensor | None) -> Tensor:
         if isinstance(stored, StoredTensor):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -66,6 +67,25 @@ def replace_groups(unit: nn.Module, replacement: Callable[[Any], Any]) -> None:
             for name, value in list(vars(info).items()):
                 if name.endswith("_process_group") and value is not None:
                     setattr(info, name, replacement(value))
+
+
+def keep_shards_in_place(module: nn.Module) -> None:
+    """Stop torch 2.9 from moving uneven shards at the first forward and at each `load_state_dict`.
+
+    A state dict from before would keep the old memory, and a save of it would store old weights.
+    """
+    for group in _groups_of(fsdp_units(module)) if torch.__version__ < "2.10" else ():
+        for each in group.fsdp_params:
+            each.reset_sharded_param = functools.partial(_reset_if_replaced, each)
+
+
+def _reset_if_replaced(parameter: Any) -> None:
+    present = getattr(parameter._module_info.module, parameter._module_info.param_name)
+    memory = parameter._sharded_param_data.untyped_storage()
+    if not (
+        present is parameter.sharded_param and present._local_tensor.untyped_storage() is memory
+    ):
+        type(parameter).reset_sharded_param(parameter)
 
 
 @contextlib.contextmanager

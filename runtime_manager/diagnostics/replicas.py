@@ -4,20 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torch import nn
-
 from runtime_manager.comm import Lockstep, lockstep
 from runtime_manager.compat import torch_ddp
-from runtime_manager.compat.torch_ddp import ignored_by_ddp
 from runtime_manager.errors import MismatchError
-from runtime_manager.state.inventory import registered
+from runtime_manager.state.inventory import ignored_by_ddp
 from runtime_manager.state.leaves import leaves_of_arguments
 from runtime_manager.state.replicas import compare
 
 
 @lockstep
 def check_replicas(call: Lockstep, targets: Sequence[object], buffers: bool) -> None:
-    own = _ignored_by_ddp(targets)
+    own = {id(each.tensor) for each in ignored_by_ddp(targets)}
     leaves = [
         leaf
         for leaf in leaves_of_arguments("check_replicas", targets)
@@ -28,15 +25,3 @@ def check_replicas(call: Lockstep, targets: Sequence[object], buffers: bool) -> 
     if (comparison := compare(leaves, call.comm.ranks, call.all_gather)).differences:
         error = MismatchError(f"check_replicas found that {comparison}", comparison.ranks)
         raise call.comm.raised_by_all(error)
-
-
-def _ignored_by_ddp(targets: Sequence[object]) -> set[int]:
-    """The ids of the tensors that DDP has been told are each rank's own."""
-    modules = (m for target in targets if isinstance(target, nn.Module) for m in target.modules())
-    return {
-        id(entry.tensor)
-        for module in modules
-        if (ignored := ignored_by_ddp(module))
-        for entry in registered(module)
-        if not ignored.isdisjoint(entry.names)
-    }

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from runtime_manager.comm import Group, Lockstep
 from runtime_manager.comm.buckets import runs
-from runtime_manager.compat.torch_fsdp import fsdp_units
+from runtime_manager.compat.torch_fsdp import fsdp_units, keep_shards_in_place
 from runtime_manager.compat.torch_modules import convert_tensors, is_scripted
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor, share_hooks
 from runtime_manager.errors import PlacementError
@@ -124,6 +124,7 @@ def _shard(
         overwrite(call, whole, source.rank)
         for run in runs([local_tensor(entry.tensor).nbytes for entry in sharded], _BUCKET_BYTES):
             _fill_shards(call, module, sharded[run], source, device)
+    keep_shards_in_place(module)
     stale.track(*fsdp_units(module))
     replaced = {entry.name: entry.tensor for entry in sharded}
     for name, old in replaced.items():

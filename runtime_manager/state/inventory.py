@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from runtime_manager import nested
 from runtime_manager.comm.tensors import dtype_name, is_plain
+from runtime_manager.compat import torch_ddp
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor
 from runtime_manager.errors import PlacementError
 
@@ -165,6 +166,18 @@ def extent(tensors: Iterable[Tensor]) -> tuple[int, int]:
         starts.append(int(tensor.storage_offset()))
         ends.append(starts[-1] + reach + 1)
     return min(starts), max(ends)
+
+
+def ignored_by_ddp(values: Iterable[object]) -> list[ModuleTensor]:
+    """The tensors that DDP has been told are each rank's own, in the modules among `values`."""
+    modules = (m for value in values if isinstance(value, nn.Module) for m in value.modules())
+    return [
+        entry
+        for module in modules
+        if (ignored := torch_ddp.ignored_by_ddp(module))
+        for entry in registered(module)
+        if not ignored.isdisjoint(entry.names)
+    ]
 
 
 def overlapping(entries: Iterable[ModuleTensor]) -> list[list[ModuleTensor]]:

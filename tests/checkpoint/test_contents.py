@@ -299,7 +299,7 @@ def test_weights_that_are_tied_only_now_must_be_equal(runtime, tmp_path):
     torch.testing.assert_close(tied.state_dict(), untied.state_dict())
     nn.init.zeros_(untied.head.weight)
     runtime.save_checkpoint(tmp_path, {"model": untied})
-    with pytest.raises(CheckpointError, match=r"'head.weight' and 'embedding.weight' are tied"):
+    with pytest.raises(CheckpointError, match=r"'model.embedding.weight', 'model.head.weight' are"):
         runtime.load_checkpoint(tmp_path, {"model": tied})
 
 

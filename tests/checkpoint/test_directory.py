@@ -14,7 +14,7 @@ from torch import nn
 
 from runtime_manager import CheckpointError
 from runtime_manager.checkpoint import Checkpointer, directory
-from runtime_manager.checkpoint.storage import locate
+from runtime_manager.checkpoint.storage import Location, locate
 from tests import checkpoint_rivals
 from tests.checkpoint.helpers import logged, names, numbers
 
@@ -167,6 +167,22 @@ def test_a_look_at_older_weights_is_no_rollback(runtime, tmp_path, is_scratch, l
     runtime.load_checkpoint(first, {"model": nn.Linear(1, 1)} if is_scratch else state)
     runtime.save_checkpoint(tmp_path, state, keep=2)
     assert numbers(tmp_path) == left
+
+
+def test_a_marker_that_cannot_be_deleted_excuses_no_lost_manifest(runtime, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Location, "remove", refuse)
+        *_, newest = [runtime.save_checkpoint(tmp_path, {}) for _ in range(2)]
+    assert runtime.load_checkpoint(tmp_path, {}) == newest
+    (newest / "manifest.json").rename(aside := tmp_path / "aside")
+    with pytest.raises(CheckpointError, match=r"00000002/manifest\.json is missing"):
+        runtime.load_checkpoint(tmp_path, {})
+    aside.rename(newest / "manifest.json")
+    last = runtime.save_checkpoint(tmp_path, {}, keep=1)
+    assert names(tmp_path) == [last.name]
 
 
 def test_a_marker_that_was_left_excuses_no_changed_manifest(runtime, tmp_path):

@@ -32,11 +32,52 @@ def test_a_state_dict_fills_its_module(manager, tmp_path):
             saved, model = (wrap(kind, build(seed))[0] for seed in (0, 1))
             manager.save_checkpoint(tmp_path, {"model": of(saved), "optimizer": adam(saved)})
             with torch.no_grad():
-                model(batch := manager.to_device(texts(4)))  # torch 2.9 moves some shards at first.
+                batch = manager.to_device(texts(4))
                 state = {"model": of(model), "optimizer": adam(model)}
                 model(batch)  # FSDP keeps whole copies of the old weights.
                 manager.load_checkpoint(tmp_path, state)
                 same(model(batch), saved(batch))
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_state_dict_that_is_kept_follows_uneven_shards(manager, tmp_path):
+    model = manager.wrap_fsdp(nn.Linear(2, 3))
+    state = {"model": model.state_dict()}
+    for _ in range(2):
+        model(torch.ones(2)).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        manager.save_checkpoint(tmp_path, state)
+        trained = weights(model)
+        manager.load_checkpoint(tmp_path, {"model": model})
+        same(weights(model), trained)
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(1, 3)], ids=["whole", "part"])
+@pytest.mark.parametrize("of", [lambda module: module, nn.Module.state_dict])
+def test_weights_that_are_tied_across_entries_must_be_equal(runtime, tmp_path, rows, of):
+    def make(tie):
+        first, second = nn.Linear(2, 4), nn.Linear(2, 4)
+        first.weight.data[1, 0] = torch.nan
+        second.weight = nn.Parameter(tie(first.weight.data[rows]))
+        return {"first": first, "second": second}
+
+    runtime.save_checkpoint(tmp_path, saved := make(torch.clone))
+    tied = make(lambda weight: weight)
+    runtime.load_checkpoint(tmp_path, {key: of(each) for key, each in tied.items()})
+    same(*(weights(nn.ModuleDict(each)) for each in (tied, saved)), equal_nan=True)
+    nn.init.zeros_(saved["second"].weight)
+    runtime.save_checkpoint(tmp_path, saved)
+    with pytest.raises(CheckpointError, match=r"'(first|second)\.weight'.* tied .* partly loaded"):
+        runtime.load_checkpoint(tmp_path, {key: of(each) for key, each in tied.items()})
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_part_of_the_model_may_be_in_per_rank_too(manager, tmp_path):
+    saved, model = (nn.Sequential(nn.BatchNorm1d(2)) for _ in range(2))
+    saved[0].running_mean.fill_(manager.rank + 1)
+    manager.save_checkpoint(tmp_path, {"model": saved}, per_rank={"norm": saved[0]})
+    manager.load_checkpoint(tmp_path, {"model": model}, per_rank={"norm": model[0]})
+    same(model.state_dict(), saved.state_dict())
 
 
 def test_a_state_dict_that_cannot_be_filled_is_an_error(runtime, tmp_path):
@@ -337,6 +378,27 @@ def test_parameters_that_the_wrapper_ignores_are_each_ranks_own(ranks, runtime, 
     for key, value in with_an_expert(runtime, "ddp").items():
         with pytest.raises(CheckpointError, match=r"'1\.weight'.*saved by 2, not 1"):
             runtime.load_checkpoint(tmp_path, {key: value})
+
+
+def with_draws(manager, seed):
+    state = with_an_expert(manager, "ddp")
+    nn.init.constant_(state["model"].module[1].weight, seed)
+    nn.init.zeros_(state["model"].module[1].bias)
+    return state | {"rng": random.Random(seed), "noise": Remembers({"rng": random.Random(seed)})}
+
+
+def load_from_one_rank(manager, folder):
+    for key, value in with_draws(manager, manager.rank + 1).items():
+        with pytest.raises(CheckpointError, match=f"one rank saved .* the same '{key}'"):
+            manager.load_checkpoint(folder, {key: value})
+    manager.load_checkpoint(folder, state := with_draws(manager, 1))
+    assert state["rng"].random() == random.Random(0).random()
+    assert not state["model"].module[1].weight.any()
+
+
+def test_one_ranks_checkpoint_does_not_make_equal_what_differs_now(ranks, runtime, tmp_path):
+    runtime.save_checkpoint(tmp_path, with_draws(runtime, 0))
+    values(ranks, load_from_one_rank, tmp_path)
 
 
 @on_every_device
