@@ -58,14 +58,21 @@ def demo(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The quick part of the test suite."""
     install(session, extra="test")
-    run_tests(session, f"{SUITE} and not {SLOW}")
+    run_tests(session, f"{SUITE} and not long and not {SLOW}")
 
 
 @nox.session
 def slow(session: nox.Session) -> None:
-    """The rest of it. Tests that lack their launcher or a compiler skip, unless CI is set."""
+    """Most of the rest. Tests that lack their launcher or a compiler skip, unless CI is set."""
     install(session, extra="test")
-    run_tests(session, f"{SUITE} and {SLOW}")
+    run_tests(session, f"{SUITE} and not long and {SLOW}")
+
+
+@nox.session
+def long(session: nox.Session) -> None:
+    """The tests that CI has no time for."""
+    install(session, extra="test")
+    run_tests(session, f"{SUITE} and long")
 
 
 @nox.session

@@ -137,7 +137,8 @@ def _server(config: pytest.Config) -> RankServer:
     server = config.stash.get(_SERVER, None)
     if server is None or not server.alive:
         preload = [*RUNTIME_MODULES, *TRAINING_MODULES, __name__]
-        preload += [name for name in ("hypothesis.strategies",) if name in sys.modules]
+        optional = "hypothesis.strategies", "runtime_manager.checkpoint", "runtime_manager.data"
+        preload += [name for name in optional if name in sys.modules]
         server = config.stash[_SERVER] = RankServer(preload)
         config.add_cleanup(server.close)
     return server

@@ -8,6 +8,7 @@ from runtime_manager import DistributedRuntime
 from runtime_manager.comm.backends.shm.segment import missing_kernel
 from runtime_manager.spawn.client import RUNTIME_MODULES, TRAINING_MODULES
 from tests import bucket, devices
+from tests.long import is_long
 from tests.ranks import RankServer
 from tests.simulator import build
 
@@ -56,6 +57,11 @@ def device(request):
     if marker := request.node.get_closest_marker("distributed"):
         request.node.add_marker(request.param.marker(*marker.args, **marker.kwargs), append=False)
     return request.param
+
+
+def pytest_itemcollected(item):
+    if is_long(item.nodeid):
+        item.add_marker("long")
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,32 @@
+"""The slow tests that CI has no time for. `nox -s long` runs them, and `compat` does too."""
+
+import re
+
+_PATTERNS = [
+    # Another size, dtype or launcher of a test that CI runs.
+    r"comm/ops/.*\[2-torch\]",
+    r"test_inside_compile\[3-(torch|shared)",
+    r"test_first_and_second_derivatives\[3-torch",
+    r"sim-world_size=4",
+    r"test_training_goes_on_and_the_checkpoint_has_the_state_at_the_call\[cpu-world_size=4",
+    r"test_any_ranks_and_wrappers_resume_to_the_weights_of_one_process\[\w+-\(2, 3, 4",
+    r"test_it_ends_with_the_weights_of_one_process\[float32",
+    r"test_the_weights_are_plain_torchs\[ddp-compiled\]",
+    r"test_an_exception_on_one_rank_reaches_all_or_fails_the_job\[any",
+    r"test_zero_grad_drops_what_no_sync_holds_back\[sim",
+    r"test_with_tiny_buckets\[gloo",
+    r"test_sigterm_from_outside_saves\[group",
+    r"test_a_session_that_outlasts_the_timeout\[torchrun",
+    r"test_two_srun_jobs_at_once\[block",
+    r"test_the_inner_launcher_decides\[Hydra",
+    r"test_a_store_that_fails_during_a_save\[goes away",
+    r"test_the_command_starts_its_own_ranks_on_the_simulator",
+    r"test_torchrun_restarts_a_job_that_lost_a_rank",
+    # These need very many calls, runs or keys.
+    r"test_the_caches_stay_flat",
+    r"test_two_hundred_runs_leak_nothing",
+    r"test_a_listing_of_several_pages",
+    r"test_bucket.py::test_a_kill_at_any_moment_loses_nothing",
+]
+
+is_long = re.compile("|".join(_PATTERNS)).search
