@@ -26,7 +26,7 @@ from runtime_manager.step.verdict import require_close
 
 _PERIOD = 7  # A fault is then found in its ninth step, which leaves a device one to lag by.
 _WINDOW = 9  # The steps in a row before which the replicas may differ, with no averaging between.
-_PATIENCE = 2.0  # Seconds, at the least, for the others to arrive at the same step.
+_PATIENCE = 2.0  # Seconds, at the least, for the others to arrive at the first attempt.
 
 _NAME = "the check of the replicas"
 
@@ -67,7 +67,9 @@ class Replicas:
         self._first: _Moment | None = None
         self._collects = False
         # A run of steps with no averaging between them.
-        self._run, self._run_began = 0, 0.0
+        self._run, self._stepped_at = 0, 0.0
+        self._step_seconds: collections.deque[float] = collections.deque(maxlen=_WINDOW)
+        self._vain_waits = 0  # Since the ranks last came at the same step.
         self._run_limit = self._first_run_limit = _WINDOW + 1
 
     @property
@@ -95,10 +97,11 @@ class Replicas:
             self._moments.append(moment := self._now())
             self._local_steps.note_sketch(moment.sketch)
             self._first = self._first or (moment if self._collects else None)
-        if lengthens_run and self._run == 1:
-            self._run_began = time.monotonic()
-        elif lengthens_run and self._run >= self._run_limit and self._comm.is_enabled:
-            self._compare_run()
+        if lengthens_run:
+            self._step_seconds.append(time.monotonic() - self._stepped_at)
+            if self._run >= self._run_limit and self._comm.is_enabled:
+                self._compare_run()
+            self._stepped_at = time.monotonic()
 
     def after_averaging(self) -> None:
         """Every rank must call this at the same point."""
@@ -142,20 +145,22 @@ class Replicas:
     def _compare_run(self) -> None:
         """A rank that has skipped steps comes some iterations later, so the others try again."""
         place = f"{self._model.name}/{self._backwards}/{self._run_limit}"
-        patience = max(_PATIENCE, (time.monotonic() - self._run_began) / self._run * _WINDOW)
-        failures = self._run - self._run_limit
-        with all_arrive(self._comm, place, patience / 2**failures) as arrived:
+        # The quickest step is the least likely to include another rank's wait.
+        patience = max(_PATIENCE, min(self._step_seconds) * _WINDOW) / 2 ** min(self._vain_waits, 4)
+        with all_arrive(self._comm, place, patience) as arrived:
             if arrived:
                 self._comm.run(_NAME, self._compare_window)
-            elif failures == 0:  # This rank may train alone, and should then rarely wait.
-                self._first_run_limit *= 4
-            elif failures >= _WINDOW:
-                self._run_limit *= 4
+                return
+        # This rank may train alone, and should then wait ever less.
+        self._vain_waits += 1
+        if self._run == self._run_limit:
+            self._first_run_limit *= 4
+        elif self._run >= self._run_limit + _WINDOW:
+            self._run_limit *= 4
 
     def _compare_window(self, comm: Communicator) -> None:
-        (runs,) = comm.exchange(self._signature, None, (self._run,))
-        self._run = max(runs)
-        self._first_run_limit, self._run_limit = _WINDOW + 1, self._run + _WINDOW
+        runs, limits = comm.exchange(self._signature, None, (self._run, self._first_run_limit))
+        self._run, self._run_limit = max(runs), max(runs) + _WINDOW
         recent = list(self._moments)
         if not self._are_settled(reports := self._exchange(comm, recent, waits=False)):
             reports = self._exchange(comm, recent, waits=True)
@@ -165,7 +170,9 @@ class Replicas:
         elif not self._are_settled(reports):
             self._require_close(comm, [each.sketch for each in recent])
         if min(runs) < max(runs):  # Ranks that take unequal numbers of steps would wait each time.
-            self._run_limit = 4 * self._run
+            self._first_run_limit, self._run_limit = max(limits), 4 * self._run
+        else:
+            self._first_run_limit, self._vain_waits = _WINDOW + 1, 0
 
     def _exchange(
         self, comm: Communicator, recent: Sequence[_Moment], waits: bool

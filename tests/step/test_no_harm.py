@@ -339,17 +339,17 @@ def test_one_rank_may_go_on_training_alone(manager):
 @on_two_ranks
 def test_ranks_that_take_unequal_numbers_of_steps_rarely_wait(manager, monkeypatch):
     def arrive(*args):
-        attempts.append(args)
+        allowed.append(args[-1])
         return all_arrive(*args)
 
-    attempts, all_arrive = [], replicas.all_arrive
+    allowed, all_arrive = [], replicas.all_arrive
     monkeypatch.setattr(replicas, "all_arrive", arrive)
-    monkeypatch.setattr(replicas, "_PATIENCE", 0.05)
+    monkeypatch.setattr(replicas, "_PATIENCE", 0.5)
     optimizer = sgd(model := wrapped(manager, "ddp"))
     for _ in range(60):
         train(model.module, optimizer, functools.partial(own_batch, manager), 3 + manager.rank)
         manager.all_reduce([each.data for each in model.parameters()], "mean", inplace=True)
-    assert 0 < len(attempts) <= 40
+    assert 0 < len(allowed) <= 40 and sum(allowed) < 8 * allowed[0]
 
 
 @on_two_ranks
