@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from runtime_manager.checkpoint import modules, per_rank
 from runtime_manager.checkpoint.call import await_devices, without_autograd
 from runtime_manager.checkpoint.entries import leaves_by_route, map_leaves
-from runtime_manager.checkpoint.records import is_stored_as_tensor, memory_of
+from runtime_manager.checkpoint.memory import is_stored_as_tensor, memory_of
 from runtime_manager.comm import Communicator, Group, Lockstep, Signature
 from runtime_manager.compat.torch_fsdp import fsdp_units
 from runtime_manager.errors import DistributedRuntimeError, MismatchError, list_names

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -87,7 +87,8 @@ def _plan(
     # A loader's position is in its dataset and its sampler, which may have states of their own.
     # Plain values come after the objects, with which they may share memory.
     entries = sorted(
-        entries, key=lambda e: (isinstance(e.value, DistributedLoader), not has_state(e.value))
+        entries,
+        key=lambda e: (isinstance(e.value, DistributedLoader), not has_state(e.value), e.per_rank),
     )
     saved = []
     for entry in entries:
@@ -127,7 +128,7 @@ class _Planner:
     def __init__(
         self, pairs: Sequence[tuple[Entry, Saved]], earlier: Mapping[str, nn.Module], strict: bool
     ) -> None:
-        self._values = [entry.value for entry, _ in pairs]
+        self._pairs, self._values = pairs, [entry.value for entry, _ in pairs]
         self._strict, self._earlier = strict, earlier
         self._named = named_parameters({entry.name: entry.value for entry, _ in pairs})
         # Only these are asked for their present state, since that makes some loaders start anew.
@@ -141,7 +142,13 @@ class _Planner:
     def plan(self, entry: Entry, saved: Saved) -> Callable[[], object]:
         present = entry.value
         if isinstance(present, nn.Module):
-            return modules.plan_load(entry.name, present, saved, self._strict)
+            # Another object's `load_state_dict` may overwrite it with the main rank's values first.
+            apart = entry.per_rank and any(
+                not (other.per_rank or isinstance(other.value, nn.Module | Optimizer))
+                for other, _ in self._pairs
+                if id(other.value) in self._with_weights
+            )
+            return modules.plan_load(entry.name, present, saved, self._strict, apart)
         if isinstance(present, Optimizer):
             return optimizers.plan_load(entry.name, present, self._named, self._earlier, saved)
         if not has_state(present):
@@ -154,19 +161,25 @@ class _Planner:
         state = saved.copy_for(saved.value, like)
         if isinstance(present, DistributedLoader):
             return data.plan_load(present, state, filter(has_state, self._values))
-        return functools.partial(present.load_state_dict, state)
+        return functools.partial(ties.load_object, present, like, state)
 
     @functools.cached_property
     def _sharing(self) -> Sharing:
-        plain = (x for v in self._values if not has_state(v) for x in leaves_by_path(v).values())
-        owners = [each for each in self._values if isinstance(each, nn.Module)]
-        of_objects = functools.partial(_tensors_of, [*owners, *self._with_weights.values()])
-        return Sharing([each for each in plain if isinstance(each, Tensor)], of_objects)
+        plain, owners = [], {}
+        for entry, saved in self._pairs:
+            if isinstance(entry.value, nn.Module) or id(entry.value) in self._with_weights:
+                owners[entry.name] = entry.value
+            elif not has_state(entry.value) and (present := leaves_by_path(entry.value)):
+                stored = leaves_by_path(saved.value)
+                for path, own in present.items():
+                    if isinstance(other := stored.get(path), StoredTensor):
+                        plain.append((saved.tie_of(other).storage, own))
+                    else:
+                        plain.append((f"{entry.name}{path}", own))
+        return Sharing(plain, lambda: ((n, x) for n, o in owners.items() for x in _tensors_of(o)))
 
 
-def _tensors_of(owners: Sequence[Any]) -> Iterator[Any]:
-    for owner in owners:
-        if isinstance(owner, nn.Module):
-            yield from (*wrappers.parameter_names(owner).values(), *owner.buffers())
-        else:
-            yield from leaves_by_route(owner.state_dict()).values()
+def _tensors_of(owner: Any) -> Iterable[Any]:
+    if isinstance(owner, nn.Module):
+        return *wrappers.parameter_names(owner).values(), *owner.buffers()
+    return leaves_by_route(owner.state_dict()).values()

@@ -13,19 +13,21 @@ from runtime_manager.checkpoint import per_rank
 from runtime_manager.checkpoint.entries import (
     RESERVED,
     Entry,
+    Route,
     key_of,
     leaves_by_route,
     own_entry,
     rank_route,
     record_route,
 )
+from runtime_manager.checkpoint.memory import is_among, memories
 from runtime_manager.checkpoint.parameters import parameters_of
 from runtime_manager.checkpoint.reader import Reader
-from runtime_manager.checkpoint.records import Saved, is_among, memories
+from runtime_manager.checkpoint.records import Saved
 from runtime_manager.comm import Lockstep
 from runtime_manager.errors import CheckpointError, list_names
 from runtime_manager.state import wrappers
-from runtime_manager.state.fingerprints import describe_values, digest
+from runtime_manager.state.fingerprints import describe_values
 from runtime_manager.state.leaves import has_state
 
 logger = logging.getLogger("runtime_manager")
@@ -103,30 +105,44 @@ def refuse_own_values(call: Lockstep, pairs: Sequence[tuple[Entry, Saved]]) -> N
     values = [entry.value for entry, _ in pairs]
     ignored = memories(per_rank.ignored_parameters(values))
     of_loaders = per_rank.parts_of_loaders(values)
-    states, parameters = {}, {}
+    states, own = dict[str, tuple[Any, Any]](), dict[str, Any]()
     for entry, saved in pairs:
         if id(value := entry.value) in of_loaders:
             continue
-        if per_rank.is_iterable(value) or per_rank.generators_in(saved.value):
-            states[entry.name] = value, value.state_dict() if has_state(value) else value
-        own = [each for each in _tensors_in(value) if is_among(each, ignored)] if ignored else []
-        parameters[entry.name] = digest(describe_values(own))
-    everyone = call.all_gather(parameters)
-    names = per_rank.own_entries(call, states, of_loaders)
-    names |= {name for name in parameters if len({each.get(name) for each in everyone}) > 1}
-    if names:
-        error = CheckpointError(
-            f"one rank saved this checkpoint, so all would get the same {list_names(sorted(names))}"
-            ". But each rank has its own generator, data loader or ignored parameter there. Leave "
-            "that out of the load, or load on one rank. If the ranks should be equal in it, make "
-            "them so before the load."
-        )
-        raise call.comm.raised_by_all(error)
+        if isinstance(value, nn.Module):
+            states |= {f"{entry.name}.{k}": x for k, x in per_rank.extra_states(value).items()}
+        elif (
+            per_rank.is_iterable(value)
+            or per_rank.generators_of(value)
+            or per_rank.generators_in(saved.value)
+        ):
+            states[entry.name] = value, _state_of(value)
+        if ignored and saved.tensors:
+            own |= {n: x for n, x in _tensors_in(entry).items() if is_among(x, ignored)}
+    everyone = call.all_gather(dict(zip(own, describe_values([*own.values()]), strict=True)))
+    parameters = [name for name in everyone[0] if len({each.get(name) for each in everyone}) > 1]
+    for names, cause in (
+        (sorted(per_rank.own_entries(call, states, of_loaders)), "generator or data loader there"),
+        (parameters, "values there, in parameters that the wrapper ignores"),
+    ):
+        if names:
+            error = CheckpointError(
+                f"one rank saved this checkpoint, so all would get the same {list_names(names)}. "
+                f"But each rank has its own {cause}. Leave that out of the load, or load on one "
+                "rank. If the ranks should be equal in it, make them so before the load."
+            )
+            raise call.comm.raised_by_all(error)
 
 
-def _tensors_in(value: Any) -> list[Any]:
-    if isinstance(value, nn.Module):
-        return list(wrappers.parameter_names(value).values())
-    if isinstance(value, Optimizer):
-        return parameters_of(value)
-    return list(leaves_by_route(value).values())
+def _state_of(value: Any) -> Any:
+    return value.state_dict() if has_state(value) else value
+
+
+def _tensors_in(entry: Entry) -> dict[str, Any]:
+    if isinstance(value := entry.value, nn.Module):
+        found: dict[Route, Any] = {(n,): x for n, x in wrappers.parameter_names(value).items()}
+    elif isinstance(value, Optimizer):
+        found = {(index,): each for index, each in enumerate(parameters_of(value))}
+    else:
+        found = leaves_by_route(_state_of(value))
+    return {key_of((entry.name, *route)): each for route, each in found.items()}

@@ -10,12 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from runtime_manager.checkpoint.records import (
-    Saved,
-    StoredTensor,
-    is_stored_as_tensor,
-    require_shape,
-)
+from runtime_manager.checkpoint.memory import is_stored_as_tensor
+from runtime_manager.checkpoint.records import Saved, StoredTensor, require_shape
 from runtime_manager.compat import torch_modules
 from runtime_manager.errors import CheckpointError, list_names
 from runtime_manager.state import wrappers
@@ -63,8 +59,13 @@ def in_process() -> list[nn.Module]:
     return [each for key, each in whole.items() if key not in inner]
 
 
-def plan_load(name: str, module: nn.Module, saved: Saved, strict: bool) -> Callable[[], object]:
-    """Check that `saved` fits. Return what loads it, once its targets have been read."""
+def plan_load(
+    name: str, module: nn.Module, saved: Saved, strict: bool, apart: bool
+) -> Callable[[], object]:
+    """Check that `saved` fits. Return what loads it, once its targets have been read.
+
+    The targets are the module's own tensors, unless they are to be read `apart`.
+    """
     state, plain_name = _state_dict(module), wrappers.prefix_remover(module)
     keys = {plain_name(key): key for key in state}
     if not isinstance(saved.value, dict):
@@ -93,7 +94,7 @@ def plan_load(name: str, module: nn.Module, saved: Saved, strict: bool) -> Calla
         raise CheckpointError(f"nothing in the checkpoint fits {name!r}: {', and '.join(faults)}.")
     for plain, key in keys.items():
         present, stored = state[key], saved.value[plain]
-        if key in fixed and is_stored_as_tensor(present):
+        if key in fixed and is_stored_as_tensor(present) and not apart:
             saved.fill(stored, lambda *_, target=present: target)
             state[key] = present if isinstance(stored, StoredTensor) else stored
         else:

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from runtime_manager.checkpoint.entries import Route, leaves_by_route
+from runtime_manager.checkpoint.memory import is_stored_as_tensor
 from runtime_manager.checkpoint.parameters import (
     Modules,
     added_groups,
@@ -23,12 +24,7 @@ from runtime_manager.checkpoint.parameters import (
     pair,
     parameters_of,
 )
-from runtime_manager.checkpoint.records import (
-    Saved,
-    StoredTensor,
-    is_stored_as_tensor,
-    require_shape,
-)
+from runtime_manager.checkpoint.records import Saved, StoredTensor, require_shape
 from runtime_manager.compat import torch_tensors
 from runtime_manager.errors import CheckpointError, list_names
 

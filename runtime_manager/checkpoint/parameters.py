@@ -9,11 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from runtime_manager.checkpoint.memory import is_stored_as_tensor, memory_of
 from runtime_manager.checkpoint.modules import in_process
-from runtime_manager.checkpoint.records import (
-    is_stored_as_tensor,
-    memory_of,
-)
 from runtime_manager.errors import CheckpointError, list_names
 from runtime_manager.state import wrappers
 

@@ -12,12 +12,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from runtime_manager import data, nested
 from runtime_manager.checkpoint.entries import attributes_of, contents_of
-from runtime_manager.checkpoint.records import memories
+from runtime_manager.checkpoint.memory import memories
 from runtime_manager.comm import Lockstep
-from runtime_manager.compat import torch_ddp, torch_fsdp
+from runtime_manager.compat import torch_ddp, torch_fsdp, torch_modules
 from runtime_manager.compat.torch_tensors import is_dtensor
 from runtime_manager.data import DistributedLoader
 from runtime_manager.process import generators
+from runtime_manager.state import wrappers
 from runtime_manager.state.fingerprints import describe_values, digest
 from runtime_manager.state.inventory import ignored_by_ddp
 from runtime_manager.state.leaves import Leaf, has_state, leaves_of
@@ -47,31 +48,58 @@ def own_entries(
     """The names of other people's loaders, and of what holds a generator that differs by rank.
 
     Args:
-        states: By each entry's name, its value and that one's state.
+        states: By name, each entry's value with its state; for a module, its `extra_states`.
     """
-    mine = {name: _fingerprint(*pair, of_loaders) for name, pair in states.items()}
+    mine = {name: _fingerprints(*pair, of_loaders) for name, pair in states.items()}
     everyone = call.all_gather({name: each for name, each in mine.items() if each})
-    seen = {name: {theirs.get(name) for theirs in everyone} for name in set().union(*everyone)}
-    return {name for name, each in seen.items() if len(each) > 1 or _ALWAYS in each}
+
+    def differs(seen: set[tuple[str, ...]]) -> bool:
+        is_lacking = len(set(map(len, seen))) > 1
+        return is_lacking or all(len({*x}) > 1 or _ALWAYS in x for x in zip(*seen, strict=True))
+
+    names = set().union(*everyone)
+    return {name for name in names if differs({theirs.get(name, ()) for theirs in everyone})}
 
 
 def generators_in(state: Any) -> list[Any]:
     return [each for each in nested.parts([state], contents_of) if generators.is_generator(each)]
 
 
-def _fingerprint(owner: Any, state: Any, of_loaders: set[int]) -> str | None:
-    """`_ALWAYS`, or a text that is equal where the ranks' `owner`s are alike, or else None."""
-    if isinstance(owner, nn.Module | Optimizer) or id(owner) in of_loaders:
-        return None
+def generators_of(owner: object) -> list[Any]:
+    """Those among an object's attributes. Its state dict may have their states in any form."""
+    held = attributes_of(owner) if has_state(owner) else None
+    return list(filter(generators.is_generator, held[2])) if held else []
+
+
+def extra_states(module: nn.Module) -> dict[str, tuple[nn.Module, Any]]:
+    """By its key, each extra state of a layer that holds a generator, after that layer."""
+    plain_name, key = wrappers.prefix_remover(module), torch_modules.EXTRA_STATE_KEY
+    return {
+        plain_name(f"{path}.{key}".lstrip(".")): (layer, layer.get_extra_state())
+        for path, layer in module.named_modules()
+        if torch_modules.overrides(layer, "get_extra_state") and generators_of(layer)
+    }
+
+
+def _fingerprints(owner: Any, state: Any, of_loaders: set[int]) -> tuple[str, ...]:
+    """The entry is each rank's own if there are any, and each is `_ALWAYS` or differs by rank."""
+
+    def of_state() -> str:
+        return digest(describe_values([leaf.value for leaf in leaves_of({"": state})]))
+
+    if isinstance(owner, Optimizer) or id(owner) in of_loaders:
+        return ()
     if has_state(owner) and is_iterable(owner) and not _wraps_our_loader(owner):
         kind = type(owner)
         is_split = any(hasattr(owner, name) for name in ("num_replicas", "rank", "world_size"))
         is_named = _LOADER.search(kind.__name__) or kind.__module__.startswith("torchdata.nodes")
-        if is_split or is_named or isinstance(owner, DataLoader | IterableDataset):
-            return _ALWAYS
-        return digest(describe_values([leaf.value for leaf in leaves_of({"": state})]))
-    found = generators_in(state)
-    return digest(list(map(generators.state_of, found))) if found else None
+        is_loader = is_split or is_named or isinstance(owner, DataLoader | IterableDataset)
+        return (_ALWAYS if is_loader else of_state(),)
+    if found := generators_in(state):
+        return (digest(list(map(generators.state_of, found))),)
+    if found := generators_of(owner):
+        return digest(list(map(generators.state_of, found))), of_state()
+    return ()
 
 
 def _wraps_our_loader(owner: object) -> bool:

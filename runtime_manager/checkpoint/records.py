@@ -10,7 +10,7 @@ import io
 import pickle
 import re
 import types
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypedDict
 
 import torch
@@ -29,10 +29,11 @@ from runtime_manager.checkpoint.entries import (
     map_leaves,
     record_route,
 )
+from runtime_manager.checkpoint.memory import Tie, Ties, is_stored_as_tensor
 from runtime_manager.checkpoint.reader import Reader
 from runtime_manager.checkpoint.trust import Trust
 from runtime_manager.comm import autograd
-from runtime_manager.comm.tensors import is_plain, require_storage
+from runtime_manager.comm.tensors import require_storage
 from runtime_manager.compat.torch_tensors import is_sharded, local_tensor, placements_without_sums
 from runtime_manager.errors import CheckpointError
 from runtime_manager.state import wrappers
@@ -44,6 +45,7 @@ _OF_RANK = re.compile(rf"^{RESERVED}\.ranks\.\d+\.({RESERVED}\.)?")
 class Record(TypedDict):
     skeleton: Any  # The value's containers, with the key of an item in place of each leaf.
     tensors: dict[str, tuple[list[int], torch.dtype, bool]]  # The fields of `StoredTensor`.
+    ties: dict[str, tuple[str, ...]]  # The fields of `Tie`, where there is one. Not in format 1.
     details: dict[str, Any]  # What a module or an optimizer is checked against.
 
 
@@ -54,26 +56,6 @@ class StoredTensor(NamedTuple):
     accelerated: bool
 
 
-def is_stored_as_tensor(leaf: object) -> bool:
-    """Whether torch can read this leaf into a tensor in place. Any other is pickled."""
-    return isinstance(leaf, DTensor) or (type(leaf) in (Tensor, nn.Parameter) and is_plain(leaf))  # type: ignore[arg-type]
-
-
-def memory_of(tensor: Tensor) -> Hashable:
-    """A value that tensors share if they are the same elements, as tied or detached ones are."""
-    local = local_tensor(tensor)
-    reading = local.dtype, local.is_conj(), local.is_neg()
-    return local.untyped_storage(), local.storage_offset(), local.shape, local.stride(), *reading
-
-
-def memories(values: Iterable[Any]) -> set[Hashable]:
-    return {memory_of(each) for each in values if is_stored_as_tensor(each)}
-
-
-def is_among(value: Any, memory: set[Hashable]) -> bool:
-    return is_stored_as_tensor(value) and memory_of(value) in memory
-
-
 class Items:
     """All that a rank could write, by key: tensors, and pickles of the other leaves.
 
@@ -82,9 +64,9 @@ class Items:
         refused: The names of what a load with `trust` would not build.
     """
 
-    def __init__(self, trust: Trust) -> None:
+    def __init__(self, trust: Trust, ties: Ties) -> None:
         self.refused: set[str] = set()
-        self._trust = trust
+        self._trust, self._ties = trust, ties
         self.values: dict[str, Tensor | io.BytesIO] = {}
         self.routes: dict[str, Route] = {}
 
@@ -102,7 +84,9 @@ class Items:
 
     def add_entry(self, entry: Entry, value: object, details: dict[str, Any], whole: bool) -> None:
         """Add the tensors of `value` and, if `whole`, its other leaves and its record too."""
-        tensors = {}
+        tensors, ties = {}, dict[str, tuple[str, ...]]()
+        # Modules and optimizers are filled in place, and so keep their ties.
+        has_ties = whole and not isinstance(entry.value, nn.Module | Optimizer)
 
         def add_leaf(route: Route, leaf: Any) -> str:
             if isinstance(leaf, Tensor):
@@ -119,13 +103,14 @@ class Items:
             stored = local_tensor(leaf) if entry.per_rank else leaf
             key = self.add(route, stored.detach() if stored.requires_grad else stored)
             tensors[key] = list(leaf.shape), leaf.dtype, not leaf.is_cpu
+            if has_ties and (tie := self._ties.find(key, leaf)) != Tie.none(key):
+                ties[key] = tuple(tie)
             return key
 
         skeleton = map_leaves(add_leaf, value, route=entry.route)
         if whole:
-            self.add(
-                record_route(entry), Record(skeleton=skeleton, tensors=tensors, details=details)
-            )
+            record = Record(skeleton=skeleton, tensors=tensors, ties=ties, details=details)
+            self.add(record_route(entry), record)
 
     def _pickle(self, leaf: object, is_plain_value: bool) -> io.BytesIO:
         return _pickle(leaf, is_plain_value, self._note_refusal)
@@ -178,7 +163,11 @@ class Saved:
         self.value: Any = map_leaves(lambda _, key: leaves[key], skeleton, None)
         self.details: dict[str, Any] = record["details"]
         self.tensors = [each for each in leaves.values() if isinstance(each, StoredTensor)]
-        self._reader = reader
+        self._reader, self._ties = reader, record.get("ties", {})
+        self._made: dict[Hashable, Tensor] = {}
+
+    def tie_of(self, stored: StoredTensor) -> Tie:
+        return Tie(*self._ties.get(stored.key, Tie.none(stored.key)))
 
     def fill(self, value: Any, choose: Callable[[Route, StoredTensor], Tensor]) -> Any:
         """Return a part of `self.value`, with `choose`'s tensor in place of each stored one.
@@ -217,6 +206,12 @@ class Saved:
         return self.fill(value, choose)
 
     def new_tensor(self, stored: StoredTensor, like: object = None) -> Tensor:
+        """Those that were one tensor at the save are one again."""
+        made = self._empty(stored, like)
+        place = made.device, getattr(made, "placements", None)
+        return self._made.setdefault((self.tie_of(stored).elements, place), made)
+
+    def _empty(self, stored: StoredTensor, like: object) -> Tensor:
         if isinstance(like, DTensor):
             if (placements := placements_without_sums(like)) == list(like.placements):
                 return torch.empty_like(like, dtype=stored.dtype)  # Offloaded, if that is.

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from runtime_manager.checkpoint.records import memory_of
+from runtime_manager.checkpoint.memory import memory_of
 from runtime_manager.comm import Lockstep
 from runtime_manager.compat import torch_tensors
 from runtime_manager.state import replicas

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from runtime_manager.checkpoint import modules
-from runtime_manager.checkpoint.records import is_stored_as_tensor
+from runtime_manager.checkpoint.memory import is_stored_as_tensor
 from runtime_manager.compat.torch_tensors import local_tensor
 from runtime_manager.state import wrappers
 from runtime_manager.state.inventory import Kind, ModuleTensor, overlapping
@@ -20,38 +20,46 @@ class Sharing:
     """For one load.
 
     Args:
-        plain: The tensors in its plain values.
-        of_objects: Returns those that it loads through modules, optimizers and other objects.
+        plain: The tensors in its plain values, each with what names its storage at the save.
+        of_objects: Returns those that it loads through modules, optimizers and other objects, each
+            after its object's name.
 
     Attributes:
         generators: By a generator's id, the state that it gets.
     """
 
-    def __init__(self, plain: list[Any], of_objects: Callable[[], Iterable[Any]]) -> None:
+    def __init__(
+        self, plain: list[tuple[str, Any]], of_objects: Callable[[], Iterable[tuple[str, Any]]]
+    ) -> None:
         self.generators: dict[int, Any] = {}
         self._plain, self._of_objects = plain, of_objects
-        self._shared, self._with_objects = self._look()
+        self._newly_shared, self._owners = self._look()
 
-    def _look(self) -> tuple[set[int], set[int]]:
+    def _look(self) -> tuple[set[int], dict[int, set[str]]]:
         held = self._of_objects() if self._plain else ()
-        kinds: dict[Kind, Iterable[Any]] = {"tensor": self._plain, "parameter": held}
+        kinds: dict[Kind, Iterable[tuple[str, Any]]] = {"tensor": self._plain, "parameter": held}
         listed = [
-            ModuleTensor([], local_tensor(each), kind)
-            for kind, values in kinds.items()
-            for each in filter(is_stored_as_tensor, values)
+            ModuleTensor([name], local_tensor(each), kind)
+            for kind, pairs in kinds.items()
+            for name, each in pairs
+            if is_stored_as_tensor(each)
         ]
-        shared = [group for group in overlapping(listed) if len(group) > 1]
-        loaded = [group for group in shared if any(each.kind == "parameter" for each in group)]
-        first, second = (
-            {id(x.tensor) for group in each for x in group} for each in (shared, loaded)
-        )
-        return first, second
+        newly_shared, owners = set[int](), dict[int, set[str]]()
+        for group in (each for each in overlapping(listed) if len(each) > 1):
+            ids = [id(each.tensor) for each in group]
+            if names := {each.name for each in group if each.kind == "parameter"}:
+                owners |= dict.fromkeys(ids, names)
+            elif len({each.name for each in group}) > 1:
+                newly_shared.update(ids)
+        return newly_shared, owners
 
-    def is_shared(self, tensor: Tensor) -> bool:
-        return id(local_tensor(tensor)) in self._shared
+    def is_newly_shared(self, tensor: Tensor) -> bool:
+        """Whether it shares memory with a plain value from which it was apart at the save."""
+        return id(local_tensor(tensor)) in self._newly_shared
 
-    def is_of_object(self, tensor: Tensor) -> bool:
-        return id(local_tensor(tensor)) in self._with_objects
+    def owners_of(self, tensor: Tensor) -> set[str]:
+        """The names of the objects with which it shares memory."""
+        return self._owners.get(id(local_tensor(tensor)), set())
 
     def is_still_of_object(self, tensor: Tensor) -> bool:
         """Ask once the objects have been loaded."""
@@ -59,7 +67,7 @@ class Sharing:
 
     @functools.cached_property
     def _with_loaded_objects(self) -> set[int]:
-        return self._look()[1]
+        return set(self._look()[1])
 
     def is_of_module(self, value: Any) -> bool:
         """Whether this has the memory of any module's parameter or buffer, as in a state dict."""

@@ -22,8 +22,9 @@ from runtime_manager.checkpoint.entries import (
     own_entry,
     random_route,
 )
+from runtime_manager.checkpoint.memory import Ties, is_among, memories
 from runtime_manager.checkpoint.parameters import Modules, named_parameters, names_in
-from runtime_manager.checkpoint.records import Items, is_among, memories
+from runtime_manager.checkpoint.records import Items
 from runtime_manager.checkpoint.shares import share_out
 from runtime_manager.checkpoint.soundness import Parameters
 from runtime_manager.comm import Lockstep
@@ -52,7 +53,7 @@ class _Read:
 
     Attributes:
         is_own: Whether all of it is saved for each rank.
-        own_names: Else the parameters that are, or whose optimizer state is.
+        own_names: Else the extra states and the parameters that are, or whose optimizer state is.
     """
 
     entry: Entry
@@ -117,11 +118,22 @@ def _read(entry: Entry, named: Modules) -> _Read:
 
 
 def _find_own_entries(call: Lockstep, reads: Sequence[_Read]) -> None:
+    """Mark them, and the modules' extra states that are each rank's own."""
     of_loaders = per_rank.parts_of_loaders(each.entry.value for each in reads)
-    common = {each.entry.name: each for each in reads if each.is_common}
-    states = {name: (read.entry.value, read.value) for name, read in common.items()}
-    for name in per_rank.own_entries(call, states, of_loaders):
-        common[name].is_own = True
+    states, places = {}, dict[str, tuple[_Read, str]]()
+    for read in (each for each in reads if each.is_common):
+        name, value = read.entry.name, read.entry.value
+        if isinstance(value, nn.Module):
+            for key, pair in per_rank.extra_states(value).items():
+                states[f"{name}.{key}"], places[f"{name}.{key}"] = pair, (read, key)
+        else:
+            states[name], places[name] = (value, read.value), (read, "")
+    own = per_rank.own_entries(call, states, of_loaders)
+    for read, key in (place for name, place in places.items() if name in own):
+        if key:
+            read.own_names.append(key)
+        else:
+            read.is_own = True
 
 
 def _replicated(reads: Sequence[_Read], parameters: Parameters) -> list[Leaf]:
@@ -164,7 +176,7 @@ def _find_own_parameters(
     for name, read in common.items():
         keys = sorted({key for theirs in everyone for key in theirs.get(name, ())})
         if isinstance(read.entry.value, nn.Module | Optimizer):
-            read.own_names = keys
+            read.own_names += keys
         else:
             read.is_own = bool(keys)
     return own
@@ -183,7 +195,11 @@ def _warn(call: Lockstep, comparison: replicas.Comparison, expected: set[str]) -
 def _items(call: Lockstep, reads: Sequence[_Read], classes: HeldClasses) -> tuple[Items, Items]:
     """Those of `state`, of which other ranks than the main one have only tensors; and its own."""
     trust = classes.trust_of_next_load([each.entry for each in reads])
-    common, own = Items(trust), Items(trust)
+    objects = [each for each in reads if has_state(each.entry.value)]
+    ties = Ties(
+        lambda: ((r.entry.name, x) for r in objects for x in leaves_by_route(r.value).values())
+    )
+    common, own = Items(trust, ties), Items(trust, ties)
     own.add(random_route(call.comm.rank), streams.state())
     outlines: dict[str, str] = {}  # What the ranks must agree on.
     for read in reads:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runtime_manager.checkpoint.entries import Entry
-from runtime_manager.checkpoint.records import is_stored_as_tensor, memories, memory_of
+from runtime_manager.checkpoint.memory import is_stored_as_tensor, memories, memory_of
 from runtime_manager.checkpoint.values import leaves_by_path, trains
 from runtime_manager.compat.torch_modules import is_state_dict
 from runtime_manager.state import wrappers

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from runtime_manager.checkpoint.entries import is_of_one_rank
+from runtime_manager.checkpoint.entries import Route, is_of_one_rank, key_of, leaves_by_route
+from runtime_manager.checkpoint.memory import is_stored_as_tensor, memory_of
 from runtime_manager.checkpoint.reader import Reader
-from runtime_manager.checkpoint.records import memory_of, shown_key
+from runtime_manager.checkpoint.records import shown_key
 from runtime_manager.compat.torch_tensors import local_tensor
 from runtime_manager.errors import CheckpointError, list_names
 from runtime_manager.state.inventory import ModuleTensor, overlapping
@@ -19,6 +21,35 @@ def fill_targets(reader: Reader) -> None:
     """What was saved for this rank comes last, and so replaces the main rank's values."""
     for is_own in (False, True):
         _fill(reader, {k: x for k, x in reader.targets.items() if is_of_one_rank(k) == is_own})
+
+
+def load_object(owner: Any, earlier: Any, state: Any) -> None:
+    """Call its `load_state_dict`. `earlier` is its state dict from before, if it has weights."""
+    ties, saved = _ties_in(earlier), leaves_by_route(state) if earlier is not None else {}
+    unequal = {
+        pair
+        for pair in ties
+        if all(is_stored_as_tensor(saved.get(route)) for route in pair)
+        if saved[pair[0]].shape != saved[pair[1]].shape
+        or not are_equal(*map(saved.__getitem__, pair))
+    }
+    owner.load_state_dict(state)
+    if unequal and (merged := unequal & _ties_in(owner.state_dict())):
+        raise ValueError(_unequal(map(key_of, min(merged, key=str))))
+
+
+def _ties_in(state: Any) -> set[tuple[Route, Route]]:
+    first: dict[Hashable, Route] = {}
+    tensors = (pair for pair in leaves_by_route(state).items() if is_stored_as_tensor(pair[1]))
+    pairs = ((first.setdefault(memory_of(each), route), route) for route, each in tensors)
+    return {pair for pair in pairs if pair[0] != pair[1]}
+
+
+def _unequal(names: Iterable[str]) -> str:
+    return (
+        f"{list_names(list(names))} are tied here, and were saved unequal. Untie them, or leave "
+        "one out of the load."
+    )
 
 
 def are_equal(present: Tensor, other: Tensor) -> bool:
@@ -51,7 +82,4 @@ def _fill(reader: Reader, targets: dict[str, Tensor]) -> None:
     reader.read_tensors({key: targets[key] for key in checked}, check)
     for group in ties:
         if not unequal.isdisjoint(names := [each.name for each in group]):
-            raise CheckpointError(
-                f"{list_names(list(map(shown_key, names)))} are tied here, and were saved unequal. "
-                "Untie them, or leave one out of the load."
-            )
+            raise CheckpointError(_unequal(map(shown_key, names)))

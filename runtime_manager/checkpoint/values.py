@@ -16,7 +16,8 @@ from torch.distributed.tensor import DTensor
 from runtime_manager import nested
 from runtime_manager.checkpoint import ties
 from runtime_manager.checkpoint.entries import Entry, contents_of
-from runtime_manager.checkpoint.records import Saved, StoredTensor, is_stored_as_tensor
+from runtime_manager.checkpoint.memory import is_stored_as_tensor
+from runtime_manager.checkpoint.records import Saved, StoredTensor
 from runtime_manager.checkpoint.sharing import Sharing
 from runtime_manager.compat import torch_modules
 from runtime_manager.compat.torch_tensors import increment_version, local_tensor
@@ -89,6 +90,7 @@ class ValueLoad:
 
     def __call__(self) -> None:
         kept = []
+        self._refuse_half_a_module()
         for own, other in self._of_objects:
             if not self._sharing.is_still_of_object(own):  # That one had only a copy to replace.
                 self._copies.append((own, other))
@@ -108,6 +110,21 @@ class ValueLoad:
         if self._keep_misfits(value) and value is not self._entry.value:
             operator.setitem(self._entry.holder, self._entry.slot, value)
 
+    def _refuse_half_a_module(self) -> None:
+        """What it shares with an object is replaced, which the rest of its module would not see."""
+        tensors = (each for each in self._present.values() if isinstance(each, Tensor))
+        others = (each for each in tensors if not self._sharing.owners_of(each))
+        if not (self._of_objects and any(map(self._sharing.is_of_module, others))):
+            return
+        for own, other in self._of_objects:
+            if self._sharing.is_still_of_object(own) and not ties.are_equal(own, other):
+                path = next(path for path, each in self._present.items() if each is own)
+                owners = list_names(sorted(self._sharing.owners_of(own)))
+                raise ValueError(
+                    f"{self._name(path)!r} is tied to {owners} here, and they were saved unequal. "
+                    "Untie them, or leave one out of the load"
+                )
+
     def _name(self, path: _Path) -> str:
         return ".".join([self._entry.name, *map(str, path)])
 
@@ -118,13 +135,18 @@ class ValueLoad:
             is_tensor and not nn.parameter.is_lazy(own) and (*own.shape,) == (*stored.shape,)
         )
         is_fillable = trains(own) or _can_be_filled(own)
-        if sharing.is_of_object(own):
+        if owners := sharing.owners_of(own):
             if has_shape and is_fillable:
-                self._of_objects.append((own, self._apart(stored, own)))
+                owner = isinstance(stored, StoredTensor) and self._saved.tie_of(stored).owner
+                # A part of an object that each rank has saved too replaces the main rank's values.
+                pairs = (
+                    self._copies if self._entry.per_rank and owner in owners else self._of_objects
+                )
+                pairs.append((own, self._apart(stored, own)))
             return
         is_plain_fit = has_shape and is_fillable and own.dtype == stored.dtype
         if not (
-            (is_plain_fit and not sharing.is_shared(own))
+            (is_plain_fit and not sharing.is_newly_shared(own))
             or trains(own)
             or sharing.is_of_module(own)
         ):
@@ -152,7 +174,7 @@ class ValueLoad:
         """Find what of a module's state would not reach the module through its state dict."""
         dicts: dict[_Path, list[Any]] = {}
         for path, own in self._present.items():
-            if path and isinstance(own, Tensor) and not self._sharing.is_of_object(own):
+            if path and isinstance(own, Tensor) and not self._sharing.owners_of(own):
                 dicts.setdefault(path[:-1], []).append(own)
         lacking: dict[_Path, list[_Path]] = {}
         for path in stored.keys() - self._present.keys():

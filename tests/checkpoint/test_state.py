@@ -1,6 +1,7 @@
 """What people keep in `state`: what is filled, what is each rank's, and what is refused."""
 
 import copy
+import itertools
 import random
 import types
 
@@ -71,13 +72,62 @@ def test_weights_that_are_tied_across_entries_must_be_equal(runtime, tmp_path, r
         runtime.load_checkpoint(tmp_path, {key: of(each) for key, each in tied.items()})
 
 
+def test_a_state_dict_that_is_tied_to_a_module_beside_it_must_be_equal_there(runtime, tmp_path):
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    runtime.save_checkpoint(tmp_path, {"first": first, "second": second})
+    second.weight = first.weight
+    with pytest.raises(CheckpointError, match=r"'second\.weight' is tied to 'first'"):
+        runtime.load_checkpoint(tmp_path, {"first": first, "second": second.state_dict()})
+
+
+class Around:
+    def __init__(self, model):
+        self.state_dict_of, self.load = model.state_dict, model.load_state_dict
+
+    def state_dict(self):
+        return self.state_dict_of()
+
+    def load_state_dict(self, state):
+        self.load(state)
+
+
+def test_so_must_ties_inside_an_object_unless_it_parts_them(runtime, tmp_path):
+    untied = build()
+    untied.head.weight = nn.Parameter(torch.zeros_like(untied.head.weight))
+    runtime.save_checkpoint(tmp_path, {"app": Around(untied)})
+    with pytest.raises(CheckpointError, match=r"'embedding\.weight', 'head\.weight' are tied"):
+        runtime.load_checkpoint(tmp_path, {"app": Around(build())})
+    runtime.load_checkpoint(tmp_path, {"app": (app := Remembers(build(1).state_dict()))})
+    same(app.state, untied.state_dict())
+
+
 @pytest.mark.distributed(world_size=2)
 def test_a_part_of_the_model_may_be_in_per_rank_too(manager, tmp_path):
-    saved, model = (nn.Sequential(nn.BatchNorm1d(2)) for _ in range(2))
-    saved[0].running_mean.fill_(manager.rank + 1)
-    manager.save_checkpoint(tmp_path, {"model": saved}, per_rank={"norm": saved[0]})
-    manager.load_checkpoint(tmp_path, {"model": model}, per_rank={"norm": model[0]})
-    same(model.state_dict(), saved.state_dict())
+    parts = lambda norm: norm, nn.Module.state_dict, lambda norm: norm.running_mean
+    for whole, part in itertools.product((lambda model: model, Around), parts):
+        saved, model = (nn.Sequential(nn.BatchNorm1d(2)) for _ in range(2))
+        saved[0].running_mean.fill_(manager.rank + 1)
+        for call, each in (manager.save_checkpoint, saved), (manager.load_checkpoint, model):
+            call(tmp_path, {"model": whole(each)}, per_rank={"norm": part(each[0])})
+        same(model.state_dict(), saved.state_dict())
+    manager.save_checkpoint(tmp_path, {"model": build(0)}, per_rank={"best": build(1).state_dict()})
+    own = {"best": (model := build(2)).state_dict()}
+    manager.load_checkpoint(tmp_path, {"model": model}, per_rank=own)
+    same([model.state_dict(), own["best"]], [build(seed).state_dict() for seed in (0, 1)])
+
+
+def test_plain_values_have_the_ties_that_they_had_at_the_save(runtime, tmp_path):
+    def make(seed):
+        flat = torch.arange(4.0) + seed
+        return {"average": copy.deepcopy(build(seed).state_dict()), "view": flat[1:], "flat": flat}
+
+    saved = make(0) | {"later": build().state_dict(), "a": torch.ones(1), "b": torch.ones(1)}
+    runtime.save_checkpoint(tmp_path, saved)
+    state = (mine := make(1)) | {"later": None} | dict.fromkeys("ab", torch.zeros(1))
+    runtime.load_checkpoint(tmp_path, state)
+    same([mine, state], [make(0), saved])
+    assert state["later"]["head.weight"] is state["later"]["embedding.weight"]
+    assert state["a"].data_ptr() != state["b"].data_ptr()
 
 
 def test_a_state_dict_that_cannot_be_filled_is_an_error(runtime, tmp_path):
@@ -380,16 +430,57 @@ def test_parameters_that_the_wrapper_ignores_are_each_ranks_own(ranks, runtime, 
             runtime.load_checkpoint(tmp_path, {key: value})
 
 
+class Augments:
+    def __init__(self, seed):
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def state_dict(self):
+        return {"state": self.generator.get_state()}
+
+    def load_state_dict(self, state):
+        self.generator.set_state(state["state"])
+
+
+class Noisy(nn.Module):
+    get_extra_state, set_extra_state = Augments.state_dict, Augments.load_state_dict
+
+    def __init__(self, seed):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(seed)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_generator_that_an_object_saves_in_its_own_way_is_each_ranks_own(manager, tmp_path):
+    def make(seed):
+        model = manager.wrap_ddp(nn.Sequential(nn.BatchNorm1d(2), Noisy(0)))
+        model.module[1].generator.manual_seed(seed)
+        return {"augment": Augments(seed), "model": model}
+
+    with logged() as said:
+        manager.save_checkpoint(tmp_path, make(manager.rank))
+    manager.load_checkpoint(tmp_path, state := make(9))
+    seeds = [each.generator.initial_seed() for each in (state["augment"], state["model"].module[1])]
+    assert (seeds, said) == ([manager.rank] * 2, [])
+
+
 def with_draws(manager, seed):
     state = with_an_expert(manager, "ddp")
+    state["model"](torch.ones(2)).sum().backward()
+    state["optimizer"].step()
     nn.init.constant_(state["model"].module[1].weight, seed)
     nn.init.zeros_(state["model"].module[1].bias)
-    return state | {"rng": random.Random(seed), "noise": Remembers({"rng": random.Random(seed)})}
+    return state | {
+        "rng": random.Random(seed),
+        "noise": Remembers({"rng": random.Random(seed)}),
+        "augment": Augments(seed),
+        "layer": Noisy(seed),
+        "around": Around(state["model"]),
+    }
 
 
 def load_from_one_rank(manager, folder):
     for key, value in with_draws(manager, manager.rank + 1).items():
-        with pytest.raises(CheckpointError, match=f"one rank saved .* the same '{key}'"):
+        with pytest.raises(CheckpointError, match=f"one rank saved .* the same '{key}"):
             manager.load_checkpoint(folder, {key: value})
     manager.load_checkpoint(folder, state := with_draws(manager, 1))
     assert state["rng"].random() == random.Random(0).random()
