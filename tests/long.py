@@ -3,25 +3,33 @@
 import re
 
 _PATTERNS = [
-    # Another size, dtype or launcher of a test that CI runs.
+    # Most are another size or launcher of a test that CI runs.
     r"comm/ops/.*\[2-torch\]",
-    r"test_inside_compile\[3-(torch|shared)",
+    r"test_inside_compile\[(1|3-torch|3-shared)",
     r"test_first_and_second_derivatives\[3-torch",
     r"sim-world_size=4",
+    r"(gradients/|test_full_state_dict_is_a_whole_copy).*cpu-world_size=4",
+    r"test_soak.py::test_shared_memory\[world_size=5",
     r"test_training_goes_on_and_the_checkpoint_has_the_state_at_the_call\[cpu-world_size=4",
     r"test_any_ranks_and_wrappers_resume_to_the_weights_of_one_process\[\w+-\(2, 3, 4",
-    r"test_it_ends_with_the_weights_of_one_process\[float32",
-    r"test_the_weights_are_plain_torchs\[ddp-compiled\]",
+    r"test_the_weights_are_plain_torchs\[\w+-compiled\]",
     r"test_an_exception_on_one_rank_reaches_all_or_fails_the_job\[any",
     r"test_zero_grad_drops_what_no_sync_holds_back\[sim",
     r"test_with_tiny_buckets\[gloo",
-    r"test_sigterm_from_outside_saves\[group",
-    r"test_a_session_that_outlasts_the_timeout\[torchrun",
-    r"test_two_srun_jobs_at_once\[block",
-    r"test_the_inner_launcher_decides\[Hydra",
+    r"test_sigterm_from_outside_saves",
+    r"test_a_session_that_outlasts_the_timeout",
+    r"test_two_(srun|mpi)_jobs_at_once",
+    r"test_the_inner_launcher_decides\[(Hydra|Open MPI)",
     r"test_a_store_that_fails_during_a_save\[goes away",
     r"test_the_command_starts_its_own_ranks_on_the_simulator",
     r"test_torchrun_restarts_a_job_that_lost_a_rank",
+    # What the generated programs or a quicker test cover in part.
+    r"test_diffusion.py",
+    r"test_rank_counts_agree",
+    r"test_on_the_same_ranks_saving_and_resuming_change_no_bit\[cpu",
+    r"test_slurm_saves_on_a_signal_and_resumes_to_the_same_loss",
+    r"test_workers_outlive_a_signal_to_the_whole_process_group",
+    r"test_a_rank_that_was_never_told_of_the_failure_exits_with_1",
     # These need very many calls, runs or keys.
     r"test_the_caches_stay_flat",
     r"test_two_hundred_runs_leak_nothing",

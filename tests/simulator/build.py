@@ -23,7 +23,8 @@ def _compiler():
 
 
 def _library():
-    key = hashlib.sha256(repr((_FLAGS, torch.__version__, torch.__file__, sys.version)).encode())
+    home = Path(torch.__file__).resolve()  # CI reaches one environment by two names.
+    key = hashlib.sha256(repr((_FLAGS, torch.__version__, home, sys.version)).encode())
     for source in sorted(_SOURCES.iterdir()):
         key.update(source.read_bytes())
     return _CACHE / f"{key.hexdigest()[:16]}.so"
