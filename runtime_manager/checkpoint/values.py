@@ -113,7 +113,8 @@ class ValueLoad:
     def _refuse_half_a_module(self) -> None:
         """What it shares with an object is replaced, which the rest of its module would not see."""
         tensors = (each for each in self._present.values() if isinstance(each, Tensor))
-        others = (each for each in tensors if not self._sharing.owners_of(each))
+        # A shard may be empty, and then shares memory with nothing.
+        others = (x for x in tensors if local_tensor(x).numel() and not self._sharing.owners_of(x))
         if not (self._of_objects and any(map(self._sharing.is_of_module, others))):
             return
         for own, other in self._of_objects:

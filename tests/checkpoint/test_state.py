@@ -158,6 +158,18 @@ def test_what_shares_memory_with_another_entry_is_replaced(runtime, tmp_path):
         )
 
 
+@pytest.mark.distributed(world_size=2)
+def test_so_is_a_state_dict_with_empty_shards(manager, tmp_path):
+    best, saved, model = (
+        manager.wrap_fsdp(nn.Sequential(nn.Linear(2, 2), nn.PReLU())) for _ in "abc"
+    )
+    manager.save_checkpoint(tmp_path, {"best": best.state_dict(), "model": saved})
+    manager.load_checkpoint(tmp_path, state := {"best": model.state_dict(), "model": model})
+    same(
+        [weights(model), state["best"]["0.bias"].full_tensor()], [weights(saved), weights(best)[1]]
+    )
+
+
 def test_parameters_beside_their_module_never_overwrite_it(runtime, tmp_path):
     saved = nn.Linear(1, 1)
     runtime.save_checkpoint(
