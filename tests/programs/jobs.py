@@ -79,7 +79,7 @@ class Jobs(contextlib.AbstractContextManager):
     """One living job of each kind. A job that may be out of step is replaced."""
 
     def __init__(self, server):
-        self._server, self._living = server, {}
+        self._server, self._living, self._started = server, {}, {}
 
     def __exit__(self, *error):
         for job in list(self._living):
@@ -101,6 +101,11 @@ class Jobs(contextlib.AbstractContextManager):
             for connection in connections:
                 connection.send(part)
             reports = _receive(connections)
+        except (EOFError, ConnectionError):
+            (started := self._started[part.job]).wait(2)
+            ends = [(x.exit_code, x.traceback, x.stack) for x in started.finish()]
+            self._end(part.job)
+            raise AssertionError(f"a rank has aborted: {ends}") from None
         except BaseException:
             self._end(part.job)
             raise
@@ -120,7 +125,7 @@ class Jobs(contextlib.AbstractContextManager):
                 started = self._server.start(
                     rank, address, job.shared_memory, nproc=job.ranks, print_errors=False
                 )
-                stack.enter_context(started)
+                self._started[job] = stack.enter_context(started)
                 for _ in range(job.ranks):
                     connections.append(
                         stack.enter_context(Connection(listener.accept()[0].detach()))
@@ -138,10 +143,7 @@ def _receive(connections):
         assert ready, f"a hang, after {[each.error for each in reports]}"
         for connection in ready:
             waiting.remove(connection)
-            try:
-                reports.append(connection.recv())
-            except (EOFError, ConnectionError):
-                raise AssertionError("a rank has aborted") from None
+            reports.append(connection.recv())
     return sorted(reports, key=lambda each: each.rank)
 
 
