@@ -45,18 +45,10 @@ def agree_on_checkpoint(
     Returns:
         On the main rank, the run's directory; and on all, the checkpoint if there is one.
     """
-    listing = found = None
-    with explained(f"cannot read {given}"):
-        if call.group.is_main:
-            listing, found = _find(given)
-            if found is None:
-                _refuse_lookalikes(given)
-            else:
-                found[1].require_whole(found[0])
-        name = found and ("" if found[0] is given else found[0].name)
-        where, name = call.all_gather((given.full_name, name))[0]
-        if not call.group.is_main:
-            found = _find(given)[1] if name is None else _as_chosen(given, name)
+    where, listing, found = _look(call, given)
+    has_found = call.all_gather(found is not None)
+    if any(has_found) and not has_found[0]:  # Another job may have saved it just now.
+        where, listing, found = _look(call, given)
     seen = f"checkpoint {found[1].number}, with the id {found[1].id}" if found else "no checkpoint"
     advice = f"The ranks do not share it. {SHARE_IT}"
     call.require_same(f"what is in {where}", seen, advice, CheckpointError)
@@ -66,6 +58,25 @@ def agree_on_checkpoint(
         )
         raise call.comm.raised_by_all(error)
     return listing, found
+
+
+def _look(
+    call: Lockstep, given: Location
+) -> tuple[str, Listing | None, tuple[Location, Manifest] | None]:
+    """With the main rank's name for the directory."""
+    listing = found = None
+    with explained(f"cannot read {given}"):
+        if call.group.is_main:
+            listing, found = _find(given)
+            if found is None:
+                _refuse_lookalikes(listing)
+            else:
+                found[1].require_whole(found[0])
+        name = found and ("" if found[0] is given else found[0].name)
+        where, name = call.all_gather((given.full_name, name))[0]
+        if not call.group.is_main:
+            found = _find(given)[1] if name is None else _as_chosen(given, name)
+    return where, listing, found
 
 
 def _as_chosen(given: Location, name: str) -> tuple[Location, Manifest] | None:
@@ -99,9 +110,10 @@ def _find(given: Location) -> tuple[Listing, tuple[Location, Manifest] | None]:
         return listing, found
 
 
-def _refuse_lookalikes(run: Location) -> None:
+def _refuse_lookalikes(listing: Listing) -> None:
     """Raise if a directory with no checkpoint holds what the user may take for one."""
-    if found := _lookalike(run):
+    run = listing.run
+    if found := _lookalike(listing):
         raise CheckpointError(
             f"there is no checkpoint in {run}, but {found} looks like one. To load a checkpoint "
             "that save_checkpoint wrote, pass its directory. Load any other with the library that "
@@ -109,14 +121,15 @@ def _refuse_lookalikes(run: Location) -> None:
         )
 
 
-def _lookalike(run: Location) -> Location | None:
-    pending = collections.deque([(run, 1)])
+def _lookalike(first: Listing) -> Location | None:
+    """It goes by the `first` listing, since another job may have saved there since."""
+    pending = collections.deque([(first.run, 1)])
     for _ in range(_DIRECTORIES):
         if not pending:
             break
         folder, depth = pending.popleft()
         with contextlib.suppress(PermissionError):  # As for `lost+found`.
-            listing, details = Listing(folder), folder.details()
+            listing, details = first if depth == 1 else Listing(folder), folder.details()
             for name in sorted({*listing.names} - {*map(name_of, listing.marked)}):
                 if OF_TORCH.fullmatch(name):
                     return folder

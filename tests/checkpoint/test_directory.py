@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from runtime_manager import CheckpointError
-from runtime_manager.checkpoint import Checkpointer, directory
+from runtime_manager.checkpoint import Checkpointer, directory, find
 from runtime_manager.checkpoint.storage import Location, locate
 from tests import checkpoint_rivals
 from tests.checkpoint.helpers import logged, names, numbers
@@ -80,6 +80,20 @@ def test_a_save_that_another_job_passes_is_refused(runtime, tmp_path, monkeypatc
 @pytest.mark.slow
 def test_of_two_jobs_every_save_that_succeeded_loads(ranks, tmp_path):
     assert checkpoint_rivals.run(ranks, str(tmp_path), saves=10)["saved"] >= 1
+
+
+@pytest.mark.distributed(world_size=2)
+def test_another_jobs_first_save_may_end_during_a_load(manager, tmp_path, monkeypatch):
+    def find_and_then_save(given):
+        found = plain(given)
+        if manager.is_main and saved.exists():
+            saved.rename(tmp_path / saved.name)
+        return found
+
+    saved, plain = manager.save_checkpoint(tmp_path / ".aside", {"step": 1}), find._find
+    monkeypatch.setattr(find, "_find", find_and_then_save)
+    manager.load_checkpoint(tmp_path, state := {"step": 0}, missing_ok=True)
+    assert state == {"step": 1}
 
 
 def test_a_killed_save_is_passed_over_and_a_lost_file_is_not(runtime, tmp_path):
