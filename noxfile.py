@@ -24,6 +24,7 @@ BENCHMARKS = [
     "accelerator",
     "memory",
     "loader",
+    "streams",
     "checkpoints",
     "step",
     "diagnostics",

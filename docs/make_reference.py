@@ -102,7 +102,14 @@ def page() -> str:
     for topic, names in TOPICS.items():
         sections[topic] = [f"## {topic}\n"]
         sections[topic] += [entry(3, n, getattr(DistributedRuntime, n)) for n in names.split()]
-    for name in ("RuntimeConfig", "Group", "DistributedLoader", "StragglerReport", "launch"):
+    for name in (
+        "RuntimeConfig",
+        "Group",
+        "DistributedLoader",
+        "Shards",
+        "StragglerReport",
+        "launch",
+    ):
         sections[name] = [entry(2, name, exports[name]), *members(exports[name])]
     sections["Errors"] = ["## Errors\n", "[Troubleshooting](troubleshooting.md) has the fixes.\n"]
     sections["Errors"] += [entry(3, n, each) for n, each in exports.items() if n not in sections]

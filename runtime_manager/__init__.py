@@ -33,6 +33,7 @@ __all__ = [
     "PlacementError",
     "ReducedPrecisionWarning",
     "RuntimeConfig",
+    "Shards",
     "StartupError",
     "StragglerReport",
     "launch",
@@ -41,7 +42,7 @@ __all__ = [
 if TYPE_CHECKING:
     from runtime_manager.comm import Group
     from runtime_manager.config import RuntimeConfig
-    from runtime_manager.data import DistributedLoader
+    from runtime_manager.data import DistributedLoader, Shards
     from runtime_manager.diagnostics import StragglerReport
     from runtime_manager.runtime import DistributedRuntime
     from runtime_manager.spawn import launch
@@ -52,6 +53,7 @@ else:
         "DistributedRuntime": "runtime",
         "Group": "comm",
         "RuntimeConfig": "config",
+        "Shards": "data",
         "StragglerReport": "diagnostics",
         "launch": "spawn",
     }

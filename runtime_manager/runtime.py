@@ -781,7 +781,8 @@ class DistributedRuntime(Collectives):
         weight each rank's loss by its number.
 
         Args:
-            dataset: The whole dataset, with a length and an index, on every rank.
+            dataset: The whole dataset, on every rank. It has a length and an index, or else is a
+                stream: `Shards` or an `IterableDataset`. A stream needs `micro_batch_size`.
             global_batch_size: The samples in a step, over all ranks together.
             micro_batch_size: With it, a step is cut into batches of at most this size, and each
                 rank gets a list of them for `accumulate`, which may be empty. Without it a step is
@@ -807,9 +808,10 @@ class DistributedRuntime(Collectives):
 
         Raises:
             MismatchError: The ranks differ in length, seed or sizes, or in their samples.
-            TypeError: The dataset is a stream, or `kwargs` has `batch_size` or `generator`.
+            TypeError: The dataset is neither kind, or `kwargs` has `batch_size` or `generator`.
             ValueError: A rank would get an empty batch, the sampler is a `DistributedSampler` of
-                several replicas, or `kwargs` has `in_order=False`.
+                several replicas, a stream has a sampler or `drop_last`, or `kwargs` has
+                `in_order=False`.
 
         Example:
             >>> loader = manager.data_loader(range(10), 4, shuffle=True)

@@ -13,6 +13,7 @@ from tests.ranks import RankServer
 from tests.simulator import build
 
 os.environ.update(bucket.NO_CLOUD)
+os.environ["HF_DATASETS_OFFLINE"] = "1"  # Else `load_dataset` reports each call to a server.
 
 
 @pytest.fixture(scope="session")

@@ -95,7 +95,7 @@ def train(code, last_step=None):
 RESUMES = {
     "A whole training script": {"steps": 3 * 7, "last_step": 9, "saved": 7, "nproc": 3},
     "Save and resume": {"steps": 3 * 6, "last_step": 9, "saved": 6, "nproc": 3},
-    "Train on a stream": {"steps": 5, "last_step": 3, "saved": 2, "nproc": 2},
+    "Train on a stream": {"steps": 5, "last_step": 3, "saved": 2, "nproc": 3},
     "Survive preemption": {"steps": 3 * 7, "last_step": 9, "saved": 9, "nproc": 3},
 }
 RESUMING_EXAMPLES = [

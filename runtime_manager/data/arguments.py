@@ -5,16 +5,20 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler
 
 from runtime_manager.comm import Lockstep, lockstep
 from runtime_manager.data.batching import Batching
 from runtime_manager.data.fingerprint import Fingerprint, fingerprint
+from runtime_manager.data.lane_workers import OPTIONS
 from runtime_manager.data.loader import DistributedLoader
-from runtime_manager.data.order import Indexed, Position, Source
+from runtime_manager.data.order import Position
 from runtime_manager.data.reader import Reader
 from runtime_manager.data.sampled import Sampled
 from runtime_manager.data.samplers import nested_samplers
+from runtime_manager.data.sharded import AsGiven, Sharded
+from runtime_manager.data.shards import Stream, is_stream
+from runtime_manager.data.sources import Indexed, Source
 from runtime_manager.errors import MismatchError, name_ranks, outliers, require_count
 from runtime_manager.process import seeding
 from runtime_manager.process.streams import streams
@@ -42,11 +46,26 @@ def data_loader(
     check_dataset: bool,
     options: dict[str, Any],
 ) -> DistributedLoader:
-    length, of_batches = _length(dataset), batch_sampler is not None
+    of_batches = batch_sampler is not None
+    if is_stream(dataset):
+        has_sampler = of_batches or sampler is not None
+        _check_for_stream(micro_batch_size, bool(drop_last), has_sampler)
+    else:
+        _require_index(dataset)
     sizes = _sizes(of_batches, global_batch_size, micro_batch_size, batches_per_step)
     batching = Batching(*sizes, bool(drop_last), of_batches, call.comm.rank, call.comm.size)
-    source = _source(dataset, bool(shuffle), sampler, batch_sampler)
-    reader = Reader(dataset, _check_options(options, batching))
+    _check_options(options)
+    source: Source
+    if is_stream(dataset):
+        of_workers = {name: each for name, each in options.items() if name in OPTIONS}
+        DataLoader([], **options)  # type: ignore[arg-type]  # It checks them.
+        source = Sharded(call.comm, Stream(dataset), batching, of_workers, bool(check_dataset))
+        reader = Reader(AsGiven(), {n: each for n, each in options.items() if n not in OPTIONS})
+    else:
+        source = _source(dataset, bool(shuffle), sampler, batch_sampler)
+        reader = Reader(dataset, _with_prefetching(options, batching))
+    length = len(reader.dataset)
+    extent = str(source) if isinstance(source, Sharded) else f"length={length}"
     seed = None if seed is None else seeding.require_seed(seed)
 
     mine = streams.seed, streams.initial_seed(), streams.count("loaders")
@@ -58,7 +77,7 @@ def data_loader(
             seed = seeding.derive_seed(seed, counts[0])
     call.require_same(
         "the arguments",
-        f"length={length}, seed={seed}, shuffle={bool(shuffle)}, {batching}, "
+        f"{extent}, seed={seed}, shuffle={bool(shuffle)}, {batching}, "
         f"sampler={sampler is not None}, check_dataset={bool(check_dataset)}",
         "Every rank must pass the whole dataset, and the same seed and sizes.",
     )
@@ -71,21 +90,37 @@ def data_loader(
                 "every epoch is empty.",
                 stacklevel=9,
             )
-    agreed = _require_same_data(call, fingerprint(reader)) if check_dataset else None
+    is_read = check_dataset and not isinstance(source, Sharded)
+    agreed = _require_same_data(call, fingerprint(reader)) if is_read else None
     streams.next_number("loaders")
     position = Position(0, 0, length, seed, bool(shuffle), 0, run_seeds[0], counts[0])
-    return DistributedLoader(call.comm, source, batching, reader, position, agreed)
+    return DistributedLoader(
+        call.comm, dataset, source, batching, reader, source.begin(position), agreed
+    )
 
 
-def _length(dataset: Any) -> int:
-    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset) or not indexable:
+def _require_index(dataset: Any) -> None:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise TypeError(
-            "data_loader needs a dataset with a length and an index, not an IterableDataset or "
-            f"other stream such as this {type(dataset).__name__}. Give each rank a stream of its "
-            'own, and pass its batches to accumulate, as in "Train on a stream" in the guide.'
+            "data_loader needs a dataset with a length and an index, an IterableDataset or Shards, "
+            f"and not a {type(dataset).__name__}. For a generator, pass the function that makes it "
+            "to Shards as read."
         )
-    return len(dataset)
+
+
+def _check_for_stream(micro_size: int | None, drop_last: bool, has_sampler: bool) -> None:
+    if has_sampler:
+        raise ValueError("a stream has no indices for a sampler to draw. Pass shuffle=True.")
+    if drop_last:
+        raise ValueError(
+            "a stream refuses drop_last, since several steps near an epoch's end may be short. In "
+            "loader.steps(total) every step is full."
+        )
+    if micro_size is None:
+        raise ValueError(
+            "a stream needs micro_batch_size, since a rank may get no samples near an epoch's end. "
+            "Each step is then a list of batches for accumulate."
+        )
 
 
 def _sizes(
@@ -117,13 +152,16 @@ def _source(dataset: Any, shuffle: bool, sampler: Any, batch_sampler: Any) -> So
     return Sampled(given, batch_sampler is not None)
 
 
-def _check_options(options: dict[str, Any], batching: Batching) -> dict[str, Any]:
+def _check_options(options: dict[str, Any]) -> None:
     for name in sorted(options.keys() & _REFUSED.keys()):
         raise TypeError(
             f"data_loader cuts the batches itself, and takes no {name}: {_REFUSED[name]}."
         )
     if not options.get("in_order", True):
         raise ValueError("data_loader refuses in_order=False, which would mix the steps' samples.")
+
+
+def _with_prefetching(options: dict[str, Any], batching: Batching) -> dict[str, Any]:
     workers = options.get("num_workers")
     if workers and batching.micro_size and options.get("prefetch_factor") is None:
         # A step takes all its batches at once, so the workers must have that many ready.

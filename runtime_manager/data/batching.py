@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from runtime_manager.comm.sharding import bounds
 from runtime_manager.data.order import Order
@@ -18,6 +18,23 @@ class Step(NamedTuple):
     stop: int
     is_last: bool
     batches: dict[int, list[Any]]  # The indices of each, by the position at which it begins.
+    progress: Any = None  # A stream's, after it.
+    error: Exception | None = None  # What all ranks raise in its place.
+
+
+class Plan(Protocol):
+    """The steps from one position to the end of its epoch."""
+
+    def has_step(self) -> bool: ...
+
+    def require_batches(self, needs_step: bool) -> None:
+        """Raise `ValueError` if a rank would get none that it needs."""
+
+    def steps(self, is_for: bool) -> Iterator[Step]: ...
+
+    def peek(self) -> Step: ...
+
+    def go_past(self, step: Step) -> None: ...
 
 
 class _Count(list[int]):
@@ -85,7 +102,7 @@ class Batching:
         return f"{sizes}, drop_last={self.drop_last}"
 
     @property
-    def _fewest(self) -> int:
+    def fewest(self) -> int:
         """The smallest step. Fewer items than that join the step before."""
         if self.drop_last:
             return self.global_size
@@ -94,23 +111,11 @@ class Batching:
     def count(self, items: int) -> int:
         """The number of steps that so many items make."""
         full, rest = divmod(items, self.global_size)
-        return full + (rest >= self._fewest)
+        return full + (rest >= self.fewest)
 
-    def has_step(self, order: Order, start: int) -> bool:
-        return order.reach(start + self._fewest) == start + self._fewest
-
-    def steps(self, order: Order, start: int) -> Iterator[Step]:
-        is_last = not self.has_step(order, start)
-        while not is_last:
-            stop = start + self.global_size
-            if (is_last := not self.has_step(order, stop)) and not self.drop_last:
-                stop = order.reach(stop + self._fewest)
-            cut = _cut(self, stop - start)
-            batches = {start + a: order.take(start + a, start + b) for a, b in cut}
-            if self.of_batches:
-                batches = {at: batch for at, (batch,) in batches.items()}
-            yield Step(start, stop, is_last, batches)
-            start = stop
+    def cut(self, size: int) -> list[tuple[int, int]]:
+        """Where this rank's batches start and stop within a step."""
+        return _cut(self, size)
 
     def require_no_empty_share(self, samples: int, what: str) -> None:
         if self.micro_size is None and samples < self.world_size:
@@ -123,10 +128,9 @@ class Batching:
 
 @functools.lru_cache(maxsize=64)
 def _cut(batching: Batching, size: int) -> list[tuple[int, int]]:
-    """Where this rank's batches start and stop within a step.
+    """Micro-batches are cut first, so that they are the same on any number of ranks.
 
-    Micro-batches are cut first, so that they are the same on any number of ranks, unless that would
-    leave ranks idle in every step.
+    That is unless it would leave ranks idle in every step.
     """
     micro, among = batching.micro_size or size, (batching.rank, batching.world_size)
     if batching.micro_size and -(-batching.global_size // micro) >= batching.world_size:
@@ -134,3 +138,46 @@ def _cut(batching: Batching, size: int) -> list[tuple[int, int]]:
     else:
         start, stop = bounds(size, *among)
     return [(at, min(at + micro, stop)) for at in range(start, stop, micro)]
+
+
+class OrderedPlan:
+    """That of an `order` which every rank knows whole, from the item `start` on."""
+
+    def __init__(self, order: Order, batching: Batching, start: int) -> None:
+        self._order, self._batching, self._start = order, batching, start
+
+    def has_step(self) -> bool:
+        return self._has_step(self._start)
+
+    def _has_step(self, start: int) -> bool:
+        return self._order.reach(stop := start + self._batching.fewest) == stop
+
+    def require_batches(self, needs_step: bool) -> None:
+        start, batching = self._start, self._batching
+        left = self._order.reach(start + batching.world_size) - start
+        if not start:
+            batching.require_no_empty_share(left, "the dataset")
+        elif left and not batching.drop_last:
+            batching.require_no_empty_share(left, "the rest of the resumed epoch")
+        if needs_step and not start and not self.has_step():
+            raise ValueError(f"an epoch of this loader has no step, with {batching}.")
+
+    def steps(self, is_for: bool) -> Iterator[Step]:
+        order, batching, start = self._order, self._batching, self._start
+        is_last = not self._has_step(start)
+        while not is_last:
+            stop = start + batching.global_size
+            if (is_last := not self._has_step(stop)) and not batching.drop_last:
+                stop = order.reach(stop + batching.fewest)
+            cut = _cut(batching, stop - start)
+            batches = {start + a: order.take(start + a, start + b) for a, b in cut}
+            if batching.of_batches:
+                batches = {at: batch for at, (batch,) in batches.items()}
+            yield Step(start, stop, is_last, batches)
+            start = stop
+
+    def peek(self) -> Step:
+        return next(self.steps(is_for=False))
+
+    def go_past(self, step: Step) -> None:
+        self._order.forget_before(step.stop)

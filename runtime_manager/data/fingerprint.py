@@ -103,7 +103,10 @@ def _read_twice(reader: Reader, indices: list[int]) -> Iterator[tuple[Fields, Fi
 
 
 def _fields_of(batch: Any) -> Fields:
-    sample = batch[0] if isinstance(batch, list) and len(batch) == 1 else batch
+    return fields_of(batch[0] if isinstance(batch, list) and len(batch) == 1 else batch)
+
+
+def fields_of(sample: Any) -> Fields:
     return dict(itertools.islice(_fields(sample, "sample", _DEPTH), _FIELDS))
 
 

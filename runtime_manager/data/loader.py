@@ -15,13 +15,14 @@ from threading import get_ident
 from typing import Any, NamedTuple
 
 from runtime_manager.comm import Communicator, Signature
-from runtime_manager.data.batching import Batching, MicroBatches, Step
+from runtime_manager.data.batching import Batching, MicroBatches, Plan, Step
 from runtime_manager.data.fingerprint import Fingerprint
 from runtime_manager.data.loop import Site, caller, is_over
-from runtime_manager.data.order import Order, Position, Source
+from runtime_manager.data.order import Position
 from runtime_manager.data.reader import Fetch, Reader, nested_datasets
 from runtime_manager.data.samplers import attributes
 from runtime_manager.data.saved import read_position, require_same_dataset
+from runtime_manager.data.sources import Source
 from runtime_manager.errors import DistributedRuntimeError, error_of_rank
 from runtime_manager.process import seeding
 from runtime_manager.process.streams import streams
@@ -80,6 +81,7 @@ class DistributedLoader:
     Each `for` over it is the next epoch, and starting one is collective. An epoch's order depends
     on the seed, the epoch and the dataset's length, and never on the number of ranks, so a run can
     stop on some ranks and resume on others. Its length is the number of steps in a whole epoch.
+    Over a stream it has no length, and each step is collective.
 
     Example:
         >>> loader = manager.data_loader(range(10), 4)
@@ -97,6 +99,7 @@ class DistributedLoader:
     def __init__(
         self,
         comm: Communicator,
+        dataset: Any,
         source: Source,
         batching: Batching,
         reader: Reader,
@@ -104,7 +107,7 @@ class DistributedLoader:
         fingerprint: Fingerprint | None,
     ) -> None:
         self._comm, self._source, self._batching, self._reader = comm, source, batching, reader
-        self._fingerprint, self._thread = fingerprint, get_ident()
+        self._dataset, self._fingerprint, self._thread = dataset, fingerprint, get_ident()
         self._is_checkpointed = self._is_epoch_read = self._has_dropped = False
         self._move_to(position)
 
@@ -116,7 +119,7 @@ class DistributedLoader:
             >>> len(manager.data_loader(range(10), 4).dataset)
             10
         """
-        return self._reader.dataset
+        return self._dataset
 
     @property
     def epoch(self) -> int:
@@ -200,7 +203,7 @@ class DistributedLoader:
         return Steps(lambda: _Iterator(self._across_epochs(total)), lambda: total - self._step)
 
     def peek(self) -> Any:
-        """Look at the next step, and move nothing. Not collective.
+        """Look at the next step, and move nothing. Not collective, unless the dataset is a stream.
 
         Returns:
             This rank's share of the step that `steps` would give next.
@@ -214,14 +217,11 @@ class DistributedLoader:
             ([0, 1, 2, 3], 0)
         """
         position = self._position()
-        if position.samples and not self._batching.has_step(
-            self._order(position), position.samples
-        ):
-            position = position._replace(
-                epoch=position.epoch + 1, samples=0, length=len(self.dataset)
-            )
-        order = self._order(position, needs_step=True)
-        step = next(self._batching.steps(order, position.samples))
+        if position.samples and not self._plan(position).has_step():
+            position = self._source.after(position, is_dropped=False)
+            position = position._replace(length=len(self._reader.dataset))
+        (plan := self._plan(position)).require_batches(needs_step=True)
+        step = plan.peek()
         batches = self._reader.once().read_all(_fetches(place := _place(position), step))
         if not position.samples and (not self._pass or position.epoch != self._start.epoch):
             self._source.leave_early(position)  # The sampler may be changed before that epoch.
@@ -264,12 +264,12 @@ class DistributedLoader:
         self._finish_pass()
         position, ended = self._position(), self._ended
         return {
-            **position._asdict(),
+            **{name: value for name, value in position._asdict().items() if name != "progress"},
             # As in an epoch's last step, the code after the loop is yet to run.
             "empty_pass": self._owes_empty_pass
             or bool(ended and ended.is_for and ended.is_running()),
             "dataset": self._fingerprint and str(self._fingerprint),
-            "sampler": self._source.state(position),
+            **self._source.state(position),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -296,8 +296,8 @@ class DistributedLoader:
 
     def _plan_load(self, state: Mapping[str, Any]) -> Callable[[], None]:
         position = read_position(state, self._start, self._batching)
-        require_same_dataset(state, position, self.dataset, self._fingerprint)
-        load_source = self._source.plan_load(position, state.get("sampler"))
+        require_same_dataset(state, position, self._reader.dataset, self._fingerprint)
+        position, load_source = self._source.plan_load(position, state)
 
         def load() -> None:
             load_source()
@@ -309,7 +309,12 @@ class DistributedLoader:
 
     def _move_to(self, position: Position) -> None:
         self._start = position
-        self._samples, self._step = position.samples, position.step  # These change at every step.
+        # These change at every step.
+        self._samples, self._step, self._progress = (
+            position.samples,
+            position.step,
+            position.progress,
+        )
         self._pass = self._ended = None
         self._is_in_for = self._owes_empty_pass = False
 
@@ -317,11 +322,15 @@ class DistributedLoader:
         return self._start.epoch - self._owes_empty_pass
 
     def _position(self) -> Position:
-        length = self._start.length if self._samples else len(self.dataset)  # It may have grown.
-        return self._start._replace(samples=self._samples, step=self._step, length=length)
+        length = self._start.length if self._samples else len(self._reader.dataset)  # It may grow.
+        moved = {"samples": self._samples, "step": self._step, "progress": self._progress}
+        return self._start._replace(**moved, length=length)
 
-    def _next_epoch(self) -> None:
-        self._move_to(self._start._replace(epoch=self._start.epoch + 1, samples=0, step=self._step))
+    def _plan(self, position: Position) -> Plan:
+        return self._source.plan(position, self._batching)
+
+    def _next_epoch(self, is_dropped: bool = False) -> None:
+        self._move_to(self._source.after(self._position(), is_dropped))
 
     def _finish_pass(self) -> None:
         """One that is complete, and that only a kept `zip` or progress bar holds open."""
@@ -330,20 +339,9 @@ class DistributedLoader:
             self._next_epoch()
 
     def _drop_rest(self) -> None:
-        if self._batching.has_step(self._source.order(self._position()), self._samples):
+        if self._plan(self._position()).has_step():
             self._source.leave_early(self._position())
-        self._next_epoch()
-
-    def _order(self, position: Position, needs_step: bool = False) -> Order:
-        order, start, batching = self._source.order(position), position.samples, self._batching
-        left = order.reach(start + batching.world_size) - start
-        if not start:
-            batching.require_no_empty_share(left, "the dataset")
-        elif left and not batching.drop_last:
-            batching.require_no_empty_share(left, "the rest of the resumed epoch")
-        if needs_step and not start and not batching.has_step(order, 0):
-            raise ValueError(f"an epoch of this loader has no step, with {batching}.")
-        return order
+        self._next_epoch(is_dropped=True)
 
     # Passes
 
@@ -356,37 +354,41 @@ class DistributedLoader:
     def _begin(self, limit: int | None) -> Generator[Any, None, None]:
         """A pass from the position, to the epoch's end or for `limit` steps."""
         position = self._position()
-        order = self._comm.run("iter(loader)", self._agree, position, bool(limit))
+        plan = self._comm.run("iter(loader)", self._agree, position, bool(limit))
         self._move_to(position)
-        is_complete = bool(position.samples) and not self._batching.has_step(
-            order, position.samples
-        )
+        is_complete = bool(position.samples) and not plan.has_step()
         self._pass = _Pass(limit is None, is_complete)
-        steps = self._hand_out(self._pass, order, position, limit)
+        steps = self._hand_out(self._pass, plan, position, limit)
         next(steps)  # Only a generator that has started hears that it is dropped.
         return steps
 
-    def _agree(self, comm: Communicator, position: Position, needs_step: bool) -> Order:
-        order = self._order(position, needs_step)
+    def _agree(self, comm: Communicator, position: Position, needs_step: bool) -> Plan:
+        (plan := self._plan(position)).require_batches(needs_step)
         text = (
             f"epoch {position.epoch} from sample {position.samples}, length={position.length}, "
             f"seed={position.seed}, shuffle={position.shuffle}, {self._batching}"
         )
         comm.exchange(Signature("iter(loader)", text + self._source.describe(position)))
-        return order
+        return plan
 
     def _hand_out(
-        self, this: _Pass, order: Order, position: Position, limit: int | None
+        self, this: _Pass, plan: Plan, position: Position, limit: int | None
     ) -> Generator[Any, None, None]:
         place, reader = _place(position), self._reader
         # Workers are given their batches some steps ahead.
-        planned = itertools.islice(self._batching.steps(order, position.samples), limit)
+        planned = itertools.islice(plan.steps(this.is_for), limit)
         steps, ahead = itertools.tee(planned)
         seed = seeding.derive_seed(place, position.samples, self._batching.rank)
         batches = reader.read((each for step in ahead for each in _fetches(place, step)), seed)
         try:
             yield
             for step in steps if self._is_current(this) else ():
+                if step.error is not None:
+                    this.has_failed = True
+                    yield _Failure([step.error])
+                    if not self._is_current(this):
+                        return
+                    continue
                 fetched: list[Any] = []
                 while errors := self._fetch(this, batches, place, step, fetched):
                     this.has_failed = True
@@ -394,11 +396,11 @@ class DistributedLoader:
                     if not self._is_current(this):
                         return
                     if len(fetched) == len(step.batches):  # Else it only timed out.
-                        self._go_past(this, order, step)  # Not sooner, lest a save skip it.
+                        self._go_past(this, plan, step)  # Not sooner, lest a save skip it.
                         break
                 else:
                     self._step += 1
-                    self._go_past(this, order, step)
+                    self._go_past(this, plan, step)
                     yield self._as_step(fetched, place, step)
                     if not self._is_current(this):
                         return
@@ -427,9 +429,10 @@ class DistributedLoader:
                 streams.end(this)
         return []
 
-    def _go_past(self, this: _Pass, order: Order, step: Step) -> None:
+    def _go_past(self, this: _Pass, plan: Plan, step: Step) -> None:
         self._samples, self._is_in_for, this.is_complete = step.stop, this.is_for, step.is_last
-        order.forget_before(step.stop)
+        self._progress = step.progress
+        plan.go_past(step)
 
     def _is_current(self, this: _Pass) -> bool:
         if self._pass is not this and not this.is_ended:

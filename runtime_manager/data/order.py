@@ -1,9 +1,8 @@
-"""What a source of samples is, and the plainest one: each index once, shuffled or not."""
+"""A loader's position, and the order of an epoch's indices."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sized
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,7 +14,7 @@ _AT_ONCE = 8192  # Samples to look up together, which spreads the cost of a call
 
 
 class Position(NamedTuple):
-    """How far a loader has come. Its fields are keys of the stored state."""
+    """How far a loader has come. Its fields but the last are keys of the stored state."""
 
     epoch: int
     samples: int  # Handed out in this epoch, by all ranks together. For a batch sampler, batches.
@@ -25,6 +24,7 @@ class Position(NamedTuple):
     step: int
     run_seed: int
     number: int  # Among the loaders since the streams were seeded.
+    progress: Any = None  # A stream's.
 
 
 class Order(Protocol):
@@ -38,57 +38,7 @@ class Order(Protocol):
     def forget_before(self, start: int) -> None: ...
 
 
-class Source(Protocol):
-    def __len__(self) -> int:
-        """The number of items in a whole epoch."""
-
-    def parts(self) -> list[Any]:
-        """The user's objects that decide the order, beside the dataset."""
-
-    def order(self, position: Position) -> Order: ...
-
-    def describe(self, position: Position) -> str:
-        """What else the ranks must agree on to begin there."""
-
-    def leave_early(self, position: Position) -> None: ...
-
-    def state(self, position: Position) -> Any: ...
-
-    def plan_load(self, position: Position, state: Any) -> Callable[[], None]:
-        """Raise `ValueError`, or return what goes there."""
-
-
-class Indexed:
-    """A source whose order follows from the position alone."""
-
-    def __init__(self, dataset: Sized) -> None:
-        self._dataset = dataset
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def parts(self) -> list[Any]:
-        return []
-
-    def order(self, position: Position) -> Order:
-        return _IndexedOrder(position)
-
-    def describe(self, position: Position) -> str:
-        return ""
-
-    def leave_early(self, position: Position) -> None:
-        pass
-
-    def state(self, position: Position) -> None:
-        return None
-
-    def plan_load(self, position: Position, state: Any) -> Callable[[], None]:
-        if state is not None and position.samples:
-            raise ValueError("this state has a sampler's position, and the loader has no sampler.")
-        return lambda: None
-
-
-class _IndexedOrder:
+class IndexedOrder:
     def __init__(self, position: Position) -> None:
         self._length = length = position.length
         is_shuffled = position.shuffle

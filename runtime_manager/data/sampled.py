@@ -12,10 +12,11 @@ import dataclasses
 import itertools
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from runtime_manager.data.order import Order, Position
+from runtime_manager.data.batching import Batching, OrderedPlan, Plan
+from runtime_manager.data.order import Position
 from runtime_manager.data.samplers import (
     data_of,
     entries,
@@ -25,6 +26,7 @@ from runtime_manager.data.samplers import (
     set_entries,
     set_generators,
 )
+from runtime_manager.data.sources import Source
 from runtime_manager.process.streams import streams
 
 # Items are drawn in runs of growing length, each under a seed of its own. Checkpoints store only a
@@ -58,7 +60,7 @@ class _History:
     orders: dict[int, _Drawn] = dataclasses.field(default_factory=dict)
 
 
-class Sampled:
+class Sampled(Source):
     def __init__(self, sampler: Any, of_batches: bool) -> None:
         self._sampler, self._of_batches, self._history = sampler, of_batches, _History()
 
@@ -70,8 +72,9 @@ class Sampled:
     def parts(self) -> list[Any]:
         return [each for _, each in nested_samplers(self._sampler)]
 
-    def order(self, position: Position) -> Order:
-        return self._order(self._history, position.seed, position.epoch)
+    def plan(self, position: Position, batching: Batching) -> Plan:
+        order = self._order(self._history, position.seed, position.epoch)
+        return OrderedPlan(order, batching, position.samples)
 
     def _order(self, history: _History, seed: int, epoch: int) -> _Drawn:
         items: Iterator[Any] | None = None
@@ -104,7 +107,7 @@ class Sampled:
         return map(list, self._sampler) if self._of_batches else iter(self._sampler)
 
     def describe(self, position: Position) -> str:
-        order, start = self.order(position), position.samples
+        order, start = self._order(self._history, position.seed, position.epoch), position.samples
         digest = _digest(order.take(max(0, start - _FIRST_RUN), start or order.reach(_FIRST_RUN)))
         return (
             f", a sampler that draws {digest:08x} (seed a generator of its own alike on all ranks)"
@@ -129,22 +132,25 @@ class Sampled:
         earlier = None
         if history.changed_in < epoch:
             earlier = min(history.digests), [*history.left_at.items()], history.digests[epoch - 1]
-        return {
+        state = {
             "generators": order.generator_states if order else generator_states(self._sampler),
             "entries": order.moved if order else {},
             "digest": order and order.digest(position.samples),
             "first_epoch": history.first_epoch if epoch or position.samples else None,
             "earlier": earlier,
         }
+        return {"sampler": state}
 
-    def plan_load(self, position: Position, state: Any) -> Callable[[], None]:
-        if state is None and position.samples:
+    def plan_load(
+        self, position: Position, state: Mapping[str, Any]
+    ) -> tuple[Position, Callable[[], None]]:
+        if (own := state.get("sampler")) is None and position.samples:
             raise ValueError(_OTHER_ORDER)
         before, history = generator_states(self._sampler), _History()
         if (peeked := self._history.orders.get(0)) and self._history.changed_in == 0:
             history = self._history if peeked.is_whole else history  # Drawing anew would differ.
         try:
-            if state is not None and not self._go_to(history, position, state):
+            if own is not None and not self._go_to(history, position, own):
                 raise ValueError(_OTHER_ORDER)
             after = generator_states(self._sampler)
         finally:
@@ -154,7 +160,7 @@ class Sampled:
             self._history = history
             set_generators(self._sampler, after)
 
-        return load
+        return position, load
 
     def _go_to(self, history: _History, position: Position, state: Any) -> bool:
         """Return whether the sampler gives the saved order."""

@@ -22,7 +22,10 @@ def read_position(state: Mapping[str, Any], present: Position, batching: Batchin
     if not isinstance(state, Mapping) or not all(isinstance(state.get(f), int) for f in _REQUIRED):
         raise ValueError(f"a loader's state has a number under each of {_REQUIRED}, not {state!r}")
     position = present._replace(**{f: state[f] for f in Position._fields if f in state})
-    is_past_end = state.get("sampler") is None and position.samples > position.length
+    if ("shards" in state) != (present.progress is not None):
+        raise ValueError(f"of this state and the loader, only one is a stream's, {_FIX} you load.")
+    is_indexed = state.get("sampler") is None and "shards" not in state
+    is_past_end = is_indexed and position.samples > position.length
     if min(position.epoch, position.samples) < 0 or is_past_end:
         raise ValueError(f"this state has a position outside the dataset: {position}")
     if "step" in state:

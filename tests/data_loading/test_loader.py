@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch.utils.data import (
     ConcatDataset,
-    IterableDataset,
     StackDataset,
     Subset,
     get_worker_info,
@@ -247,22 +246,13 @@ def test_a_peek_on_one_rank_is_a_mismatch(manager):
             manager.all_gather(batch)
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(range(9))
-
-    def __len__(self):
-        return 9
-
-
 @pytest.mark.distributed(world_size=2)
 def test_what_would_undo_the_rules_is_refused(manager):
     for name in ("batch_sampler", "batch_size", "generator", "in_order", "misspelt"):
         with pytest.raises((TypeError, ValueError), match=name):
             manager.data_loader(range(8), 4, **{name: False})
-    for stream in (Stream(), iter(range(9))):
-        with pytest.raises(TypeError, match=r"IterableDataset.*accumulate.*guide"):
-            manager.data_loader(stream, 4)
+    with pytest.raises(TypeError, match="to Shards as read"):
+        manager.data_loader(iter(range(9)), 4)
     for length, size, words in [(1, 4, "dataset"), (8, 1, "global_batch_size")]:
         with pytest.raises(ValueError, match=f"{words}.*micro_batch_size"):
             manager.data_loader(range(length), size)

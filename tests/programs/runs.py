@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import BatchSampler, RandomSampler, WeightedRandomSampler
 
-from runtime_manager import DistributedRuntime
+from runtime_manager import DistributedRuntime, Shards
 from tests.programs.actions import rarely
 from tests.programs.training import Job
 from tests.training import whole
@@ -45,6 +45,28 @@ class Endless:
     def __iter__(self):
         while True:
             yield from np.random.permutation(self.length).tolist()
+
+
+@dataclass(frozen=True)
+class Stream:
+    """In place of an order. `sizes` are those of its shards, before any filter or packing."""
+
+    sizes: tuple[int, ...] = (5,)
+    interleave: int | None = None
+    shuffles: bool = False
+    filters: bool = False
+    packs: bool = False
+
+    def shards(self):
+        numbered = list(enumerate(self.sizes))
+        return Shards(numbered, self.read, interleave=self.interleave, shuffle_buffer=3)
+
+    def read(self, shard):
+        number, size = shard
+        kept = (at for at in range(size) if not (self.filters and at % 3 == 1))
+        values = (at + number * random.random() + np.random.randn() + torch.rand(3) for at in kept)
+        while pack := list(itertools.islice(values, 1 + self.packs)):
+            yield sum(pack).double() / 10, number
 
 
 def _in_batches(sampler):
@@ -130,7 +152,7 @@ class Leg:
 class Run:
     actions: tuple[Leg, ...]
     length: int = 10
-    order: str = "plain"
+    order: str | Stream = "plain"
     loop: str = "by_epochs"
     peeks: bool = False
     evaluates: bool = False
@@ -164,13 +186,18 @@ class Script:
         self.seen, self.alike = {}, {}
 
     def _loader(self, order, **options):
+        if isinstance(order, Stream):
+            options |= {"micro_batch_size": 2, "shuffle": order.shuffles}
+            return self._manager.data_loader(order.shards(), 10, **options)
         options |= ORDERS[order](self._run.length)
         if "batch_sampler" not in options:
             options |= {"global_batch_size": 10, "micro_batch_size": 2}
         return self._manager.data_loader(Samples(self._run.length), **options)
 
     def _model(self):
-        layers = nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Dropout(), nn.Linear(4, 1)
+        # A stream's micro-batch may have one sample, which BatchNorm refuses.
+        norm = nn.LayerNorm if isinstance(self._run.order, Stream) else nn.BatchNorm1d
+        layers = nn.Linear(3, 4), norm(4), nn.Tanh(), nn.Dropout(), nn.Linear(4, 1)
         module = nn.Sequential(*layers).double()
         if self._leg.wrapper == "fsdp":
             return self._manager.wrap_fsdp(module)
@@ -245,6 +272,14 @@ class Script:
         model.train()
 
 
+_streams = st.builds(
+    Stream,
+    st.lists(st.sampled_from([0, 1, 4, 9, 23]), min_size=1, max_size=6).filter(any).map(tuple),
+    st.none() | st.integers(1, 6),
+    *[st.booleans()] * 3,
+)
+
+
 @st.composite
 def runs(draw, jobs):
     loop = draw(st.sampled_from(list(LOOPS)))
@@ -259,4 +294,4 @@ def runs(draw, jobs):
     ]
     length = 2 * draw(st.integers(3, 15))  # BatchNorm refuses a micro-batch of one sample.
     options = map(draw, (rarely, rarely, rarely, st.booleans()))
-    return Run(tuple(legs), length, draw(st.sampled_from(orders)), loop, *options)
+    return Run(tuple(legs), length, draw(st.sampled_from(orders) | _streams), loop, *options)

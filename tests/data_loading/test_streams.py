@@ -1,0 +1,329 @@
+"""Streams: the same steps on any ranks and workers, through any stop."""
+
+import collections
+import gzip
+import itertools
+import json
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from runtime_manager import DistributedRuntimeError, MismatchError, Shards
+from tests.data_loading.test_loader import subgroups
+from tests.devices import on_every_device
+
+
+def numbered(sizes):
+    """Shards whose samples are pairs of the shard's number and their own."""
+    return [[(shard, at) for at in range(size)] for shard, size in enumerate(sizes)]
+
+
+def loader_of(manager, dataset, size=4, micro=2, **options):
+    return manager.data_loader(dataset, size, micro_batch_size=micro, collate_fn=list, **options)
+
+
+def batches(group, steps):
+    """Each step as all ranks' micro-batches."""
+    return [list(itertools.chain(*group.all_gather_object(list(share)))) for share in steps]
+
+
+def samples(group, steps):
+    return [list(itertools.chain(*step)) for step in batches(group, steps)]
+
+
+def flat(group, steps):
+    return list(itertools.chain(*samples(group, steps)))
+
+
+def test_each_open_shard_fills_its_slots(runtime):
+    loader = loader_of(runtime, Shards(["abc", "de", "", "f", "gh"], list, interleave=2))
+    for epoch in (1, 2):
+        assert [["".join(each) for each in share] for share in loader] == [
+            ["ab", "de"],
+            ["cg", "f"],
+            ["h"],
+        ]
+        assert (loader.epoch, loader.step) == (epoch, 3 * epoch)
+
+
+def test_the_shuffled_order_never_changes(runtime):
+    shards = Shards(["abcd", "efg", "hijkl", "mn", "op"], list, interleave=3, shuffle_buffer=3)
+    loader = loader_of(runtime, shards, shuffle=True, seed=7)
+    assert "".join(flat(runtime, loader.steps(8))) == "jmpohnajikdilclkgbehfefmcgnjapoh"
+
+
+@pytest.mark.slow
+@pytest.mark.distributed(world_size=3)
+def test_any_stop_resumes_on_any_ranks(manager):
+    groups, draw = subgroups(manager), random.Random(0)
+    for _ in range(60):
+        data = numbered([*draw.choices([0, 1, 2, 5, 9, 70], k=draw.randint(0, 7)), 3])
+        size, micro = draw.choice([(3, 1), (6, 2), (7, 2), (12, 4), (2, 1), (5, 5)])
+        lanes, shuffle, by_steps = draw.randint(1, 9), draw.random() < 0.7, draw.random() < 0.5
+        first, second, fraction = draw.randint(1, 3), draw.randint(1, 3), draw.random()
+
+        def make(ranks, **settings):
+            options = {"shuffle": shuffle, "seed": 3, "group": groups[ranks]}  # noqa: B023
+            shards = Shards(data, **settings)  # noqa: B023
+            return groups[ranks] and loader_of(manager, shards, size, micro, **options)  # noqa: B023
+
+        def run(loader, by_steps=by_steps):
+            yield from loader.steps(12) if by_steps else ()
+            for _ in range(loader.epoch, 2) if not by_steps else ():
+                yield from loader
+
+        def read(ranks, steps, size=size, micro=micro):
+            """With fewer micro-batches than ranks, only a step's samples are the same."""
+            return (batches if -(-size // micro) >= 3 else samples)(groups[ranks], steps)
+
+        alone = make(1, interleave=lanes, shuffle_buffer=4)
+        expected = read(1, run(alone))
+        check = make(1, interleave=lanes, shuffle_buffer=4)
+        seen = samples(groups[1], run(check))
+        if by_steps:
+            assert set(map(len, seen)) == {size}
+        else:
+            assert sorted(itertools.chain(*seen)) == sorted([*itertools.chain(*data)] * 2)
+            assert all(seen)
+
+        stop, state = 1 + int(fraction * len(expected)), None
+        if (loader := make(first, interleave=lanes, shuffle_buffer=4)) is not None:
+            held = run(loader)
+            assert read(first, itertools.islice(held, stop)) == expected[:stop]
+            state = json.dumps(loader.state_dict())
+            held.close()
+        state = json.loads(manager.broadcast(state))
+        if (loader := make(second)) is not None:
+            loader.load_state_dict(state)
+            assert read(second, run(loader)) == expected[stop:]
+            assert loader.state_dict()["shards"] == alone.state_dict()["shards"]
+            assert (loader.epoch, loader.step) == (alone.epoch, alone.step)
+
+
+def drawn(shard):
+    assert get_worker_info() is None
+    for at in range(70):
+        numbers = random.random(), np.random.randn(), torch.rand(2, dtype=torch.bfloat16)
+        yield shard, at, *numbers, torch.arange(at, at + 4)[::2]
+
+
+@on_every_device
+@pytest.mark.distributed(world_size=2)
+def test_what_read_draws_depends_only_on_the_seed_the_epoch_and_the_shard(manager):
+    def epoch(loader, group=manager):
+        return sorted(map(repr, flat(group, loader)))
+
+    def make(lanes, seed=1, **options):
+        return loader_of(
+            manager, Shards(range(4), drawn, interleave=lanes), 16, seed=seed, **options
+        )
+
+    alone, before = subgroups(manager)[1], (random.getstate(), torch.get_rng_state().tolist())
+    expected = epoch(loader := make(1, group=alone), alone)
+    assert epoch(make(3, shuffle=True)) == epoch(make(4, num_workers=2)) == expected
+    assert (random.getstate(), torch.get_rng_state().tolist()) == before
+    assert len({*expected, *epoch(loader, alone), *epoch(make(1, seed=2))}) == 3 * 280
+    assert len({each[2] for each in flat(manager, make(2))}) == 280
+    assert (
+        flat(manager, make(4, num_workers=3).steps(3))[-1][:3]
+        == flat(manager, make(4).steps(3))[-1][:3]
+    )
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_rank_opens_only_its_shards_and_each_once(manager):
+    def read(shard):
+        opened.append(shard)
+        return range(1000)
+
+    opened = []
+    loader = loader_of(manager, Shards(range(64), read))
+    for total in (1100, 1150):
+        loader.peek()
+        assert len(list(loader.steps(total))) in (1100, 50)
+    own = [2 * manager.rank, 2 * manager.rank + 1]
+    assert opened == [*own, *(4 + each for each in own)]
+    opened.clear()
+    (resumed := loader_of(manager, Shards(range(64), read))).load_state_dict(loader.state_dict())
+    assert next(resumed.steps(2000)) == [[150, 150]] and opened == [4 + each for each in own]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_in_steps_all_shards_are_read_equally_often(runtime, shuffle):
+    shards = Shards(numbered([1, 2, 4, 8, 3]), interleave=3)
+    loader = loader_of(runtime, shards, 16, 16, shuffle=shuffle)
+    counts = collections.Counter(flat(runtime, loader.steps(200))).values()
+    assert max(counts) < 1.2 * min(counts) and 0.9 * min(counts) < loader.epoch <= min(counts)
+
+
+def test_a_for_after_steps_gives_the_rest_and_the_next_is_whole(runtime):
+    whole = sorted(itertools.chain(*(data := numbered([2, 9]))))
+    loader = loader_of(runtime, Shards(data, interleave=2))
+    assert (len(flat(runtime, loader.steps(3))), loader.epoch) == (12, 0)
+    assert flat(runtime, loader) == data[1][6:]
+    assert (sorted(flat(runtime, loader)), loader.epoch) == (whole, 2)
+    list(loader.steps(loader.step + 2))
+    loader.end_epoch()
+    assert (sorted(flat(runtime, loader)), loader.epoch) == (whole, 4)
+
+
+def test_peek_moves_nothing_and_gives_copies(runtime):
+    loader = loader_of(runtime, Shards([3, 5], lambda size: ([at] for at in range(size))), 3, 3)
+    loader.peek()[0][0].clear()
+    seen = [(share, loader.peek()) for share in loader]
+    assert [[at for (at,) in share[0]] for share, _ in seen] == [[0, 1, 2], [0, 1, 2], [3, 4]]
+    assert [[at for (at,) in peeked[0]] for _, peeked in seen] == [[0, 1, 2], [3, 4, 0], [0, 1, 2]]
+
+
+def lines(path):
+    with gzip.open(path, "rt") as file:
+        yield from file
+
+
+def write_files(folder, count=4):
+    folder.mkdir(exist_ok=True)
+    for shard in range(count):
+        text = "".join(f'{{"id": {1000 * shard + at}}}\n' for at in range(300))
+        (folder / f"{shard}.jsonl.gz").write_bytes(gzip.compress(text.encode()))
+    return sorted(folder.iterdir())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.distributed(world_size=2)
+def test_a_cut_file_is_an_error_on_all_ranks_and_loses_nothing(manager, tmp_path, workers):
+    def make(**options):
+        shards = Shards(paths, lines, interleave=2, shuffle_buffer=8)
+        return loader_of(manager, shards, 20, 5, shuffle=True, **options)
+
+    paths = write_files(tmp_path / str(manager.rank))
+    expected = samples(manager, make())
+    paths[2].write_bytes(paths[2].read_bytes()[:-200])
+    loader, seen = make(num_workers=workers), []
+    with pytest.raises(
+        DistributedRuntimeError, match=r"shard 2 \(.*2.jsonl.gz\): EOFError"
+    ) as caught:
+        for share in loader:
+            seen += samples(manager, [share])
+            manager.save_checkpoint(tmp_path / "run", {"loader": loader}, keep=1)
+    assert len(caught.value.ranks) == 1 and seen
+    assert ("in lines" in str(caught.value.__cause__)) == (manager.rank in caught.value.ranks)
+    paths = write_files(tmp_path / f"moved {manager.rank}")
+    manager.load_checkpoint(tmp_path / "run", {"loader": (loader := make())})
+    assert seen + samples(manager, loader) == expected
+
+
+def test_a_step_that_failed_is_tried_again(runtime, tmp_path):
+    paths = write_files(tmp_path, 1)
+    steps = iter(loader_of(runtime, Shards(paths, lines), 200, 200))
+    paths[0].unlink()
+    for _ in range(2):
+        with pytest.raises(DistributedRuntimeError, match="FileNotFoundError"):
+            next(steps)
+    write_files(tmp_path, 1)
+    assert [len(share[0]) for share in steps] == [200, 100]
+
+
+@pytest.mark.distributed(world_size=2)
+def test_other_shards_are_refused(manager):
+    def make(names, read=lambda _: range(9)):
+        return loader_of(manager, Shards(names, read))
+
+    with pytest.raises(MismatchError, match="2 shards whose names"):
+        make(["a", "b"][:: 1 - 2 * manager.rank])
+    next((loader := make([f"/host{manager.rank}/{name}" for name in ("x/a", "y/a")])).steps(1))
+    state = loader.state_dict()
+    for names in (["x/a"], ["y/a", "x/a"], ["x/a", "y/b"], [1, 2]):
+        with pytest.raises(ValueError, match="this state is that of 2 shards"):
+            make(names).load_state_dict(state)
+    for target, source in itertools.permutations([make(["a"]), loader_of(manager, range(9))]):
+        with pytest.raises(ValueError, match="only one is a stream's"):
+            target.load_state_dict(source.state_dict())
+    (shorter := make(["x/a", "y/a"], lambda _: range(4))).load_state_dict(state)
+    with pytest.raises(DistributedRuntimeError, match="had more than 4 samples"):
+        next(iter(shorter))
+
+
+class Counting(IterableDataset):
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+    def __iter__(self):
+        worker = get_worker_info()
+        return iter(self.numbers[worker.id :: worker.num_workers] if worker else self.numbers)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_any_other_iterable_dataset_is_one_shard(manager):
+    loader = loader_of(manager, dataset := Counting(range(9)), num_workers=2)
+    assert samples(manager, loader) == [[0, 1, 2, 3], [4, 5, 6, 7], [8]]
+    assert loader.dataset is dataset
+    for own in (range(manager.rank, 16, 2), range(8 + manager.rank)):
+        with pytest.raises(MismatchError, match="got different samples"):
+            list(loader_of(manager, Counting(own)))
+    loader = loader_of(manager, Counting([manager.rank] * 4), check_dataset=False)
+    assert flat(manager, loader) == [0, 0, 1, 1]
+
+
+def test_what_is_refused(runtime, tmp_path):
+    for shards in (tmp_path, "a*", tmp_path.glob("*"), {1}, [tmp_path], ["a"], [iter([1])]):
+        with pytest.raises(TypeError, match=r"sequence|is a path|only once"):
+            Shards(shards)
+    with pytest.raises(ValueError, match="no shards"):
+        Shards([], lines)
+    for name, value in {"micro_batch_size": None, "drop_last": True, "sampler": [0]}.items():
+        with pytest.raises(ValueError, match=name):
+            runtime.data_loader(Shards([[1]]), 2, **{"micro_batch_size": 1, name: value})
+    loader = loader_of(runtime, Shards([[], [], []], interleave=2), shuffle=True)
+    with pytest.raises(TypeError, match="no length"):
+        len(loader)
+    assert (list(loader), loader.epoch) == ([], 1)
+    with pytest.raises(ValueError, match=r"no shard .* has a sample"):
+        next(loader.steps(1))
+
+
+@pytest.mark.distributed(world_size=1)
+def test_the_state_stays_small_and_datasets_is_not_imported(manager):
+    paths = [f"/data/{number}.jsonl" for number in range(100_000)]
+    next((loader := loader_of(manager, Shards(paths, list), 64, shuffle=True)).steps(1))
+    assert len(loader.state_dict()["shards"]["cursors"]) == 64
+    assert len(json.dumps(loader.state_dict())) < 2000 and "datasets" not in sys.modules
+
+
+@pytest.mark.slow
+@pytest.mark.distributed(world_size=2)
+def test_hugging_faces_datasets_are_read_by_their_shards(manager, tmp_path):
+    import datasets
+    from datasets.distributed import split_dataset_by_node
+
+    files = list(map(str, write_files(folder := tmp_path / str(manager.rank))))
+    base = datasets.load_dataset(
+        "json", data_files=files, split="train", streaming=True, cache_dir=str(folder / "cache")
+    )
+    dataset = base.map(lambda row: {"twice": 2 * row["id"]}).filter(lambda row: row["id"] % 3)
+    expected = [row["twice"] for row in dataset]
+
+    def read(source, **options):
+        return [
+            row["twice"] for row in flat(manager, loader_of(manager, source, 64, 32, **options))
+        ]
+
+    assert read(dataset) == expected
+    assert sorted(read(Shards(dataset, interleave=4), num_workers=2, shuffle=True)) == expected
+    assert read(Shards([dataset.take(70)]), num_workers=1) == expected[:70]
+    assert read(datasets.concatenate_datasets([dataset, dataset])) == expected * 2
+    assert len(read(Shards(dataset, lambda shard: shard.take(1)))) == 4
+    for name, made in {
+        "take": base.take(5),
+        "skip": base.skip(5),
+        "repeat": base.repeat(2),
+        "shuffle": base.shuffle(seed=0),
+        "interleave_datasets": datasets.interleave_datasets([base, base], [0.5, 0.5], seed=0),
+        "split_dataset_by_node": split_dataset_by_node(base, manager.rank, 2),
+        "with_indices": base.map(lambda row, at: row, with_indices=True),
+    }.items():
+        with pytest.raises(ValueError, match=f"made with .*{name}"):
+            read(made.map(lambda row: row))
