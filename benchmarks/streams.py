@@ -92,8 +92,7 @@ def many_shards(manager: DistributedRuntime, paths: list[Path]) -> Iterator[list
         exhaust(loader.steps(tenth * 100_000 // (2 * BATCH)))
         memory.append(process.memory_info().rss / 2**20)
     late = loader.state_dict()
-    cursors = [(0, 1500, taken) for *_, taken in late["shards"]["cursors"]]
-    late["shards"]["cursors"] = cursors  # Of 1,562 shards in each lane.
+    late["shards"]["cursors"] = [(0, 1500, 300)] * 64  # Of 1,562 shards of about 570 samples.
     own = paths[manager.rank :: manager.world_size]
     contenders = {
         "From `Shards` to the first step": first_step,
@@ -127,20 +126,15 @@ def mixing(manager: DistributedRuntime) -> Iterator[list[str]]:
 
 
 def measure(manager: DistributedRuntime, folder: Path) -> None:
+    def show(title: str, header: str, rows: Iterator[list[str]]) -> None:
+        if (found := list(rows)) and manager.is_main:
+            table(title, header.split(", "), found)
+
     paths = sorted(folder.iterdir())
-    tables = {
-        "Streams": (
-            ["Workers", "Shuffled", "Samples a second", "Against torch", "Against torchdata"],
-            list(speeds(manager, paths)),
-        ),
-        "100,000 shards": (["Work", "Result"], list(many_shards(manager, paths))),
-        "Classes in a step": (
-            ["Shards", "`interleave`", "Classes", "In a full shuffle"],
-            list(mixing(manager)),
-        ),
-    }
-    for title, (header, rows) in tables.items() if manager.is_main else ():
-        table(title, header, rows)
+    header = "Workers, Shuffled, Samples a second, Against torch, Against torchdata"
+    show("Streams", header, speeds(manager, paths))
+    show("100,000 shards", "Work, Result", many_shards(manager, paths))
+    show("Classes in a step", "Shards, `interleave`, Classes, In a full shuffle", mixing(manager))
 
 
 if __name__ == "__main__":
