@@ -29,7 +29,7 @@ from runtime_manager.process.streams import streams
 Cursor = tuple[int, int, int]
 
 # Samples are read some at a time, since each time the global generators change hands.
-_BLOCK, _BLOCK_SECONDS = 64, 0.01
+_BLOCK, _BLOCK_SECONDS = 256, 0.01
 
 
 class Progress(NamedTuple):
@@ -169,7 +169,7 @@ def _blocks_of_shard(
                 for sample in samples:
                     block.append(sample)
                     if len(block) == _BLOCK or time.monotonic() > deadline:
-                        states = generators.capture(device)
+                        states = generators.capture(device, will_seed=True)
                         break
                 else:
                     states = None
