@@ -15,7 +15,15 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from runtime_manager.compat.torch_data import hide_worker_info
 from runtime_manager.data.fingerprint import Fields, fields_of
-from runtime_manager.data.lanes import Cursor, Lane, NoSamplesError, Reading, lanes_under, slots
+from runtime_manager.data.lanes import (
+    Cursor,
+    Lane,
+    ReadOptions,
+    NoSamplesError,
+    Reading,
+    lanes_under,
+    slots,
+)
 
 # The DataLoader's options that are about its workers.
 OPTIONS = frozenset(
@@ -29,6 +37,7 @@ OPTIONS = frozenset(
         "worker_init_fn",
     }
 )
+_SMALLEST_BLOCK = 32
 
 
 class Share(NamedTuple):
@@ -89,8 +98,10 @@ def _joined(parts: tuple[Part, ...]) -> Part:
 def _parts(
     reading: Reading, share: Share, numbers: list[int], in_worker: bool
 ) -> Iterator[list[Part]]:
-    lanes = {number: Lane(reading, number, in_worker) for number in numbers}
     count, turns, at_once = len(reading.start.cursors), itertools.count(reading.start.turn), 1
+    # With a block for each meeting of the ranks, all have about as much to read before it.
+    options = ReadOptions(max(share.at_once * share.size // count, _SMALLEST_BLOCK), in_worker)
+    lanes = {number: Lane(reading, number, options) for number in numbers}
     while True:
         yield [_part(lanes, share, slots(share.size, count, next(turns))) for _ in range(at_once)]
         at_once = min(2 * at_once, share.at_once)

@@ -28,8 +28,7 @@ from runtime_manager.process.streams import streams
 # Of a lane's next sample: its epoch, the lane's shards before it there, and that shard's samples.
 Cursor = tuple[int, int, int]
 
-# Samples are read some at a time, since each time the global generators change hands.
-_BLOCK, _BLOCK_SECONDS = 256, 0.01
+_BLOCK_SECONDS = 0.02  # After so long a block ends early, or a slow `read` would stall a step.
 
 
 class Progress(NamedTuple):
@@ -64,6 +63,17 @@ class Reading(NamedTuple):
     shuffle: bool
     start: Progress
     last_epoch: int | None
+
+
+class ReadOptions(NamedTuple):
+    """How one process reads, which has no effect on the samples.
+
+    Attributes:
+        block: How many it reads at a time, since each time the global generators change hands.
+    """
+
+    block: int
+    in_worker: bool
 
 
 class ShardError(Exception):
@@ -105,8 +115,8 @@ def lanes_under(wanted: range, size: int, lanes: int) -> list[int]:
 class Lane:
     """It reads a sample ahead, so that an epoch's last step is known when it is handed out."""
 
-    def __init__(self, reading: Reading, number: int, in_worker: bool) -> None:
-        self._blocks = _blocks_of_lane(reading, number, in_worker)
+    def __init__(self, reading: Reading, number: int, options: ReadOptions) -> None:
+        self._blocks = _blocks_of_lane(reading, number, options)
         self._first, self._used = reading.start.cursors[number], 0
         self._block: list[Any] = []
 
@@ -125,7 +135,7 @@ class Lane:
 
 
 def _blocks_of_lane(
-    reading: Reading, number: int, in_worker: bool
+    reading: Reading, number: int, options: ReadOptions
 ) -> Iterator[tuple[Cursor, list[Any]]]:
     """Each with the cursor of its first sample. After the last epoch comes an empty one."""
     count, lanes = reading.stream.count, len(reading.start.cursors)
@@ -139,7 +149,7 @@ def _blocks_of_lane(
             if reading.shuffle:
                 index = int(_permutation(count, reading.seed, epoch)(np.array([index]))[0])
             empty.add(index)
-            for block in _blocks_of_shard(reading, epoch, index, taken, in_worker):
+            for block in _blocks_of_shard(reading, epoch, index, taken, options):
                 yield (epoch, at, taken), block
                 taken += len(block)
                 empty.clear()
@@ -154,21 +164,21 @@ _permutation = functools.lru_cache(maxsize=8)(Permutation)
 
 
 def _blocks_of_shard(
-    reading: Reading, epoch: int, index: int, skipped: int, in_worker: bool
+    reading: Reading, epoch: int, index: int, skipped: int, options: ReadOptions
 ) -> Iterator[list[Any]]:
     """What `read` draws comes from streams of the shard's own, which last from block to block."""
     place = "shard", reading.seed, epoch, index
-    device = generators.CPU if in_worker else streams.device
+    device = generators.CPU if options.in_worker else streams.device
     samples, states = _samples_of_shard(reading, index, skipped, derive_seed(place)), None
     while True:
         block: list[Any] = []
         try:
-            with contextlib.nullcontext() if in_worker else streams.batch(place):
+            with contextlib.nullcontext() if options.in_worker else streams.batch(place):
                 generators.restore(states, device) if states else generators.seed(place, device)
                 deadline = time.monotonic() + _BLOCK_SECONDS
                 for sample in samples:
                     block.append(sample)
-                    if len(block) == _BLOCK or time.monotonic() > deadline:
+                    if len(block) == options.block or time.monotonic() > deadline:
                         states = generators.capture(device, will_seed=True)
                         break
                 else:

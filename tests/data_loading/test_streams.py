@@ -13,7 +13,6 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from runtime_manager import DistributedRuntimeError, MismatchError, Shards
-from runtime_manager.data import lanes as lanes_module
 from tests.data_loading.test_loader import subgroups
 from tests.devices import on_every_device
 
@@ -114,7 +113,7 @@ def drawn(shard):
 
 @on_every_device
 @pytest.mark.distributed(world_size=2)
-def test_what_read_draws_depends_only_on_the_seed_the_epoch_and_the_shard(manager, monkeypatch):
+def test_what_read_draws_depends_only_on_the_seed_the_epoch_and_the_shard(manager):
     def epoch(loader, group=manager):
         return sorted(map(repr, flat(group, loader)))
 
@@ -125,7 +124,6 @@ def test_what_read_draws_depends_only_on_the_seed_the_epoch_and_the_shard(manage
 
     alone, before = subgroups(manager)[1], (random.getstate(), torch.get_rng_state().tolist())
     expected = epoch(loader := make(1, group=alone), alone)
-    monkeypatch.setattr(lanes_module, "_BLOCK", 7)
     assert epoch(make(3, shuffle=True)) == epoch(make(4, num_workers=2)) == expected
     assert (random.getstate(), torch.get_rng_state().tolist()) == before
     assert len({*expected, *epoch(loader, alone), *epoch(make(1, seed=2))}) == 3 * 280
