@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -30,7 +30,7 @@ class Plan(Protocol):
     def require_batches(self, needs_step: bool) -> None:
         """Raise `ValueError` if a rank would get none that it needs."""
 
-    def steps(self, is_for: bool) -> Iterator[Step]: ...
+    def steps(self, is_for: bool) -> Generator[Step, None, None]: ...
 
     def peek(self) -> Step: ...
 
@@ -162,7 +162,7 @@ class OrderedPlan:
         if needs_step and not start and not self.has_step():
             raise ValueError(f"an epoch of this loader has no step, with {batching}.")
 
-    def steps(self, is_for: bool) -> Iterator[Step]:
+    def steps(self, is_for: bool) -> Generator[Step, None, None]:
         order, batching, start = self._order, self._batching, self._start
         is_last = not self._has_step(start)
         while not is_last:

@@ -18,9 +18,9 @@ from runtime_manager.data.fingerprint import Fields, fields_of
 from runtime_manager.data.lanes import (
     Cursor,
     Lane,
-    ReadOptions,
     NoSamplesError,
     Reading,
+    ReadOptions,
     lanes_under,
     slots,
 )

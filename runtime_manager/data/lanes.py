@@ -169,7 +169,7 @@ def _blocks_of_shard(
     """What `read` draws comes from streams of the shard's own, which last from block to block."""
     place = "shard", reading.seed, epoch, index
     device = generators.CPU if options.in_worker else streams.device
-    samples, states = _samples_of_shard(reading, index, skipped, derive_seed(place)), None
+    samples, states = _samples_of_shard(reading, epoch, index, skipped), None
     while True:
         block: list[Any] = []
         try:
@@ -192,9 +192,10 @@ def _blocks_of_shard(
             return
 
 
-def _samples_of_shard(reading: Reading, index: int, skipped: int, seed: int) -> Iterator[Any]:
-    samples = reading.stream.samples_of(index)
+def _samples_of_shard(reading: Reading, epoch: int, index: int, skipped: int) -> Iterator[Any]:
+    samples = reading.stream.samples_of(index, epoch)
     if reading.shuffle:
+        seed = derive_seed(("shard", reading.seed, epoch, index))
         samples = _shuffled(samples, reading.start.shuffle_buffer, random.Random(seed))
     if skipped:
         if not (first := list(itertools.islice(samples, skipped, skipped + 1))):

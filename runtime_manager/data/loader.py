@@ -376,8 +376,8 @@ class DistributedLoader:
     ) -> Generator[Any, None, None]:
         place, reader = _place(position), self._reader
         # Workers are given their batches some steps ahead.
-        planned = itertools.islice(plan.steps(this.is_for), limit)
-        steps, ahead = itertools.tee(planned)
+        planned = plan.steps(this.is_for)
+        steps, ahead = itertools.tee(itertools.islice(planned, limit))
         seed = seeding.derive_seed(place, position.samples, self._batching.rank)
         batches = reader.read((each for step in ahead for each in _fetches(place, step)), seed)
         try:
@@ -407,6 +407,7 @@ class DistributedLoader:
             next(batches, None)  # DataLoader stops its workers when it finds its end.
             this.is_complete |= this.is_for
         finally:
+            planned.close()  # torch's iterator is in a cycle, and would keep a stream's workers.
             streams.end(this)
             this.is_open = False
             if self._pass is this and this.is_complete:

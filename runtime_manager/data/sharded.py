@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 from runtime_manager.comm import Communicator
@@ -46,7 +46,7 @@ class Sharded(Source):
         self._cut, size = batching.cut(batching.global_size), batching.global_size
         slots = range(self._cut[0][0], self._cut[-1][1]) if self._cut else range(0)
         at_once = min(max(_SAMPLES_AHEAD * comm.size // size, 1), _STEPS_AHEAD)
-        self._share = Share(size, slots, at_once, is_checked and stream.may_split_itself)
+        self._share = Share(size, slots, at_once, is_checked)
         self._feed: Feed | None = None
 
     def __len__(self) -> int:
@@ -98,7 +98,7 @@ class Sharded(Source):
 
     # Collective
 
-    def steps(self, position: Position, is_for: bool) -> Iterator[Step]:
+    def steps(self, position: Position, is_for: bool) -> Generator[Step, None, None]:
         epoch = position.epoch
         while position.progress.epoch <= epoch:
             turn = self._feed_for(position, epoch if is_for else None).take()
@@ -160,7 +160,7 @@ class _Plan:
     def require_batches(self, needs_step: bool) -> None:
         """Only reading can tell."""
 
-    def steps(self, is_for: bool) -> Iterator[Step]:
+    def steps(self, is_for: bool) -> Generator[Step, None, None]:
         return self._source.steps(self._position, is_for)
 
     def peek(self) -> Step:

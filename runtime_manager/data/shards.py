@@ -80,6 +80,7 @@ class _OfDataset:
                 "Shards([dataset]), which reads it as one shard."
             )
         self._dataset, self._count = dataset, int(dataset.num_shards)
+        self.files = hugging_face.files_of(dataset)
 
     def __len__(self) -> int:
         return self._count
@@ -122,7 +123,7 @@ class Stream:
 
     Attributes:
         count: The number of shards.
-        may_split_itself: Whether a shard is the user's own dataset, which may look at the rank.
+        has_read: Whether the user's function makes the samples.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -131,10 +132,13 @@ class Stream:
         self._shards, self._read = dataset._shards, dataset._read
         self.count = len(self._shards)
         self.interleave, self.shuffle_buffer = dataset._interleave, dataset._buffer
-        self.may_split_itself = self._read is None and isinstance(self._shards, tuple)
+        self.has_read = self._read is not None
 
-    def samples_of(self, index: int) -> Iterator[Any]:
+    def samples_of(self, index: int, epoch: int) -> Iterator[Any]:
         shard = self._shards[index]
+        # The user's own call would reach no worker, and come after the shard has been opened.
+        if isinstance(self._shards, tuple) and hasattr(shard, "set_epoch"):
+            shard.set_epoch(epoch)
         samples: Iterable[Any] = shard if self._read is None else self._read(shard)
         return iter(samples)
 
@@ -145,7 +149,7 @@ class Stream:
     @functools.cached_property
     def identity(self) -> str:
         """Equal for the same shards in the same order, wherever their directory is."""
-        shards = self._shards if isinstance(self._shards, tuple) else ()
+        shards = self._shards if isinstance(self._shards, tuple) else self._shards.files
         paths = {at: os.fsdecode(each) for at, each in enumerate(shards) if _is_path(each)}
         common = posixpath.commonprefix([*paths.values()]).rfind("/") + 1
         names = digest([(at, path[common:]) for at, path in paths.items()])[:12]

@@ -1,9 +1,11 @@
 """Streams: the same steps on any ranks and workers, through any stop."""
 
 import collections
+import gc
 import gzip
 import itertools
 import json
+import multiprocessing
 import random
 import sys
 
@@ -268,6 +270,31 @@ def test_any_other_iterable_dataset_is_one_shard(manager):
     assert flat(manager, loader) == [0, 0, 1, 1]
 
 
+@pytest.mark.distributed(world_size=2)
+def test_a_read_that_splits_by_rank_is_refused_but_one_that_tags_is_not(manager):
+    with pytest.raises(MismatchError, match="got different samples"):
+        list(loader_of(manager, Shards([8], lambda size: range(manager.rank, size, 2))))
+    tagged = Shards([4], lambda size: ((at, manager.rank) for at in range(size)))
+    assert flat(manager, loader_of(manager, tagged)) == [(0, 0), (1, 0), (2, 1), (3, 1)]
+
+
+class ByEpoch(Counting):
+    def set_epoch(self, epoch):
+        self.numbers = range(10 * epoch, 10 * epoch + 2)
+
+
+@pytest.mark.distributed(world_size=1)
+def test_set_epoch_is_called_and_a_dropped_loader_leaves_no_worker(manager):
+    gc.disable()
+    for workers in (0, 1):
+        loader = loader_of(manager, ByEpoch([]), 1, num_workers=workers)
+        assert flat(manager, loader.steps(5)) == [0, 1, 10, 11, 20]
+        loader.end_epoch()
+        assert next(iter(loader)) == [[30]]
+    del loader
+    assert not multiprocessing.active_children()
+
+
 def test_what_is_refused(runtime, tmp_path):
     for shards in (tmp_path, "a*", tmp_path.glob("*"), {1}, [tmp_path], ["a"], [iter([1])]):
         with pytest.raises(TypeError, match=r"sequence|is a path|only once"):
@@ -316,7 +343,10 @@ def test_hugging_faces_datasets_are_read_by_their_shards(manager, tmp_path):
     assert read(Shards([dataset.take(70)]), num_workers=1) == expected[:70]
     assert read(datasets.concatenate_datasets([dataset, dataset])) == expected * 2
     assert len(read(Shards(dataset, lambda shard: shard.take(1)))) == 4
+    with pytest.raises(MismatchError, match="2 shards whose names"):
+        read(dataset.shard(2, manager.rank))
     for name, made in {
+        "drop_last_batch": base.batch(7, drop_last_batch=True),
         "take": base.take(5),
         "skip": base.skip(5),
         "repeat": base.repeat(2),

@@ -229,7 +229,7 @@ class Script:
                 manager.load_checkpoint(self._folder, part, missing_ok=True)
             state.update(part)
         has_saved = False
-        if run.peeks and self._folder and manager.is_main:
+        if run.peeks and self._folder and (manager.is_main or isinstance(run.order, Stream)):
             loader.peek()
         for shares in LOOPS[run.loop](loader, other, lambda: state["count"]):
             # From the shared streams, which must be alike on all ranks and after a resume.
@@ -294,4 +294,6 @@ def runs(draw, jobs):
     ]
     length = 2 * draw(st.integers(3, 15))  # BatchNorm refuses a micro-batch of one sample.
     options = map(draw, (rarely, rarely, rarely, st.booleans()))
-    return Run(tuple(legs), length, draw(st.sampled_from(orders) | _streams), loop, *options)
+    # `zip` needs two loaders of one length.
+    order = draw(st.sampled_from(orders) | (st.nothing() if loop == "with_zip" else _streams))
+    return Run(tuple(legs), length, order, loop, *options)
