@@ -159,8 +159,9 @@ def verdict(answer, reports):
                 assert close, f"other values on rank {report.rank} for {name}; {answer.faults}"
     if errors:
         return "error"
+    said = [each.warnings for each in reports]
+    assert answer.faults or not any(said), f"a healthy program has been warned: {said}"
     unseen = answer.seen.keys() - {name for each in reports for name in each.seen}
     assert not unseen, f"no rank has seen {unseen}"
     assert all(each.alike == reports[0].alike for each in reports), "the ranks' evaluations differ"
-    assert answer.faults or not any(each.warnings for each in reports), reports[0].warnings
     return "right" if answer.faults else "healthy"
