@@ -113,10 +113,6 @@ class Batching:
         full, rest = divmod(items, self.global_size)
         return full + (rest >= self.fewest)
 
-    def cut(self, size: int) -> list[tuple[int, int]]:
-        """Where this rank's batches start and stop within a step."""
-        return _cut(self, size)
-
     def require_no_empty_share(self, samples: int, what: str) -> None:
         if self.micro_size is None and samples < self.world_size:
             raise ValueError(
@@ -127,10 +123,11 @@ class Batching:
 
 
 @functools.lru_cache(maxsize=64)
-def _cut(batching: Batching, size: int) -> list[tuple[int, int]]:
-    """Micro-batches are cut first, so that they are the same on any number of ranks.
+def cut(batching: Batching, size: int) -> list[tuple[int, int]]:
+    """Where this rank's batches start and stop within a step.
 
-    That is unless it would leave ranks idle in every step.
+    Micro-batches are cut first, so that they are the same on any number of ranks, unless that would
+    leave ranks idle in every step.
     """
     micro, among = batching.micro_size or size, (batching.rank, batching.world_size)
     if batching.micro_size and -(-batching.global_size // micro) >= batching.world_size:
@@ -169,8 +166,8 @@ class OrderedPlan:
             stop = start + batching.global_size
             if (is_last := not self._has_step(stop)) and not batching.drop_last:
                 stop = order.reach(stop + batching.fewest)
-            cut = _cut(batching, stop - start)
-            batches = {start + a: order.take(start + a, start + b) for a, b in cut}
+            own = cut(batching, stop - start)
+            batches = {start + a: order.take(start + a, start + b) for a, b in own}
             if batching.of_batches:
                 batches = {at: batch for at, (batch,) in batches.items()}
             yield Step(start, stop, is_last, batches)

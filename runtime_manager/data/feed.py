@@ -56,7 +56,7 @@ class Feed:
         self._parts = lane_workers.read(reading, share, options)
         self._turns: collections.deque[Turn] = collections.deque()
         self._signature = Signature(_NAME, f"from turn {reading.start.turn}")
-        self._agreed = reading.start  # After the last of those.
+        self._agreed = reading.start  # After the last turn that has been read.
         self._has_failed = False
 
     def goes_on(self, reading: Reading) -> bool:
@@ -93,13 +93,12 @@ class Feed:
         ]
         exchange = Communicator.exchange, self._signature, None, (mine,)
         (everyone,) = self._comm.run(_NAME, *exchange)
-        progress = self._agreed
         for part, *reports in zip(parts, *everyone, strict=False):
-            self._turns.append(turn := self._agree(progress, part, [_Report(*x) for x in reports]))
+            turn = self._agree(self._agreed, part, [_Report(*each) for each in reports])
+            self._turns.append(turn)
             if turn.error:
                 break
-            progress = turn.after
-        self._agreed = progress
+            self._agreed = turn.after
 
     def _agree(self, before: Progress, part: Part, reports: Sequence[_Report]) -> Turn:
         if any(each.failure is not None for each in reports):

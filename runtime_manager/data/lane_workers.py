@@ -142,7 +142,7 @@ class _Lanes(IterableDataset[Tensor]):
 
 
 class _Pickler(pickle.Pickler):
-    """torch's own way is ten times as slow, and would send all that a view is a part of."""
+    """torch's own way goes through `torch.save`, and would send all that a view is a part of."""
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Tensor and obj.is_cpu:

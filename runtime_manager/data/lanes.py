@@ -77,7 +77,7 @@ class ReadOptions(NamedTuple):
 
 
 class ShardError(Exception):
-    """Its text names the shard. Its cause is what `read` raised, if anything."""
+    """Its text names the shard. Its cause is what reading it raised."""
 
 
 class NoSamplesError(Exception):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 from runtime_manager.comm import Communicator
-from runtime_manager.data.batching import Batching, Plan, Step
+from runtime_manager.data.batching import Batching, Plan, Step, cut
 from runtime_manager.data.feed import Feed, Turn
 from runtime_manager.data.lane_workers import Share
 from runtime_manager.data.lanes import Progress, Reading
@@ -43,7 +43,7 @@ class Sharded(Source):
         is_checked: bool,
     ) -> None:
         self._comm, self._stream, self._options = comm, stream, options
-        self._cut, size = batching.cut(batching.global_size), batching.global_size
+        self._cut, size = cut(batching, batching.global_size), batching.global_size
         slots = range(self._cut[0][0], self._cut[-1][1]) if self._cut else range(0)
         at_once = min(max(_SAMPLES_AHEAD * comm.size // size, 1), _STEPS_AHEAD)
         self._share = Share(size, slots, at_once, is_checked)

@@ -1,20 +1,11 @@
 """`examples/diffusion.py`: stopped on two ranks and resumed on three, against one process."""
 
-import runpy
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
+from tests.end_to_end.examples import run_example
+
 pytestmark = pytest.mark.slow
-
-EXAMPLE = str(Path(__file__).parents[2] / "examples" / "diffusion.py")
-
-
-def example(*arguments):
-    sys.argv = [EXAMPLE, *map(str, arguments)]
-    runpy.run_path(EXAMPLE, run_name="__main__")
 
 
 @pytest.mark.parametrize(
@@ -24,7 +15,9 @@ def example(*arguments):
 def test_it_ends_with_the_weights_of_one_process(ranks, tmp_path, dtype, limit):
     def train(name, nproc, steps, *options):
         options = "--out", tmp_path / name, "--steps", steps, "--dtype", dtype, *options
-        assert not any(each.failed for each in ranks.run(example, *options, nproc=nproc))
+        assert not any(
+            each.failed for each in ranks.run(run_example, "diffusion", *options, nproc=nproc)
+        )
         weights = torch.load(tmp_path / name / "average.pt").values()
         return torch.cat([each.flatten() for each in weights])
 

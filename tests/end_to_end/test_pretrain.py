@@ -3,21 +3,13 @@
 import gzip
 import json
 import random
-import runpy
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.end_to_end.examples import run_example
+
 pytestmark = pytest.mark.slow
-
-EXAMPLE = str(Path(__file__).parents[2] / "examples" / "pretrain.py")
-
-
-def example(*arguments):
-    sys.argv = [EXAMPLE, *map(str, arguments)]
-    runpy.run_path(EXAMPLE, run_name="__main__")
 
 
 @pytest.mark.parametrize(
@@ -32,7 +24,9 @@ def test_it_ends_with_the_weights_of_one_process(ranks, tmp_path, monkeypatch, o
     def train(name, nproc, workers, steps, *more):
         arguments = "--data", tmp_path, "--out", tmp_path / name, "--dtype", "float64", *more
         arguments += "--interleave", 5, "--workers", workers, "--steps", steps
-        assert not any(each.failed for each in ranks.run(example, *arguments, nproc=nproc))
+        assert not any(
+            each.failed for each in ranks.run(run_example, "pretrain", *arguments, nproc=nproc)
+        )
         weights = torch.load(tmp_path / name / "model.pt").values()
         return torch.cat([each.flatten() for each in weights])
 
