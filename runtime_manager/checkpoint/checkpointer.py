@@ -117,9 +117,9 @@ class Checkpointer:
             if listing is not None:
                 with explained(f"cannot read {listing.run}"):
                     note = self._history_of(listing.run).plan_load(listing, found and found[0])
-            is_weights = found and load.load(call, *found, entries, dict(self._modules), options)
+            is_look = found and load.load(call, *found, entries, dict(self._modules), options)
             if note is not None:
-                note([entry.value for entry in entries] if is_weights else None)
+                note([entry.value for entry in entries] if is_look else None)
             return found and found[0].shown
 
         return self._after_pending(call, work)

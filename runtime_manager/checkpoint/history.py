@@ -32,20 +32,20 @@ class History:
     ) -> Callable[[Iterable[object] | None], None]:
         """Look now, since another job may save during the load.
 
-        Call the result after it, with the state's values if it loaded weights alone. That may be
-        only a look at a checkpoint, and is a rollback once one of those modules is saved.
+        Call the result after it, with the state's values if it loaded weights or numbers alone.
+        That may be only a look, and is a rollback once one of those modules is saved.
         """
         seen = _seen(listing)
         match = loaded and CHECKPOINT.fullmatch(loaded.resolved().name)
 
-        def note(weights: Iterable[object] | None) -> None:
+        def note(looked_at: Iterable[object] | None) -> None:
             self._numbers, self._ids = seen
             number = int(match[1]) if match else None
-            if weights is None:
+            if looked_at is None:
                 self.parent = number
                 self._loaded.clear()
             else:
-                self._loaded.update(dict.fromkeys(_modules(weights), number))
+                self._loaded.update(dict.fromkeys(_modules(looked_at), number))
 
         return note
 

@@ -53,20 +53,23 @@ def load(
     earlier: Mapping[str, nn.Module],
     options: Options,
 ) -> bool:
-    """Return whether it has loaded weights alone. `earlier` has the job's modules, by name."""
+    """Return whether that may be only a look at the checkpoint, and not a return to it.
+
+    `earlier` has the job's modules, by name.
+    """
     values = [entry.value for entry in entries]
     trust = Trust(functools.partial(held_by, values)) if options.weights_only else None
     with explained(f"cannot read {checkpoint}"):
         reader = Reader(checkpoint, manifest, call.comm.device, trust)
-        loads, is_weights = _plan(call, reader, entries, earlier, options)
+        loads, is_look = _plan(call, reader, entries, earlier, options)
     call.barrier()  # No rank changes anything unless all can load.
     with explained(f"cannot read the tensors of {checkpoint}", _PARTLY, always=True):
-        ties.fill_targets(reader)
+        ties.fill_targets(reader, call.group.is_main)
     call.barrier()  # A `load_state_dict` may communicate.
     for what, apply in loads.items():
         with explained(f"cannot load {what}", _PARTLY):
             apply()
-    return is_weights
+    return is_look
 
 
 def _plan(
@@ -79,7 +82,7 @@ def _plan(
     """Choose the reader's targets.
 
     Returns:
-        What to call after them, by what errors say of it; and whether that loads weights alone.
+        What to call after them, by what errors say of it; and what `load` returns.
     """
     checkpoint, manifest = reader.checkpoint, reader.manifest
     if any(entry.per_rank for entry in entries):
@@ -112,7 +115,8 @@ def _plan(
                 manifest.world_size,
                 manifest.number,
             )
-    return loads, is_weights
+    is_plain = not any(has_state(entry.value) or own.tensors for entry, own in pairs)
+    return loads, is_weights or (is_plain and reader.has_tensors)
 
 
 def _is_weights(entry: Entry, saved: Saved) -> bool:

@@ -110,7 +110,7 @@ def refuse_own_values(call: Lockstep, pairs: Sequence[tuple[Entry, Saved]]) -> N
         if id(value := entry.value) in of_loaders:
             continue
         if isinstance(value, nn.Module):
-            states |= {f"{entry.name}.{k}": x for k, x in per_rank.extra_states(value).items()}
+            states[entry.name] = value, None
         elif (
             per_rank.is_iterable(value)
             or per_rank.generators_of(value)
@@ -121,8 +121,9 @@ def refuse_own_values(call: Lockstep, pairs: Sequence[tuple[Entry, Saved]]) -> N
             own |= {n: x for n, x in _tensors_in(entry).items() if is_among(x, ignored)}
     everyone = call.all_gather(dict(zip(own, describe_values([*own.values()]), strict=True)))
     parameters = [name for name in everyone[0] if len({each.get(name) for each in everyone}) > 1]
+    places = per_rank.own_entries(call, states, of_loaders)
     for names, cause in (
-        (sorted(per_rank.own_entries(call, states, of_loaders)), "generator or data loader there"),
+        ([".".join(filter(None, each)) for each in places], "generator or data loader there"),
         (parameters, "values there, in parameters that the wrapper ignores"),
     ):
         if names:

@@ -44,21 +44,30 @@ def parts_of_loaders(values: Iterable[object]) -> set[int]:
 
 def own_entries(
     call: Lockstep, states: Mapping[str, tuple[Any, Any]], of_loaders: set[int]
-) -> set[str]:
-    """The names of other people's loaders, and of what holds a generator that differs by rank.
+) -> list[tuple[str, str]]:
+    """Other people's loaders, and what holds a generator that differs by rank.
 
     Args:
-        states: By name, each entry's value with its state; for a module, its `extra_states`.
+        states: By name, each entry's value with its state, which for a module is not used.
+
+    Returns:
+        The name of each. After it comes the key of a module's extra state, or else nothing.
     """
-    mine = {name: _fingerprints(*pair, of_loaders) for name, pair in states.items()}
+    mine = {
+        (name, key): _fingerprints(*part, of_loaders)
+        for name, pair in states.items()
+        for key, part in (
+            _extra_states(pair[0]) if isinstance(pair[0], nn.Module) else {"": pair}
+        ).items()
+    }
     everyone = call.all_gather({name: each for name, each in mine.items() if each})
 
     def differs(seen: set[tuple[str, ...]]) -> bool:
         is_lacking = len(set(map(len, seen))) > 1
         return is_lacking or all(len({*x}) > 1 or _ALWAYS in x for x in zip(*seen, strict=True))
 
-    names = set().union(*everyone)
-    return {name for name in names if differs({theirs.get(name, ()) for theirs in everyone})}
+    places = sorted(set().union(*everyone))
+    return [each for each in places if differs({theirs.get(each, ()) for theirs in everyone})]
 
 
 def generators_in(state: Any) -> list[Any]:
@@ -71,7 +80,7 @@ def generators_of(owner: object) -> list[Any]:
     return list(filter(generators.is_generator, held[2])) if held else []
 
 
-def extra_states(module: nn.Module) -> dict[str, tuple[nn.Module, Any]]:
+def _extra_states(module: nn.Module) -> dict[str, tuple[nn.Module, Any]]:
     """By its key, each extra state of a layer that holds a generator, after that layer."""
     plain_name, key = wrappers.prefix_remover(module), torch_modules.EXTRA_STATE_KEY
     return {

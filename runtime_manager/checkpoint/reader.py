@@ -41,6 +41,11 @@ class Reader:
         self._index = index.read(checkpoint, manifest)
         self.keys = self._index.state_dict_metadata.keys()
 
+    @property
+    def has_tensors(self) -> bool:
+        stored = self._index.state_dict_metadata.values()
+        return any(isinstance(each, dcp.TensorStorageMetadata) for each in stored)
+
     def shape(self, key: str) -> list[int]:
         stored: Any = self._index.state_dict_metadata[key]
         return list(stored.size)

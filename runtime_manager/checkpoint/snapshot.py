@@ -120,20 +120,13 @@ def _read(entry: Entry, named: Modules) -> _Read:
 def _find_own_entries(call: Lockstep, reads: Sequence[_Read]) -> None:
     """Mark them, and the modules' extra states that are each rank's own."""
     of_loaders = per_rank.parts_of_loaders(each.entry.value for each in reads)
-    states, places = {}, dict[str, tuple[_Read, str]]()
-    for read in (each for each in reads if each.is_common):
-        name, value = read.entry.name, read.entry.value
-        if isinstance(value, nn.Module):
-            for key, pair in per_rank.extra_states(value).items():
-                states[f"{name}.{key}"], places[f"{name}.{key}"] = pair, (read, key)
-        else:
-            states[name], places[name] = (value, read.value), (read, "")
-    own = per_rank.own_entries(call, states, of_loaders)
-    for read, key in (place for name, place in places.items() if name in own):
+    common = {each.entry.name: each for each in reads if each.is_common}
+    states = {name: (each.entry.value, each.value) for name, each in common.items()}
+    for name, key in per_rank.own_entries(call, states, of_loaders):
         if key:
-            read.own_names.append(key)
+            common[name].own_names.append(key)
         else:
-            read.is_own = True
+            common[name].is_own = True
 
 
 def _replicated(reads: Sequence[_Read], parameters: Parameters) -> list[Leaf]:

@@ -17,8 +17,14 @@ from runtime_manager.errors import CheckpointError, list_names
 from runtime_manager.state.inventory import ModuleTensor, overlapping
 
 
-def fill_targets(reader: Reader) -> None:
-    """What was saved for this rank comes last, and so replaces the main rank's values."""
+def fill_targets(reader: Reader, is_main: bool) -> None:
+    """What was saved for this rank comes last, and so replaces the main rank's values.
+
+    On the main rank the two are equal, unless they have been tied only since the save.
+    """
+    if is_main:
+        _fill(reader, reader.targets)
+        return
     for is_own in (False, True):
         _fill(reader, {k: x for k, x in reader.targets.items() if is_of_one_rank(k) == is_own})
 

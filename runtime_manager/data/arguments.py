@@ -59,7 +59,7 @@ def data_loader(
     if is_stream(dataset):
         of_workers = {name: each for name, each in options.items() if name in OPTIONS}
         DataLoader([], **options)  # type: ignore[arg-type]  # It checks them.
-        source = Sharded(call.comm, Stream(dataset), batching, of_workers, bool(check_dataset))
+        source = Sharded(call.comm, Stream(dataset, bool(check_dataset)), batching, of_workers)
         reader = Reader(AsGiven(), {n: each for n, each in options.items() if n not in OPTIONS})
     else:
         source = _source(dataset, bool(shuffle), sampler, batch_sampler)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -109,17 +108,13 @@ class Feed:
             for lane, cursor in report.cursors.items():
                 own = report.fields.get(lane)
                 if cursors.setdefault(lane, cursor) != cursor or (
-                    own is not None and self._differ(fields.setdefault(lane, own), own)
+                    own is not None
+                    and self._reading.stream.differ(fields.setdefault(lane, own), own)
                 ):
                     return Turn({}, 0, before, self._mismatch(reports, lane))
         after = tuple(map(cursors.__getitem__, range(len(before.cursors))))
         progress = Progress(after, before.first_epoch, before.turn + 1, before.shuffle_buffer)
         return Turn(part.samples, sum(each.samples for each in reports), progress)
-
-    def _differ(self, first: Fields, second: Fields) -> bool:
-        """A `read` may augment a field, or tag it with the host, so there all must differ."""
-        differences = [not _are_close(each, second.get(name)) for name, each in first.items()]
-        return any(differences) and (all(differences) or not self._reading.stream.has_read)
 
     def _read_error(self, reports: Sequence[_Report], own: Failure | None) -> Exception:
         pairs = zip(self._comm.ranks, reports, strict=True)
@@ -145,10 +140,3 @@ class Feed:
             "the samples differ, and they are meant to, pass check_dataset=False.",
             outliers(sides.values()),
         )
-
-
-def _are_close(first: object, second: object) -> bool:
-    """Processors and image decoders do not round alike."""
-    if isinstance(first, float) and isinstance(second, float):
-        return math.isclose(first, second, rel_tol=1e-4, abs_tol=1e-6)
-    return first == second

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import os
 import re
 import time
@@ -108,6 +109,19 @@ def _fields_of(batch: Any) -> Fields:
 
 def fields_of(sample: Any) -> Fields:
     return dict(itertools.islice(_fields(sample, "sample", _DEPTH), _FIELDS))
+
+
+def differ(first: Fields, second: Fields, in_all: bool) -> bool:
+    """Whether two samples differ in any field, or `in_all`."""
+    differences = [not _are_close(each, second.get(name)) for name, each in first.items()]
+    return any(differences) and (all(differences) or not in_all)
+
+
+def _are_close(first: object, second: object) -> bool:
+    """Processors and image decoders do not round alike."""
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-4, abs_tol=1e-6)
+    return first == second
 
 
 def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, float | int | str]]:

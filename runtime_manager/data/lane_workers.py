@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from runtime_manager.compat.torch_data import hide_worker_info
+from runtime_manager.compat import torch_data
 from runtime_manager.data.fingerprint import Fields, fields_of
 from runtime_manager.data.lanes import (
     Cursor,
@@ -80,7 +80,7 @@ def read(reading: Reading, share: Share, options: Mapping[str, Any]) -> Iterator
         yield from _parts(reading, share, lanes, in_worker=False)
     options = {**options, "num_workers": workers, "persistent_workers": False}
     dataset, generator = _Lanes(reading, share, lanes), torch.Generator("cpu")
-    packed = iter(DataLoader(dataset, None, generator=generator, **options))
+    packed = torch_data.start(DataLoader(dataset, None, generator=generator, **options))
     while True:
         each_workers = [pickle.loads(next(packed).numpy()) for _ in range(workers)]
         yield [_joined(parts) for parts in zip(*each_workers, strict=True)]
@@ -134,7 +134,7 @@ class _Lanes(IterableDataset[Tensor]):
     def __iter__(self) -> Iterator[Tensor]:
         worker = get_worker_info()
         assert worker is not None
-        hide_worker_info()
+        torch_data.hide_worker_info()
         own = self._lanes[worker.id :: worker.num_workers]
         for parts in _parts(self._reading, self._share, own, in_worker=True):
             _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(parts)

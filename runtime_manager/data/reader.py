@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, StackDataset, get_worker_info
 
 from runtime_manager import nested
+from runtime_manager.compat import torch_data
 from runtime_manager.data.samplers import attributes, some_items
 from runtime_manager.process import generators
 from runtime_manager.process.streams import streams
@@ -47,7 +48,7 @@ class Reader:
                 self._loader = self._new_loader()
         self._feed.batches = (_Indices(*f) if self.has_workers else f[1] for f in fetches)
         self._generator.manual_seed(seed)
-        return iter(self._loader)
+        return torch_data.start(self._loader)
 
     def fetch(
         self,

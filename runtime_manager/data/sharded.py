@@ -40,13 +40,12 @@ class Sharded(Source):
         stream: Stream,
         batching: Batching,
         options: Mapping[str, Any],
-        is_checked: bool,
     ) -> None:
         self._comm, self._stream, self._options = comm, stream, options
         self._cut, size = cut(batching, batching.global_size), batching.global_size
         slots = range(self._cut[0][0], self._cut[-1][1]) if self._cut else range(0)
         at_once = min(max(_SAMPLES_AHEAD * comm.size // size, 1), _STEPS_AHEAD)
-        self._share = Share(size, slots, at_once, is_checked)
+        self._share = Share(size, slots, at_once, stream.is_checked)
         self._feed: Feed | None = None
 
     def __len__(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,10 +12,12 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from runtime_manager.compat import hugging_face
+from runtime_manager.data.fingerprint import Fields, differ, fields_of
 from runtime_manager.errors import require_count
 from runtime_manager.state.fingerprints import digest
 
 _SHARDS_FOR_EACH_OPEN_ONE, _MOST_OPEN = 16, 64
+_REMEMBERED = 1024  # Shards for each open one, which is more than are ever read ahead.
 
 
 class Shards:
@@ -123,24 +126,46 @@ class Stream:
 
     Attributes:
         count: The number of shards.
-        has_read: Whether the user's function makes the samples.
+        is_checked: Whether to compare samples that are read twice.
     """
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, is_checked: bool) -> None:
         if not isinstance(dataset, Shards):
             dataset = Shards(dataset if hugging_face.is_iterable_dataset(dataset) else [dataset])
         self._shards, self._read = dataset._shards, dataset._read
         self.count = len(self._shards)
         self.interleave, self.shuffle_buffer = dataset._interleave, dataset._buffer
-        self.has_read = self._read is not None
+        self.is_checked = is_checked
+        # By epoch and index, the first sample of each shard that was opened lately, if it had one.
+        self._firsts: dict[tuple[int, int], list[Fields]] = {}
 
     def samples_of(self, index: int, epoch: int) -> Iterator[Any]:
         shard = self._shards[index]
         # The user's own call would reach no worker, and come after the shard has been opened.
         if isinstance(self._shards, tuple) and hasattr(shard, "set_epoch"):
             shard.set_epoch(epoch)
-        samples: Iterable[Any] = shard if self._read is None else self._read(shard)
-        return iter(samples)
+        samples = iter(shard if self._read is None else self._read(shard))
+        if not self.is_checked or _is_path(shard):
+            return samples
+        first = list(itertools.islice(samples, 1))
+        self._require_as_before((epoch, index), list(map(fields_of, first)))
+        return itertools.chain(first, samples)
+
+    def _require_as_before(self, place: tuple[int, int], first: list[Fields]) -> None:
+        before = self._firsts.pop(place, first)
+        self._firsts[place] = first
+        if len(self._firsts) > _REMEMBERED * self.interleave:
+            del self._firsts[next(iter(self._firsts))]
+        if len(before) != len(first) or any(map(self.differ, before, first)):
+            raise ValueError(
+                "it has been opened again, as after peek, and now begins with another sample, so "
+                "some would be lost. Make it start anew each time that it is iterated. If only "
+                "the values differ, and they are meant to, pass check_dataset=False"
+            )
+
+    def differ(self, first: Fields, second: Fields) -> bool:
+        """A `read` may augment a field, or tag it with the host, so there all must differ."""
+        return differ(first, second, in_all=self._read is not None)
 
     def name_of(self, index: int) -> str:
         shard: Any = self._shards[index] if isinstance(self._shards, tuple) else None

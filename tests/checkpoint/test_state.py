@@ -114,6 +114,9 @@ def test_a_part_of_the_model_may_be_in_per_rank_too(manager, tmp_path):
     own = {"best": (model := build(2)).state_dict()}
     manager.load_checkpoint(tmp_path, {"model": model}, per_rank=own)
     same([model.state_dict(), own["best"]], [build(seed).state_dict() for seed in (0, 1)])
+    manager.save_checkpoint(tmp_path, {"model": build(0)}, per_rank={"best": build(1)})
+    with pytest.raises(CheckpointError, match="are tied here, and were saved unequal"):
+        manager.load_checkpoint(tmp_path, {"model": model}, per_rank={"best": model})
 
 
 def test_plain_values_have_the_ties_that_they_had_at_the_save(runtime, tmp_path):

@@ -278,6 +278,26 @@ def test_a_read_that_splits_by_rank_is_refused_but_one_that_tags_is_not(manager)
     assert flat(manager, loader_of(manager, tagged)) == [(0, 0), (1, 0), (2, 1), (3, 1)]
 
 
+@pytest.mark.parametrize("size", [3, 1000])
+@pytest.mark.parametrize("look", [lambda loader: loader.peek(), lambda loader: [*loader.steps(1)]])
+def test_what_can_be_read_only_once_is_refused_when_it_is_opened_again(runtime, size, look):
+    assert flat(runtime, loader_of(runtime, Counting(iter(range(size))))) == [*range(size)]
+    look(loader := loader_of(runtime, Counting(iter(range(size))), 2))
+    with pytest.raises(DistributedRuntimeError, match="now begins with another sample"):
+        list(loader)
+
+
+@pytest.mark.distributed(world_size=1)
+def test_workers_that_are_dropped_in_a_cycle_end_by_themselves(manager):
+    for dataset in (Counting(range(9)), range(9)):
+        loader = loader_of(manager, dataset, num_workers=1, persistent_workers=True)
+        next(iter(loader))
+        loader.cycle, (worker,) = loader, multiprocessing.active_children()
+        del loader
+        gc.collect()
+        assert worker.exitcode == 0
+
+
 class ByEpoch(Counting):
     def set_epoch(self, epoch):
         self.numbers = range(10 * epoch, 10 * epoch + 2)
