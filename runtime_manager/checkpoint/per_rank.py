@@ -53,14 +53,12 @@ def own_entries(
     Returns:
         The name of each. After it comes the key of a module's extra state, or else nothing.
     """
-    mine = {
-        (name, key): _fingerprints(*part, of_loaders)
-        for name, pair in states.items()
-        for key, part in (
-            _extra_states(pair[0]) if isinstance(pair[0], nn.Module) else {"": pair}
-        ).items()
-    }
-    everyone = call.all_gather({name: each for name, each in mine.items() if each})
+    mine = {}
+    for name, (value, state) in states.items():
+        parts = _extra_states(value) if isinstance(value, nn.Module) else {"": (value, state)}
+        for key, (owner, part) in parts.items():
+            mine[name, key] = _fingerprints(owner, part, of_loaders)
+    everyone = call.all_gather({place: each for place, each in mine.items() if each})
 
     def differs(seen: set[tuple[str, ...]]) -> bool:
         is_lacking = len(set(map(len, seen))) > 1

@@ -13,10 +13,10 @@ from runtime_manager.data.fingerprint import Fingerprint, fingerprint
 from runtime_manager.data.lane_workers import OPTIONS
 from runtime_manager.data.loader import DistributedLoader
 from runtime_manager.data.order import Position
-from runtime_manager.data.reader import Reader
+from runtime_manager.data.reader import Collator, Reader
 from runtime_manager.data.sampled import Sampled
 from runtime_manager.data.samplers import nested_samplers
-from runtime_manager.data.sharded import AsGiven, Sharded
+from runtime_manager.data.sharded import Sharded
 from runtime_manager.data.shards import Stream, is_stream
 from runtime_manager.data.sources import Indexed, Source
 from runtime_manager.errors import MismatchError, name_ranks, outliers, require_count
@@ -56,11 +56,12 @@ def data_loader(
     batching = Batching(*sizes, bool(drop_last), of_batches, call.comm.rank, call.comm.size)
     _check_options(options)
     source: Source
+    reader: Reader
     if is_stream(dataset):
         of_workers = {name: each for name, each in options.items() if name in OPTIONS}
         DataLoader([], **options)  # type: ignore[arg-type]  # It checks them.
         source = Sharded(call.comm, Stream(dataset, bool(check_dataset)), batching, of_workers)
-        reader = Reader(AsGiven(), {n: each for n, each in options.items() if n not in OPTIONS})
+        reader = Collator({n: each for n, each in options.items() if n not in OPTIONS})
     else:
         source = _source(dataset, bool(shuffle), sampler, batch_sampler)
         reader = Reader(dataset, _with_prefetching(options, batching))

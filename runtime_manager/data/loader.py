@@ -418,7 +418,7 @@ class DistributedLoader:
     ) -> list[Exception]:
         """Fill `fetched` and begin the batch of the loop's body, or else return the error."""
         places, in_background = [(place, at) for at in step.batches], get_ident() != self._thread
-        with contextlib.nullcontext() if self._reader.has_workers else streams.lock:
+        with streams.lock if self._reader.may_draw else contextlib.nullcontext():
             try:
                 self._reader.fetch(batches, places, this, fetched, in_background)
             except Exception as error:

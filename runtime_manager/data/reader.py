@@ -20,11 +20,16 @@ Fetch = tuple[object, list[Any]]  # A batch's place and indices.
 
 
 class Reader:
-    """`options` are for the DataLoader."""
+    """`options` are for the DataLoader.
+
+    Attributes:
+        may_draw: Whether a fetch may draw random numbers in this process.
+    """
 
     def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
         self.dataset, self.options = dataset, options
         self.has_workers = bool(options.get("num_workers"))
+        self.may_draw = not self.has_workers
         self._feed = _Feed()
         self._generator = torch.Generator("cpu")  # Without one, it draws from the global one.
         self._loader, self._settings = self._new_loader(), _settings(dataset)
@@ -64,7 +69,7 @@ class Reader:
         """
         try:
             for place in places[len(fetched) :]:
-                if not self.has_workers:
+                if self.may_draw:
                     if in_background and fetched:  # The loop's own thread needs the streams too.
                         streams.give_way(owner)
                     streams.begin(owner, place)
@@ -91,6 +96,28 @@ class Reader:
                 finally:
                     streams.end(owner)
             yield fetched[0]
+
+
+class Collator(Reader):
+    """For steps that hold a stream's samples, in place of indices."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        super().__init__(_AsGiven(), options)
+        self.may_draw = options.get("collate_fn") is not None
+
+    def read(self, fetches: Iterable[Fetch], seed: int) -> Iterator[Any]:
+        if self.options.get("pin_memory"):
+            return super().read(fetches, seed)
+        # The DataLoader would add nothing but a tenth of the time, if samples are quick to read.
+        return map(self._loader.collate_fn, (samples for _, samples in fetches))
+
+
+class _AsGiven:
+    def __len__(self) -> int:
+        return 0
+
+    def __getitems__(self, samples: list[Any]) -> list[Any]:
+        return samples
 
 
 class _Feed:

@@ -17,18 +17,8 @@ from runtime_manager.data.sources import Source
 from runtime_manager.state.fingerprints import digest
 
 # A rank reads about so many samples, of so many steps at most, before it meets the others.
-_SAMPLES_AHEAD, _STEPS_AHEAD = 256, 16
+_SAMPLES_AHEAD, _STEPS_AHEAD = 512, 16
 _NONE = object()
-
-
-class AsGiven:
-    """The dataset through which torch collates such steps."""
-
-    def __len__(self) -> int:
-        return 0
-
-    def __getitems__(self, samples: list[Any]) -> list[Any]:
-        return samples
 
 
 class Sharded(Source):
@@ -109,7 +99,7 @@ class Sharded(Source):
                 self._feed, after = None, turn.after.anew(epoch + 1)
             else:
                 after = turn.after
-            step = self._as_step(position, turn)._replace(progress=after)
+            step = self._as_step(position, turn, after)
             position = position._replace(samples=step.stop, progress=after)
             if turn.total:
                 yield step
@@ -123,7 +113,7 @@ class Sharded(Source):
             turn = self._feed_for(position, None).peek()
         if turn.error:
             raise turn.error
-        step = self._as_step(position, turn)
+        step = self._as_step(position, turn, turn.after)
         return step._replace(batches=copy.deepcopy(step.batches))  # The user may change them.
 
     def _reading(self, position: Position, last_epoch: int | None) -> Reading:
@@ -135,7 +125,7 @@ class Sharded(Source):
             self._feed = Feed(self._comm, reading, self._share, self._options)
         return self._feed
 
-    def _as_step(self, position: Position, turn: Turn) -> Step:
+    def _as_step(self, position: Position, turn: Turn, after: Progress) -> Step:
         low, size = self._share.slots.start, self._share.size
         filled: list[Any] = [_NONE] * len(self._share.slots)
         for slot, samples in turn.samples.items():
@@ -146,7 +136,7 @@ class Sharded(Source):
             if (batch := [each for each in filled[start - low : stop - low] if each is not _NONE])
         }
         is_last = turn.after.epoch > position.epoch
-        return Step(position.samples, position.samples + turn.total, is_last, batches)
+        return Step(position.samples, position.samples + turn.total, is_last, batches, after)
 
 
 class _Plan:

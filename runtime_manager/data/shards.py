@@ -144,7 +144,7 @@ class Stream:
         # The user's own call would reach no worker, and come after the shard has been opened.
         if isinstance(self._shards, tuple) and hasattr(shard, "set_epoch"):
             shard.set_epoch(epoch)
-        samples = iter(shard if self._read is None else self._read(shard))
+        samples: Iterator[Any] = iter(shard if self._read is None else self._read(shard))
         if not self.is_checked or _is_path(shard):
             return samples
         first = list(itertools.islice(samples, 1))

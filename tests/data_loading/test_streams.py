@@ -136,6 +136,25 @@ def test_what_read_draws_depends_only_on_the_seed_the_epoch_and_the_shard(manage
     )
 
 
+@on_every_device
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.distributed(world_size=1)
+def test_a_collate_fn_draws_by_the_batch_with_or_without_pinning(manager):
+    def noisy(numbers):
+        return torch.tensor(numbers) + torch.rand(1)
+
+    def run(**options):
+        manager.seed_everything(0)
+        loader = manager.data_loader(Counting(range(5)), 4, micro_batch_size=2, **options)
+        before, found = torch.get_rng_state(), [each.tolist() for x in loader for each in x]
+        assert torch.equal(before, torch.get_rng_state())
+        return found
+
+    assert run() == run(pin_memory=True) == [[0, 1], [2, 3], [4]]
+    assert (found := run(collate_fn=noisy)) == run(collate_fn=noisy, pin_memory=True)
+    assert len({round(each[0] % 1, 4) for each in found}) == 3
+
+
 @pytest.mark.distributed(world_size=2)
 def test_a_rank_opens_only_its_shards_and_each_once(manager):
     def read(shard):
