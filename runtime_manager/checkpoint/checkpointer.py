@@ -73,7 +73,7 @@ class Checkpointer:
             require_same_keys(call, entries, f"keep={kept}, blocking={bool(blocking)}")
             with explained():
                 snapshot = take_snapshot(call, entries, self._classes)
-                (history := self._history_of(run)).note_state(entry.value for entry in entries)
+                (history := self._history_of(run)).note_state(entries)
                 begun.append(save := Save(call, run, history, kept))
                 save.begin(call)
                 staged = None if blocking else self._stager.stage(snapshot)
@@ -119,7 +119,7 @@ class Checkpointer:
                     note = self._history_of(listing.run).plan_load(listing, found and found[0])
             is_look = found and load.load(call, *found, entries, dict(self._modules), options)
             if note is not None:
-                note([entry.value for entry in entries] if is_look else None)
+                note(entries if is_look else None)
             return found and found[0].shown
 
         return self._after_pending(call, work)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, MutableMapping
 from torch import nn
 
 from runtime_manager.checkpoint.directory import CHECKPOINT, Listing, name_of
+from runtime_manager.checkpoint.entries import Entry
 from runtime_manager.checkpoint.storage import Location
 from runtime_manager.errors import CheckpointError
 from runtime_manager.state.wrappers import unwrap
@@ -25,34 +26,34 @@ class History:
         self._numbers: set[int] | None = None  # All that were committed at its latest visit.
         self._ids: dict[int, str] = {}  # Of those among them whose manifests it has read.
         self._own: set[str] = set()
-        self._loaded: MutableMapping[nn.Module, int | None] = weakref.WeakKeyDictionary()
+        self._loaded: MutableMapping[nn.Module, dict[str, int | None]] = weakref.WeakKeyDictionary()
 
     def plan_load(
         self, listing: Listing, loaded: Location | None
-    ) -> Callable[[Iterable[object] | None], None]:
+    ) -> Callable[[Iterable[Entry] | None], None]:
         """Look now, since another job may save during the load.
 
-        Call the result after it, with the state's values if it loaded weights or numbers alone.
-        That may be only a look, and is a rollback once one of those modules is saved.
+        Call the result after it, with the entries if it loaded only weights and numbers.
+        That may be only a look, and is a rollback once such a module is saved under its name.
         """
         seen = _seen(listing)
         match = loaded and CHECKPOINT.fullmatch(loaded.resolved().name)
 
-        def note(looked_at: Iterable[object] | None) -> None:
+        def note(looked_at: Iterable[Entry] | None) -> None:
             self._numbers, self._ids = seen
             number = int(match[1]) if match else None
             if looked_at is None:
                 self.parent = number
                 self._loaded.clear()
             else:
-                self._loaded.update(dict.fromkeys(_modules(looked_at), number))
+                self._loaded.update({each: {name: number} for name, each in _modules(looked_at)})
 
         return note
 
-    def note_state(self, values: Iterable[object]) -> None:
+    def note_state(self, entries: Iterable[Entry]) -> None:
         """At a save."""
-        for module in _modules(values):
-            self.parent = self._loaded.pop(module, self.parent)
+        for name, module in _modules(entries):
+            self.parent = self._loaded.pop(module, {}).get(name, self.parent)
 
     def note_claim(self, id: str) -> None:
         self._own.add(id)
@@ -77,8 +78,8 @@ class History:
             )
 
 
-def _modules(values: Iterable[object]) -> list[nn.Module]:
-    return [unwrap(each) for each in values if isinstance(each, nn.Module)]
+def _modules(entries: Iterable[Entry]) -> list[tuple[str, nn.Module]]:
+    return [(x.name, unwrap(x.value)) for x in entries if isinstance(x.value, nn.Module)]
 
 
 def _seen(listing: Listing) -> tuple[set[int], dict[int, str]]:

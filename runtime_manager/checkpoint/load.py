@@ -115,8 +115,9 @@ def _plan(
                 manifest.world_size,
                 manifest.number,
             )
-    is_plain = not any(has_state(entry.value) or own.tensors for entry, own in pairs)
-    return loads, is_weights or (is_plain and reader.has_tensors)
+    others = ((entry, own) for entry, own in pairs if not isinstance(entry.value, nn.Module))
+    are_numbers = not any(has_state(entry.value) or own.tensors for entry, own in others)
+    return loads, is_weights or (are_numbers and reader.has_tensors)
 
 
 def _is_weights(entry: Entry, saved: Saved) -> bool:

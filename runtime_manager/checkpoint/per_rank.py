@@ -25,6 +25,7 @@ from runtime_manager.state.leaves import Leaf, has_state, leaves_of
 from runtime_manager.step.models import running
 
 _ALWAYS = "always"
+_FEW = 1024  # A longer container is data, and is not searched for generators.
 _LOADER = re.compile(r"loader|stream|iterator|pipeline", re.IGNORECASE)
 
 
@@ -75,7 +76,13 @@ def generators_in(state: Any) -> list[Any]:
 def generators_of(owner: object) -> list[Any]:
     """Those among an object's attributes. Its state dict may have their states in any form."""
     held = attributes_of(owner) if has_state(owner) else None
-    return list(filter(generators.is_generator, held[2])) if held else []
+    return list(filter(generators.is_generator, nested.parts(held[2], _few_items))) if held else []
+
+
+def _few_items(value: Any) -> nested.Children | None:
+    return (
+        nested.children(value) if type(value) in (dict, list, tuple) and len(value) < _FEW else None
+    )
 
 
 def _extra_states(module: nn.Module) -> dict[str, tuple[nn.Module, Any]]:

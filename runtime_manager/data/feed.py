@@ -83,9 +83,11 @@ class Feed:
         self._has_failed = True  # Unless this returns.
         try:
             parts = next(self._parts)
+            for opening, first in (each for part in parts for each in part.firsts):
+                self._reading.stream.require_as_before(opening, first)
         except Exception as error:  # As when a worker dies, or cannot pickle a sample.
             text = f"cannot read the stream: {type(error).__name__}: {error}"
-            parts = [Part({}, {}, {}, Failure.of(error, text))]
+            parts = [Part({}, {}, {}, [], Failure.of(error, text))]
         mine = [
             (sum(map(len, p.samples.values())), p.cursors, p.fields, p.failure and p.failure.text)
             for p in parts

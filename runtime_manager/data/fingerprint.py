@@ -165,6 +165,7 @@ def _numbers(value: Any) -> np.ndarray | None:
         value = np.asarray(value[:_ELEMENTS])
     elif isinstance(value, torch.Tensor) and value.layout is torch.strided:
         value = value.detach().flatten()[:: _stride(value.numel(), _ELEMENTS)].cpu()
+        value = value.resolve_conj().resolve_neg()
         value = (value.double() if value.is_floating_point() else value).numpy()
     if not (isinstance(value, int | float) or hasattr(type(value), "__array_interface__")):
         return None

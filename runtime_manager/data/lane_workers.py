@@ -7,7 +7,7 @@ import itertools
 import pickle
 import traceback
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from runtime_manager.data.lanes import (
     lanes_under,
     slots,
 )
+from runtime_manager.data.shards import Firsts
 
 # The DataLoader's options that are about its workers.
 OPTIONS = frozenset(
@@ -70,6 +71,7 @@ class Part(NamedTuple):
     samples: dict[int, list[Any]]  # Each lane's, by the slot of the first.
     cursors: dict[int, Cursor]
     fields: dict[int, Fields]  # By lane, those of one sample.
+    firsts: Firsts
     failure: Failure | None = None
 
 
@@ -87,11 +89,12 @@ def read(reading: Reading, share: Share, options: Mapping[str, Any]) -> Iterator
 
 
 def _joined(parts: tuple[Part, ...]) -> Part:
-    whole = Part({}, {}, {}, next((each.failure for each in parts if each.failure), None))
+    whole = Part({}, {}, {}, [], next((each.failure for each in parts if each.failure), None))
     for each in parts:
         whole.samples.update(each.samples)
         whole.cursors.update(each.cursors)
         whole.fields.update(each.fields)
+        whole.firsts.extend(each.firsts)
     return whole
 
 
@@ -100,15 +103,18 @@ def _parts(
 ) -> Iterator[list[Part]]:
     count, turns, at_once = len(reading.start.cursors), itertools.count(reading.start.turn), 1
     # With a block for each meeting of the ranks, all have about as much to read before it.
-    options = ReadOptions(max(share.at_once * share.size // count, _SMALLEST_BLOCK), in_worker)
+    options = ReadOptions(max(share.at_once * share.size // count, _SMALLEST_BLOCK), in_worker, [])
     lanes = {number: Lane(reading, number, options) for number in numbers}
     while True:
-        yield [_part(lanes, share, slots(share.size, count, next(turns))) for _ in range(at_once)]
+        yield [
+            _part(lanes, share, slots(share.size, count, next(turns)), options.firsts)
+            for _ in range(at_once)
+        ]
         at_once = min(2 * at_once, share.at_once)
 
 
-def _part(lanes: dict[int, Lane], share: Share, starts: list[int]) -> Part:
-    part, low, high = Part({}, {}, {}), share.slots.start, share.slots.stop
+def _part(lanes: dict[int, Lane], share: Share, starts: list[int], firsts: Firsts) -> Part:
+    part, low, high = Part({}, {}, {}, []), share.slots.start, share.slots.stop
     try:
         for number, lane in lanes.items():
             start, stop = starts[number], starts[number + 1]
@@ -119,17 +125,30 @@ def _part(lanes: dict[int, Lane], share: Share, starts: list[int]) -> Part:
                 part.samples[max(start, low)] = own
     except Exception as error:
         lanes.clear()
-        return Part(
-            {}, {}, {}, Failure.of(error, "" if type(error) is NoSamplesError else str(error))
-        )
+        text = "" if type(error) is NoSamplesError else str(error)
+        part = Part({}, {}, {}, [], Failure.of(error, text))
+    part.firsts.extend(firsts)
+    firsts.clear()
     return part
 
 
 class _Lanes(IterableDataset[Tensor]):
     """A worker sends one tensor of bytes, since each tensor costs a file in shared memory."""
 
+    _reading: Reading
+    _share: Share
+    _lanes: list[int]
+
     def __init__(self, reading: Reading, share: Share, lanes: list[int]) -> None:
-        self._reading, self._share, self._lanes = reading, share, lanes
+        vars(self).update(_reading=reading, _share=share, _lanes=lanes)
+
+    def __getattr__(self, name: str, *_: object) -> NoReturn:
+        raise AttributeError(
+            f"worker_init_fn cannot reach {name!r} of a stream, since the loader divides the "
+            "shards among the workers itself. Do that work when the shard is read"
+        )
+
+    __setattr__ = __getattr__
 
     def __iter__(self) -> Iterator[Tensor]:
         worker = get_worker_info()

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runtime_manager.data.order import Permutation
-from runtime_manager.data.shards import Stream
+from runtime_manager.data.shards import Firsts, Opening, Stream
 from runtime_manager.process import generators
 from runtime_manager.process.seeding import derive_seed
 from runtime_manager.process.streams import streams
@@ -70,10 +70,12 @@ class ReadOptions(NamedTuple):
 
     Attributes:
         block: How many it reads at a time, since each time the global generators change hands.
+        firsts: Where it notes how each shard begins.
     """
 
     block: int
     in_worker: bool
+    firsts: Firsts
 
 
 class ShardError(Exception):
@@ -167,9 +169,9 @@ def _blocks_of_shard(
     reading: Reading, epoch: int, index: int, skipped: int, options: ReadOptions
 ) -> Iterator[list[Any]]:
     """What `read` draws comes from streams of the shard's own, which last from block to block."""
-    place = "shard", reading.seed, epoch, index
+    place, opening = ("shard", reading.seed, epoch, index), Opening(reading.seed, epoch, index)
     device = generators.CPU if options.in_worker else streams.device
-    samples, states = _samples_of_shard(reading, epoch, index, skipped), None
+    samples, states = _samples_of_shard(reading, opening, skipped, options.firsts), None
     while True:
         block: list[Any] = []
         try:
@@ -192,10 +194,12 @@ def _blocks_of_shard(
             return
 
 
-def _samples_of_shard(reading: Reading, epoch: int, index: int, skipped: int) -> Iterator[Any]:
-    samples = reading.stream.samples_of(index, epoch)
+def _samples_of_shard(
+    reading: Reading, opening: Opening, skipped: int, firsts: Firsts
+) -> Iterator[Any]:
+    samples = reading.stream.samples_of(opening, firsts)
     if reading.shuffle:
-        seed = derive_seed(("shard", reading.seed, epoch, index))
+        seed = derive_seed(("shard", *opening))
         samples = _shuffled(samples, reading.start.shuffle_buffer, random.Random(seed))
     if skipped:
         if not (first := list(itertools.islice(samples, skipped, skipped + 1))):

@@ -166,19 +166,24 @@ def nested_datasets(dataset: object, seen: set[int] | None = None) -> Iterator[A
 
 def _settings(dataset: Any) -> list[object]:
     """What changes when the user changes the dataset or its transform, as for a new epoch."""
+    parts = list(nested_datasets(dataset))[::-1]
+    return [len(dataset), outline(parts, trusts_set_epoch=False)]
+
+
+def outline(values: Iterable[Any], *, trusts_set_epoch: bool) -> object:
+    """Something that is equal to an earlier one, unless the values have changed since."""
     seen: set[int] = set()
-    parts = reversed(list(nested_datasets(dataset)))
-    return [len(dataset), *(_outline(each, 8, seen) for each in parts)]
 
+    def of(value: Any, depth: int) -> object:
+        if type(value) in nested.SCALARS:
+            return value
+        if not trusts_set_epoch and hasattr(type(value), "set_epoch"):  # It may change anything.
+            return object()
+        if not depth or id(value) in seen or isinstance(value, type | ModuleType):
+            return id(value)
+        seen.add(id(value))
+        if (parts := some_items(value)) is None:
+            parts = list(attributes(value).values())
+        return id(value), [of(each, depth - 1) for each in parts]
 
-def _outline(value: Any, depth: int, seen: set[int]) -> object:
-    if type(value) in nested.SCALARS:
-        return value
-    if hasattr(type(value), "set_epoch"):  # It may change anything, so this is never equal.
-        return object()
-    if not depth or id(value) in seen or isinstance(value, type | ModuleType):
-        return id(value)
-    seen.add(id(value))
-    if (parts := some_items(value)) is None:
-        parts = list(attributes(value).values())
-    return id(value), [_outline(each, depth - 1, seen) for each in parts]
+    return [of(each, 8) for each in values]

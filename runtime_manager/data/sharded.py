@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
-from runtime_manager.comm import Communicator
+from runtime_manager.comm import Communicator, Signature
 from runtime_manager.data.batching import Batching, Plan, Step, cut
 from runtime_manager.data.feed import Feed, Turn
 from runtime_manager.data.lane_workers import Share
@@ -19,6 +20,7 @@ from runtime_manager.state.fingerprints import digest
 # A rank reads about so many samples, of so many steps at most, before it meets the others.
 _SAMPLES_AHEAD, _STEPS_AHEAD = 512, 16
 _NONE = object()
+_HAS_CHANGED = Signature("next(loader)", "at the start of a loop")
 
 
 class Sharded(Source):
@@ -31,12 +33,16 @@ class Sharded(Source):
         batching: Batching,
         options: Mapping[str, Any],
     ) -> None:
-        self._comm, self._stream, self._options = comm, stream, options
+        self._comm, self._stream = comm, stream
         self._cut, size = cut(batching, batching.global_size), batching.global_size
         slots = range(self._cut[0][0], self._cut[-1][1]) if self._cut else range(0)
         at_once = min(max(_SAMPLES_AHEAD * comm.size // size, 1), _STEPS_AHEAD)
         self._share = Share(size, slots, at_once, stream.is_checked)
+        # The user's is for one batch, and a worker sends those of several steps together.
+        timeout = options.get("timeout", 0) * at_once * max(len(self._cut), 1)
+        self._options = {**options, "timeout": timeout}
         self._feed: Feed | None = None
+        self._loops, self._settings = 0, stream.settings()  # As the last loop has left them.
 
     def __len__(self) -> int:
         raise TypeError("a loader over a stream has no length. Use loader.steps(total).")
@@ -86,6 +92,20 @@ class Sharded(Source):
         return position._replace(progress=progress), lambda: None
 
     # Collective
+
+    @contextlib.contextmanager
+    def looping(self) -> Iterator[None]:
+        """What has been read ahead is dropped if the user has changed the dataset since."""
+        has_changed = not self._loops and self._settings != self._stream.settings()
+        exchange = Communicator.exchange, _HAS_CHANGED, None, (has_changed,)
+        if any(self._comm.run("next(loader)", *exchange)[0]):
+            self._feed = None
+            self._stream.forget_firsts()
+        self._loops += 1
+        try:
+            yield
+        finally:
+            self._loops, self._settings = self._loops - 1, self._stream.settings()
 
     def steps(self, position: Position, is_for: bool) -> Generator[Step, None, None]:
         epoch = position.epoch
@@ -150,10 +170,12 @@ class _Plan:
         """Only reading can tell."""
 
     def steps(self, is_for: bool) -> Generator[Step, None, None]:
-        return self._source.steps(self._position, is_for)
+        with self._source.looping():
+            yield from self._source.steps(self._position, is_for)
 
     def peek(self) -> Step:
-        return self._source.peek(self._position)
+        with self._source.looping():
+            return self._source.peek(self._position)
 
     def go_past(self, step: Step) -> None:
         pass

@@ -7,17 +7,31 @@ import itertools
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
 from runtime_manager.compat import hugging_face
+from runtime_manager.data import copies
 from runtime_manager.data.fingerprint import Fields, differ, fields_of
+from runtime_manager.data.reader import outline
 from runtime_manager.errors import require_count
 from runtime_manager.state.fingerprints import digest
 
 _SHARDS_FOR_EACH_OPEN_ONE, _MOST_OPEN = 16, 64
 _REMEMBERED = 1024  # Shards for each open one, which is more than are ever read ahead.
+_WATCHED = 16  # Shards that are looked at for a change.
+
+
+class Opening(NamedTuple):
+    """All that a shard's samples may depend on."""
+
+    seed: int
+    epoch: int
+    number: int  # The shard's.
+
+
+Firsts = list[tuple[Opening, list[Fields]]]  # A shard's first sample, if it has one.
 
 
 class Shards:
@@ -136,31 +150,45 @@ class Stream:
         self.count = len(self._shards)
         self.interleave, self.shuffle_buffer = dataset._interleave, dataset._buffer
         self.is_checked = is_checked
-        # By epoch and index, the first sample of each shard that was opened lately, if it had one.
-        self._firsts: dict[tuple[int, int], list[Fields]] = {}
+        self._firsts: dict[Opening, list[Fields]] = {}  # Of the shards that were opened lately.
 
-    def samples_of(self, index: int, epoch: int) -> Iterator[Any]:
-        shard = self._shards[index]
-        # The user's own call would reach no worker, and come after the shard has been opened.
-        if isinstance(self._shards, tuple) and hasattr(shard, "set_epoch"):
-            shard.set_epoch(epoch)
-        samples: Iterator[Any] = iter(shard if self._read is None else self._read(shard))
+    def samples_of(self, opening: Opening, firsts: Firsts) -> Iterator[Any]:
+        """Add the shard's first sample to `firsts`, unless it is a file, which starts anew."""
+        shard = self._shards[opening.number]
+        if isinstance(self._shards, tuple):
+            # The user's own call would reach no worker, and come after the shard has been opened.
+            if hasattr(shard, "set_epoch"):
+                shard.set_epoch(opening.epoch)
+            shard = copies.for_reading(shard, opening.epoch)
+        # An iterator of the user's may go back to its start whenever `iter` is called on it.
+        samples = (each for each in (shard if self._read is None else self._read(shard)))
         if not self.is_checked or _is_path(shard):
             return samples
         first = list(itertools.islice(samples, 1))
-        self._require_as_before((epoch, index), list(map(fields_of, first)))
+        firsts.append((opening, list(map(fields_of, first))))
         return itertools.chain(first, samples)
 
-    def _require_as_before(self, place: tuple[int, int], first: list[Fields]) -> None:
-        before = self._firsts.pop(place, first)
-        self._firsts[place] = first
+    def settings(self) -> object:
+        """What changes when the user changes a shard, or what reads it."""
+        shards = self._shards if isinstance(self._shards, tuple) else ()
+        some = shards[:: len(shards) // _WATCHED + 1]
+        reader = getattr(self._read, "__self__", self._read)
+        return outline([*some, reader], trusts_set_epoch=True)
+
+    def forget_firsts(self) -> None:
+        self._firsts.clear()
+
+    def require_as_before(self, opening: Opening, first: list[Fields]) -> None:
+        before = self._firsts.pop(opening, first)
+        self._firsts[opening] = first
         if len(self._firsts) > _REMEMBERED * self.interleave:
             del self._firsts[next(iter(self._firsts))]
         if len(before) != len(first) or any(map(self.differ, before, first)):
             raise ValueError(
-                "it has been opened again, as after peek, and now begins with another sample, so "
-                "some would be lost. Make it start anew each time that it is iterated. If only "
-                "the values differ, and they are meant to, pass check_dataset=False"
+                f"{self.name_of(opening.number)} has been opened again, as after peek, and now "
+                "begins with another sample, so some would be lost. Open files and make iterators "
+                "each time that it is read, and not once before. If only the values differ, and "
+                "they are meant to, pass check_dataset=False"
             )
 
     def differ(self, first: Fields, second: Fields) -> bool:

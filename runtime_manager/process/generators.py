@@ -81,6 +81,15 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
 
 
+def seed_one(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        set_state(generator, type(generator.bit_generator)(seed).state)
+    else:
+        generator.seed(seed)
+
+
 def as_plain(state: Any) -> Any:
     """NumPy's state with lists for its arrays, which it also takes back ten times as fast."""
     if isinstance(state, PutAside):

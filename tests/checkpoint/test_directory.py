@@ -183,10 +183,11 @@ def test_a_look_at_older_weights_is_no_rollback(runtime, tmp_path, is_scratch, l
     assert numbers(tmp_path) == left
 
 
-def test_a_look_at_an_older_number_is_no_rollback(runtime, tmp_path):
-    state = {"model": nn.Linear(1, 1), "loss": 0.5}
+def test_a_look_at_an_older_number_or_teacher_is_no_rollback(runtime, tmp_path):
+    state = {"model": nn.Linear(1, 1), "teacher": nn.Linear(1, 1), "loss": 0.5}
     first, *_ = [runtime.save_checkpoint(tmp_path, state) for _ in range(3)]
     runtime.load_checkpoint(first, {"loss": 0.0})
+    runtime.load_checkpoint(first, {"model": state["teacher"], "loss": 0.0})
     runtime.save_checkpoint(tmp_path, state, keep=2)
     assert numbers(tmp_path) == [3, 4]
 

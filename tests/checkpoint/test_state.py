@@ -464,6 +464,25 @@ class Noisy(nn.Module):
         self.generator = torch.Generator().manual_seed(seed)
 
 
+class ByDevice(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        self.generators = {"cpu": torch.Generator().manual_seed(seed)}
+
+    def get_extra_state(self):
+        return self.generators["cpu"].get_state()
+
+    def set_extra_state(self, state):
+        self.generators["cpu"].set_state(state)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_generator_in_a_layers_dict_is_each_ranks_own(manager, tmp_path):
+    manager.save_checkpoint(tmp_path, {"model": nn.Sequential(ByDevice(manager.rank))})
+    manager.load_checkpoint(tmp_path, {"model": nn.Sequential(layer := ByDevice(9))})
+    assert layer.generators["cpu"].initial_seed() == manager.rank
+
+
 @pytest.mark.distributed(world_size=2)
 def test_a_generator_that_an_object_saves_in_its_own_way_is_each_ranks_own(manager, tmp_path):
     def make(seed):

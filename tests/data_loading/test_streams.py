@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import random
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -304,6 +305,110 @@ def test_what_can_be_read_only_once_is_refused_when_it_is_opened_again(runtime, 
     look(loader := loader_of(runtime, Counting(iter(range(size))), 2))
     with pytest.raises(DistributedRuntimeError, match="now begins with another sample"):
         list(loader)
+
+
+@pytest.mark.distributed(world_size=1)
+def test_a_file_that_workers_share_is_refused_when_it_is_read_again(manager, tmp_path):
+    (path := tmp_path / "lines").write_text("".join(f"{at}\n" for at in range(100)))
+    with path.open("rb", 0) as file:
+        (loader := loader_of(manager, Counting(file), num_workers=1)).peek()
+        with pytest.raises(DistributedRuntimeError, match="now begins with another sample"):
+            list(loader)
+
+
+class Rewinding(IterableDataset):
+    def __init__(self):
+        self.at = 0
+
+    def __iter__(self):
+        self.at = 0
+        return self
+
+    def __next__(self):
+        self.at += 1
+        return self.at - 1 if self.at <= 100 else next(iter(()))
+
+
+class WithPosition(Rewinding):
+    def __iter__(self):
+        return self
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+class Shuffling(IterableDataset):
+    def __init__(self, generator=random):
+        self.items, self.generator = list(range(100)), generator
+
+    def __iter__(self):
+        self.generator.shuffle(self.items)
+        yield from self.items
+
+
+@pytest.mark.distributed(world_size=1)
+def test_a_dataset_that_changes_itself_gives_the_same_with_workers_and_a_resume(manager, tmp_path):
+    def own():
+        return Shuffling(np.random.default_rng(0))
+
+    for make in (Rewinding, WithPosition, Shuffling, own):
+        found = flat(manager, loader_of(manager, make(), 20).steps(10))
+        assert sorted(found[:100]) == sorted(found[100:]) == [*range(100)]
+        assert (found[:100] != found[100:]) == (make in (Shuffling, own))
+        assert flat(manager, loader_of(manager, make(), 20, num_workers=1).steps(10)) == found
+        for call, stop in (manager.save_checkpoint, 7), (manager.load_checkpoint, 0):
+            (loader := loader_of(manager, dataset := make(), 20)).peek()
+            assert flat(manager, loader.steps(stop)) == found[: 20 * stop]
+            call(tmp_path, {"loader": loader} | ({"data": dataset} if make is WithPosition else {}))
+        assert flat(manager, loader) == found[140:]
+
+
+class InEpochsOrder(Counting):
+    def set_epoch(self, epoch):
+        self.order = random.Random(epoch).sample(self.numbers, len(self.numbers))
+
+    def __iter__(self):
+        return (self.order[at] for at in range(len(self.numbers)))
+
+
+@pytest.mark.distributed(world_size=1)
+def test_a_shard_may_be_open_in_two_epochs_at_once(manager):
+    def run(workers):
+        shards = Shards([InEpochsOrder(range(size)) for size in (100, 900)], interleave=2)
+        return flat(manager, loader_of(manager, shards, 8, num_workers=workers).steps(250))
+
+    assert run(0) == run(2)
+
+
+@pytest.mark.distributed(world_size=1)
+def test_a_change_after_a_peek_or_a_loop_counts_in_the_next_loop(manager):
+    for workers in (0, 1):
+        loader = loader_of(manager, dataset := Counting(range(100)), 2, num_workers=workers)
+        loader.peek()
+        dataset.numbers = list(range(100, 200))
+        assert flat(manager, loader.steps(1)) == [100, 101]
+        dataset.numbers = list(range(200, 300))
+        assert flat(manager, loader) == [*range(202, 300)]
+
+
+@pytest.mark.distributed(world_size=1)
+def test_the_options_of_workers(manager):
+    def slowly(count):
+        for number in range(count):
+            time.sleep(0.1 * (number >= 15))
+            yield torch.tensor([number * 1j]).conj()
+
+    loader = loader_of(manager, Shards([31], slowly), 1, num_workers=1, timeout=1)
+    assert torch.cat(flat(manager, loader)).tolist() == [-1j * each for each in range(31)]
+
+    def split(_):
+        get_worker_info().dataset.numbers = []
+
+    with pytest.raises(DistributedRuntimeError, match="worker_init_fn cannot reach 'numbers'"):
+        list(loader_of(manager, Counting([1]), num_workers=1, worker_init_fn=split))
 
 
 @pytest.mark.distributed(world_size=1)
