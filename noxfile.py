@@ -26,6 +26,7 @@ BENCHMARKS = [
     "loader",
     "streams",
     "checkpoints",
+    "pretrained",
     "step",
     "diagnostics",
     "overheads",
@@ -154,7 +155,8 @@ def gpu(session: nox.Session) -> None:
 @nox.session
 def workloads(session: nox.Session) -> None:
     """Pretrained weights from Hugging Face, and runs inside and around other frameworks."""
-    install(session, "transformers", "accelerate", "lightning", "lightning-fabric", extra="test")
+    frameworks = "transformers", "peft", "accelerate", "lightning", "lightning-fabric"
+    install(session, *frameworks, extra="test")
     session.run(
         "pytest",
         "-m",
@@ -180,7 +182,7 @@ def compat(session: nox.Session, torch: str) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """All benchmarks, or those named. They need Open MPI, and an idle machine."""
-    install(session, "mpi4py", "accelerate", "lightning-fabric", extra="test")
+    install(session, "mpi4py", "transformers", "accelerate", "lightning-fabric", extra="test")
     if session.posargs:
         session.run("python", "-m", f"benchmarks.{session.posargs[0]}", *session.posargs[1:])
     else:

@@ -32,14 +32,15 @@ TOPICS = {
     "Collectives": """barrier all_reduce reduce broadcast all_gather gather reduce_scatter scatter
         all_to_all all_gather_object gather_object sync_any sync_all""",
     "Groups": "new_group local_group device_mesh group",
-    "Modules": "place_module broadcast_parameters wrap_ddp wrap_fsdp unwrap",
+    "Modules": "empty_parameters place_module broadcast_parameters wrap_ddp wrap_fsdp unwrap",
     "Data": "data_loader shard to_device seed_everything",
     "Gradients": "accumulate no_sync clip_grad_norm_",
-    "Checkpoints": "save_checkpoint wait_for_checkpoint load_checkpoint full_state_dict",
+    "Checkpoints": """save_checkpoint wait_for_checkpoint load_checkpoint full_state_dict
+        export_safetensors""",
     "Preemption": "should_stop request_stop worker_init_fn",
     "Diagnostics": "check_replicas check_finite straggler_report breakpoint",
     "The main rank": "print main_only main_first run_on_main quiet_workers log_filter",
-    "Precision": "pin_fp32 pinned_fp32 is_reduced_precision warn_if_reduced_precision",
+    "Precision": "autocast pin_fp32 pinned_fp32 is_reduced_precision warn_if_reduced_precision",
 }
 LABELS = {"Args": "", "Attributes": "**Attribute** ", "Raises": "**Raises** "}
 

@@ -1,10 +1,11 @@
 """Fine-tune distilgpt2 on the paragraphs of a text file, under DDP or FSDP.
 
-    pip install transformers
+    pip install transformers peft
     torchrun --standalone --nproc-per-node 2 examples/finetune_gpt2.py --out run --fsdp
 
 SIGTERM saves and stops. The same command then resumes, on any number of ranks and with either
-wrapper. The finished model is in `run/model`, for `from_pretrained`.
+wrapper. The finished model is in `run/model`, for `from_pretrained`. With `--lora`, that holds only
+an adapter.
 """
 
 import argparse
@@ -12,9 +13,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+from huggingface_hub import snapshot_download
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from runtime_manager import DistributedRuntime
 
@@ -33,6 +35,8 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--dropout", type=float, default=0.1)
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--fsdp", action="store_true")
+    parser.add_argument("--lora", action="store_true", help="train only a low-rank adapter")
+    parser.add_argument("--bf16", action="store_const", const="bf16", help="compute in bfloat16")
     return parser.parse_args(argv)
 
 
@@ -45,10 +49,26 @@ def load_dataset(options: argparse.Namespace) -> list[torch.Tensor]:
     return [torch.tensor(ids) for ids in tokens["input_ids"]]
 
 
-def load_model(options: argparse.Namespace) -> torch.nn.Module:
+def download(name: str) -> str:
+    files = ["config.json", "generation_config.json", "model*.safetensors*"]
+    return name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files)
+
+
+def build_model(options: argparse.Namespace) -> torch.nn.Module:
     dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), options.dropout)
-    model = AutoModelForCausalLM.from_pretrained(options.model, use_cache=False, **dropout)
-    return model.to(getattr(torch, options.dtype)).train()
+    config = AutoConfig.from_pretrained(options.model, **dropout)
+    model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.dtype))
+    if options.lora:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    return model.train()
+
+
+def init_adapter(model: torch.nn.Module) -> None:
+    for layer in model.modules():
+        if hasattr(layer, "reset_lora_parameters"):
+            layer.reset_lora_parameters("default", True)
 
 
 def collate(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -63,17 +83,22 @@ def count_tokens(batch: dict[str, torch.Tensor]) -> torch.Tensor:
 
 def mean_loss(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
     """The model's own loss would round the logits to float32."""
-    logits = model(batch["input_ids"]).logits[:, :-1]
+    logits = model(batch["input_ids"], use_cache=False).logits[:, :-1]
     return cross_entropy(logits.flatten(0, 1), batch["labels"][:, 1:].flatten())
 
 
 def main(options: argparse.Namespace) -> None:
-    with DistributedRuntime(seed=0, stop_signals=["SIGTERM"]) as manager:
-        gpt2 = load_model(options)
+    with DistributedRuntime(
+        seed=0, stop_signals=["SIGTERM"], mixed_precision=options.bf16
+    ) as manager:
+        with manager.main_first():
+            filling = {"weights": download(options.model), "init": init_adapter}
+        with manager.empty_parameters():
+            gpt2 = build_model(options)
         if options.fsdp:
-            model = manager.wrap_fsdp(gpt2, blocks=["GPT2Block"])
+            model = manager.wrap_fsdp(gpt2, blocks=["GPT2Block"], **filling)
         else:
-            model = manager.wrap_ddp(manager.place_module(gpt2))
+            model = manager.wrap_ddp(manager.place_module(gpt2, **filling))
         optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
         loader = manager.data_loader(
             load_dataset(options),
@@ -102,8 +127,11 @@ def main(options: argparse.Namespace) -> None:
             if stopping:
                 return
 
-        if weights := manager.full_state_dict(model):  # Only the main rank gets them.
-            gpt2.save_pretrained(options.out / "model", state_dict=weights)
+        manager.export_safetensors(options.out / "model", model)
+        tokenizer = AutoTokenizer.from_pretrained(options.model)
+        prompt = manager.to_device(tokenizer("A function is", return_tensors="pt"))
+        (tokens,) = gpt2.eval().generate(**prompt, max_new_tokens=20, pad_token_id=0)
+        manager.print("sample:", repr(tokenizer.decode(tokens)))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,8 @@ from runtime_manager.job import main_rank
 from runtime_manager.lifecycle.description import describe
 from runtime_manager.lifecycle.session import Session
 from runtime_manager.lifecycle.transitions import Hook, Lifecycle, State
-from runtime_manager.modules import ddp, fsdp, placement
+from runtime_manager.modules import ddp, empty, fsdp, mixed_precision, placement
+from runtime_manager.modules.source import Filling
 from runtime_manager.process import children, logs, precision
 from runtime_manager.process.streams import streams
 from runtime_manager.state import wrappers
@@ -577,34 +578,64 @@ class DistributedRuntime(Collectives):
 
     # Modules
 
+    def empty_parameters(self) -> contextlib.AbstractContextManager[None]:
+        """Build modules whose parameters are on meta, and so take no memory. Not collective.
+
+        Buffers are made for real, since files do not hold them all, and ties are kept. Fill the
+        module with `weights=` of `wrap_fsdp` or `place_module`.
+
+        Returns:
+            A context manager.
+
+        Example:
+            >>> with manager.empty_parameters():
+            ...     norm = torch.nn.BatchNorm1d(2)
+            >>> norm.weight.is_meta, norm.running_var.is_meta
+            (True, False)
+        """
+        return empty.empty_parameters()
+
+    def _filling(self, src: int, init: Any, weights: str | os.PathLike[str] | None) -> Filling:
+        if weights is None:
+            return Filling(src, init, None)
+        from runtime_manager.pretrained import StoredWeights
+
+        patience = self.config.timeout.total_seconds() / 2
+        return Filling(src, init, functools.partial(StoredWeights, weights, patience))
+
     def place_module(
         self,
         module: _Module,
         *,
         dtype: torch.dtype | None = None,
-        cast_buffers: bool = True,
+        cast_buffers: bool | None = None,
         device: _DeviceLike = None,
         src: int = 0,
         init: Callable[[_Module], object] | None = None,
+        weights: str | os.PathLike[str] | None = None,
         name: str | None = None,
         group: _GroupLike = None,
     ) -> _Module:
-        """Move and cast a module, and fill it from `src` if any rank's is on meta. Collective.
+        """Move and cast a module, and fill it from `weights` or `src`. Collective.
 
-        So only one rank needs to load a large model. Filling copies training modes,
-        `requires_grad` and extra state too. Ties, attributes and parameter identity are kept, so an
-        earlier optimizer still works. Tensors in plain attributes are filled too, but modules in
-        plain lists are not.
+        It is filled from `src` if any rank's is on meta, so only one needs to load it. Filling
+        copies training modes, `requires_grad` and extra state too. Ties, attributes and parameter
+        identity are kept, so an earlier optimizer still works. Tensors in plain attributes are
+        filled too, but modules in plain lists are not.
 
         Args:
             module: The module, which is changed in place.
             dtype: The type to cast floating-point tensors to. Complex ones stay complex.
-            cast_buffers: Whether `dtype` applies to buffers. Rotary frequencies need `False`.
+            cast_buffers: Whether `dtype` applies to buffers. By default it does to those in the
+                state dict, and not to others, such as rotary frequencies.
             device: Where to put it, by default this rank's device.
             src: The rank, within the group, whose weights the others get.
             init: Called as `init(module)` on rank `src` to make the weights, if the module is on
                 meta there too. It runs on the CPU while the others wait under `timeout`, and must
-                fill every tensor.
+                fill every tensor that `weights` lacks. The others stay on meta meanwhile.
+            weights: A safetensors file, a directory of them as Hugging Face writes it, or a
+                checkpoint that holds one module. Each rank reads its own part, and what is not
+                stored is `src`'s.
             name: What errors call the module.
             group: The ranks that take part, by default all.
 
@@ -612,7 +643,8 @@ class DistributedRuntime(Collectives):
             The same module.
 
         Raises:
-            PlacementError: The ranks cannot be given the same weights.
+            PlacementError: The ranks cannot be given the same weights, or `weights` is missing,
+                damaged or of another model.
 
         Example:
             >>> with torch.device("cpu" if manager.is_main else "meta"):
@@ -626,8 +658,7 @@ class DistributedRuntime(Collectives):
             dtype=dtype,
             cast_buffers=cast_buffers,
             device=device,
-            src=src,
-            init=init,
+            filling=self._filling(src, init, weights),
             name=name,
         )
 
@@ -687,7 +718,7 @@ class DistributedRuntime(Collectives):
             group = kwargs.pop("process_group", None)
         if group is None and getattr(kwargs.get("device_mesh"), "ndim", None) == 1:
             group = kwargs["device_mesh"].get_group()
-        wrapped = ddp.wrap_ddp(self._member_of(group), module, kwargs)
+        wrapped = ddp.wrap_ddp(self._member_of(group), module, self._is_mixed, kwargs)
         self._state.groups.communicators.observer.watch_model(wrapped, [wrapped.process_group])
         return wrapped
 
@@ -699,12 +730,14 @@ class DistributedRuntime(Collectives):
         mesh: DeviceMesh | None = None,
         src: int = 0,
         init: Callable[[_Module], object] | None = None,
+        weights: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> _Module:
         """Apply torch's `fully_shard` to each of `blocks`, and then to the module. Collective.
 
         All ranks get their shards of `src`'s weights, with its training modes and extra state, so
-        the others may build the module on meta. Make the optimizer afterwards.
+        the others may build the module on meta. Make the optimizer afterwards. If the module has a
+        `generate`, that becomes a collective in which each rank has its own prompts.
 
         Args:
             module: The module, which is changed in place.
@@ -714,14 +747,18 @@ class DistributedRuntime(Collectives):
             src: The rank, within `mesh`, whose weights the others get.
             init: Called as `init(module)` on rank `src` to make the weights, if the module is on
                 meta there too. It runs on the CPU while the others wait under `timeout`, and must
-                fill every tensor.
+                fill every tensor that `weights` lacks. The others stay on meta meanwhile.
+            weights: A safetensors file, a directory of them as Hugging Face writes it, or a
+                checkpoint that holds one module. Each rank reads its own part, and what is not
+                stored is `src`'s.
             **kwargs: For `fully_shard`.
 
         Returns:
             The same module.
 
         Raises:
-            PlacementError: The ranks' modules differ, or hold what FSDP cannot shard.
+            PlacementError: The ranks' modules differ or hold what FSDP cannot shard, or `weights`
+                is missing, damaged or of another model.
             ValueError: No submodule matches `blocks`.
 
         Example:
@@ -734,7 +771,8 @@ class DistributedRuntime(Collectives):
         of_all = functools.partial(
             groups.comm.run, "wrap_fsdp", groups.device_mesh, {"fsdp": -1}, False
         )
-        mesh = fsdp.wrap_fsdp(call, groups, module, mesh, of_all, blocks, src, init, kwargs)
+        arguments = blocks, self._filling(src, init, weights), self._is_mixed, kwargs
+        mesh = fsdp.wrap_fsdp(call, groups, module, mesh, of_all, *arguments)
         groups.communicators.observer.watch_model(module, mesh.get_all_groups())
         return module
 
@@ -1124,6 +1162,44 @@ class DistributedRuntime(Collectives):
 
         return checkpoint.full_state_dict(self._state.groups.world, model)
 
+    def export_safetensors(
+        self,
+        path: str | os.PathLike[str],
+        model: nn.Module,
+        *,
+        dtype: torch.dtype | None = None,
+        max_shard_size: int | str = "5GB",
+    ) -> Path:
+        """Write a model's weights as `from_pretrained` reads them, a file at a time. Collective.
+
+        A model of transformers gets its configs too, and of a PEFT model only the adapter is
+        written. An earlier export there is replaced once the new one is whole, and other files
+        stay. It needs the extra `safetensors`.
+
+        Args:
+            path: A directory on the main rank's disk.
+            model: A plain, DDP, FSDP, tensor-parallel or compiled model.
+            dtype: The type to cast floating-point tensors to.
+            max_shard_size: The most bytes in one file, unless a single tensor has more. The main
+                rank holds so much at a time. With several files there is also an index.
+
+        Returns:
+            The directory.
+
+        Raises:
+            CheckpointError: It cannot be written, or the state has more than plain tensors.
+            MismatchError: As for `full_state_dict`.
+
+        Example:
+            >>> model = manager.wrap_fsdp(torch.nn.Linear(2, 4))
+            >>> folder = manager.export_safetensors("exported", model)
+            >>> copy = manager.place_module(torch.nn.Linear(2, 4), weights=folder)
+        """
+        from runtime_manager import pretrained
+
+        world = self._state.groups.world
+        return pretrained.export_safetensors(world, path, model, dtype, max_shard_size)
+
     # Mistakes that raise nothing
 
     @eager_only
@@ -1334,6 +1410,24 @@ class DistributedRuntime(Collectives):
         return self._log_filter
 
     # Precision
+
+    @property
+    def _is_mixed(self) -> bool:
+        return self.config.mixed_precision is not None
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """Compute in the config's `mixed_precision`, outside a wrapped model. Not collective.
+
+        Returns:
+            `torch.autocast` for this rank's device. Without that setting, a context manager that
+            does nothing.
+
+        Example:
+            >>> with manager.autocast():
+            ...     torch.ones(2, 2).mm(torch.ones(2, 2)).dtype
+            torch.float32
+        """
+        return mixed_precision.autocast(self.device, self._is_mixed)
 
     def pin_fp32(self) -> None:
         """Force full float32 precision in products and convolutions, for good. Not collective.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from runtime_manager.checkpoint.entries import leaves_by_route, map_leaves
 from runtime_manager.checkpoint.memory import is_stored_as_tensor, memory_of
 from runtime_manager.comm import Communicator, Group, Lockstep, Signature
 from runtime_manager.compat.torch_fsdp import fsdp_units
+from runtime_manager.compat.torch_tensors import is_sharded
 from runtime_manager.errors import DistributedRuntimeError, MismatchError, list_names
 from runtime_manager.modules import stale
 from runtime_manager.state import wrappers
@@ -23,7 +24,7 @@ from runtime_manager.state.leaves import Leaf
 from runtime_manager.state.replicas import compare
 from runtime_manager.step.models import require_sound
 
-_GATHER = Signature("full_state_dict(the shards)")
+_GATHER = Signature("an export(the shards)")
 
 
 @without_autograd()
@@ -33,26 +34,35 @@ def full_state_dict(world: Group, model: nn.Module) -> dict[str, Any] | None:
     call = Lockstep(world, "full_state_dict", error=DistributedRuntimeError)
 
     def export() -> dict[str, Any] | None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
-        state = modules.state_of(model)
-        spread = [(r, x) for r, x in leaves_by_route(state).items() if isinstance(x, DTensor)]
-        first = {memory_of(tensor): route for route, tensor in reversed(spread)}
-        outline = modules.outline_of(state) | {
-            ".".join(map(str, route)): f"{list(tensor.shape)}, DTensor {index}"
-            for index, (route, tensor) in enumerate(spread)
-            if first[memory_of(tensor)] == route
+        state = agreed_state(call, model)
+        leaves = leaves_by_route(state).values()
+        spread = {
+            memory_of(each): (each, each.dtype) for each in leaves if isinstance(each, DTensor)
         }
-        call.require_same_tensors(outline, 0, MismatchError)
-        require_sound(call, model)
-        _refuse_own_parameters(call, model)
-
-        copies = call.comm.run(call.title, _gather, [tensor for _, tensor in spread])
+        copies = dict(zip(spread, copies_on_main(call, list(spread.values())), strict=True))
         whole = map_leaves(lambda _, leaf: _copy(leaf, copies), state) if world.is_main else None
         await_devices(call)
         return whole
 
     return call.run(export)
+
+
+def agreed_state(call: Lockstep, model: nn.Module) -> dict[str, Any]:
+    """The state dict, once it is certain that the ranks' parts make one process's model."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
+    state = modules.state_of(model)
+    spread = [(r, x) for r, x in leaves_by_route(state).items() if isinstance(x, DTensor)]
+    first = {memory_of(tensor): route for route, tensor in reversed(spread)}
+    outline = modules.outline_of(state) | {
+        ".".join(map(str, route)): f"{list(tensor.shape)}, DTensor {index}"
+        for index, (route, tensor) in enumerate(spread)
+        if first[memory_of(tensor)] == route
+    }
+    call.require_same_tensors(outline, 0, MismatchError)
+    require_sound(call, model)
+    _refuse_own_parameters(call, model)
+    return state
 
 
 def _refuse_own_parameters(call: Lockstep, model: nn.Module) -> None:
@@ -63,7 +73,7 @@ def _refuse_own_parameters(call: Lockstep, model: nn.Module) -> None:
         return
     if found := (comparison := compare(leaves, call.comm.ranks, call.all_gather)).differences:
         error = MismatchError(
-            f"full_state_dict would give only the main rank's {list_names([x.name for x in found])}"
+            f"{call.title} would give only the main rank's {list_names([x.name for x in found])}"
             ", which the wrapper ignores and each rank has its own of. Use save_checkpoint, which "
             "keeps all, or export the parts that the ranks share and gather the others yourself.",
             comparison.ranks,
@@ -71,17 +81,27 @@ def _refuse_own_parameters(call: Lockstep, model: nn.Module) -> None:
         raise call.comm.raised_by_all(error)
 
 
-def _gather(comm: Communicator, tensors: list[DTensor]) -> dict[Hashable, Tensor | None]:
-    """The main rank's copies, made one at a time so that no device ever holds the whole model."""
-    comm.exchange(_GATHER)  # torch's collectives follow, so an error from here fails the job.
-    copies: dict[Hashable, Tensor | None] = {}
-    for tensor in tensors:
-        if (memory := memory_of(tensor)) not in copies:
-            on_mesh: Any = tensor.to(tensor.device_mesh.device_type)  # FSDP may offload to the CPU.
-            whole = on_mesh.full_tensor()
-            copies[memory] = _on_cpu(whole) if comm.rank == 0 else None
-            del on_mesh, whole
-    return copies
+def copies_on_main(call: Lockstep, tensors: Sequence[tuple[Tensor, torch.dtype]]) -> list[Any]:
+    """Each in the dtype beside it, made one at a time so that no device holds the whole model."""
+
+    def gather(comm: Communicator) -> list[Tensor | None]:
+        comm.exchange(_GATHER)  # torch's collectives follow, so an error from here fails the job.
+        return [_on_main(*each, comm.rank == 0) for each in tensors]
+
+    return list(call.comm.run(call.title, gather))
+
+
+def _on_main(tensor: Any, dtype: torch.dtype, is_main: bool) -> Tensor | None:
+    is_new = isinstance(tensor, DTensor) and is_sharded(tensor)
+    if isinstance(tensor, DTensor):  # FSDP may offload to the CPU.
+        on_mesh: Any = tensor.to(tensor.device_mesh.device_type, dtype)
+        tensor = on_mesh.full_tensor()
+    if not is_main:
+        return None
+    is_alone = (
+        is_new and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+    )
+    return tensor.cpu() if is_alone else _on_cpu(tensor, dtype)
 
 
 def _copy(leaf: Any, copies: dict[Hashable, Tensor | None]) -> Any:
@@ -93,6 +113,6 @@ def _copy(leaf: Any, copies: dict[Hashable, Tensor | None]) -> Any:
     return copies[memory]
 
 
-def _on_cpu(tensor: Tensor) -> Tensor:
+def _on_cpu(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     # safetensors refuses a tensor that is not contiguous.
-    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)

@@ -71,7 +71,7 @@ class Reader:
         return values
 
     def read_tensors(
-        self, targets: dict[str, Tensor], use: Callable[[str, Tensor, Tensor], None]
+        self, targets: dict[str, Tensor], use: Callable[[str, Tensor, Tensor], object]
     ) -> None:
         """Call `use` with each key, each piece of its target on this rank, and what is stored."""
         planner = dcp.DefaultLoadPlanner(**index.FLAT)

@@ -174,10 +174,7 @@ class Location:
     def sync(self) -> None:
         """Make its entries outlast a power cut, on the file systems that can do that."""
         if self.store.is_local:
-            with _if_it_can_sync(), contextlib.ExitStack() as stack:
-                descriptor = os.open(self.path, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                os.fsync(descriptor)
+            sync(self.path)
 
     # Files
 
@@ -244,6 +241,14 @@ class _Upload(io.RawIOBase):
         """Two jobs can contend only for a marker, which is short enough to be compared whole."""
         size = file.parent.details().get(file.name, {}).get("size")
         return size == self._length > 0 and file.read(size - len(self._end), size) == self._end
+
+
+def sync(path: str | Path) -> None:
+    """Make a local file, or a directory's entries, outlast a power cut where that can be done."""
+    with _if_it_can_sync(), contextlib.ExitStack() as stack:
+        descriptor = os.open(path, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        os.fsync(descriptor)
 
 
 @contextlib.contextmanager

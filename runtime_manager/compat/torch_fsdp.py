@@ -109,6 +109,30 @@ def param_groups(module: nn.Module) -> list[ParamGroup]:
     ]
 
 
+def own_param_groups(unit: nn.Module) -> list[ParamGroup]:
+    return [ParamGroup("", unit, group) for group in _groups_of([unit])]
+
+
+@contextlib.contextmanager
+def out_of_order(root: Any) -> Iterator[None]:
+    """Let blocks run in any order, outside the root's forward, and end any forward that fails."""
+    (state := root._get_fsdp_state())._lazy_init()  # Else the first block would count as the root.
+    with contextlib.ExitStack() as restore:
+        for each in state._state_ctx.all_states:
+            name = "_states_to_forward_prefetch"
+            restore.callback(setattr, each, name, getattr(each, name))
+            setattr(each, name, [])
+        for each in (*state._state_ctx.all_states, *_groups_of(fsdp_units(root))):
+            restore.callback(setattr, each, "_training_state", each._training_state)
+        restore.callback(setattr, state._state_ctx, "iter_forward_root", None)
+        order = state._comm_ctx.post_forward_order  # Backward would prefetch by it.
+        restore.callback(order.__setitem__, slice(None), list(order))
+        for group in _groups_of(fsdp_units(root)):
+            indices = group._post_forward_indices
+            restore.callback(indices.__setitem__, slice(None), list(indices))
+        yield
+
+
 class ParamGroup:
     """The parameters that FSDP gathers and reduces together.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -26,6 +27,31 @@ def uncompiled(module: nn.Module) -> nn.Module | None:
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Like `Module.to_empty`, which FSDP follows, but free to leave some tensors as they are."""
     module._apply(convert)
+
+
+def unsaved(module: nn.Module) -> set[int]:
+    """The ids of the buffers that its state dict leaves out, under all their names."""
+    saved, others = set[int](), set[int]()
+    for layer in module.modules():
+        for name, each in layer.named_buffers(recurse=False, remove_duplicate=False):
+            (others if name in layer._non_persistent_buffers_set else saved).add(id(each))
+    return others - saved
+
+
+def set_parameters(layer: nn.Module, tensors: dict[str, Any]) -> None:
+    """Assigning them would refuse any that is computed from a parameter."""
+    layer._parameters.update(tensors)
+
+
+def replace_method(module: nn.Module, name: str, around: Callable[..., Any]) -> None:
+    """For this object alone, with the same signature. `around` gets the method first."""
+    method = getattr(module, name)
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return around(method, *args, **kwargs)
+
+    setattr(module, name, call)
 
 
 def is_scripted(module: nn.Module) -> bool:

@@ -49,6 +49,7 @@ class ConfigFields(TypedDict, total=False):
     start_timeout: float | timedelta | str
     heartbeat_timeout: float | timedelta | str
     precision: Literal["fp32", "tf32"] | None
+    mixed_precision: Literal["bf16"] | None
     seed: int | None
     seed_per_rank: bool | None
     deterministic: bool
@@ -108,6 +109,9 @@ class RuntimeConfig(pydantic.BaseModel):
     even in a long call that holds the GIL."""
     precision: Annotated[Literal["fp32", "tf32"] | None, _LowerCase] = None
     """"fp32" pins full precision for the run, and "tf32" allows TF32."""
+    mixed_precision: Annotated[Literal["bf16"] | None, _LowerCase] = None
+    """With "bf16", models from `wrap_ddp` and `wrap_fsdp` compute in bfloat16. Their weights,
+    gradients and buffers keep their dtypes, and their outputs come back in float32."""
     seed: Annotated[int, Field(ge=0, lt=2**32), _Whole] | None = None
     """A number from 0 to 2**32 - 1, which seeds Python, NumPy and torch at start."""
     seed_per_rank: bool | None = None
@@ -152,6 +156,11 @@ class RuntimeConfig(pydantic.BaseModel):
         if isinstance(json_data, str):
             json_data = json_data.removeprefix("\ufeff")
         return super().model_validate_json(json_data, **options)
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A config that was pickled before a field was added gets that field's default."""
+        defaults = {name: field.default for name, field in type(self).model_fields.items()}
+        super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
 
     @model_validator(mode="before")
     @classmethod

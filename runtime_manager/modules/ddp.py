@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runtime_manager.comm import Lockstep, lockstep
 from runtime_manager.compat import torch_ddp
-from runtime_manager.modules import ddp_checks, ddp_hook, stale
+from runtime_manager.modules import ddp_checks, ddp_hook, mixed_precision, stale
 from runtime_manager.modules.state import copying_state, overwrite
 from runtime_manager.state.inventory import ModuleTensor, qualified, registered
 from runtime_manager.step.ddp import follow
@@ -21,7 +21,9 @@ _route = _register_with_torch = DistributedDataParallel.register_comm_hook
 
 
 @lockstep
-def wrap_ddp(call: Lockstep, module: nn.Module, kwargs: dict[str, Any]) -> DistributedDataParallel:
+def wrap_ddp(
+    call: Lockstep, module: nn.Module, is_mixed: bool, kwargs: dict[str, Any]
+) -> DistributedDataParallel:
     call.require_same_tensors(ddp_checks.check_module(module, kwargs), 0)
     devices = {parameter.device for parameter in module.parameters()}
     on_cpu = all(device.type == "cpu" for device in devices)
@@ -32,7 +34,10 @@ def wrap_ddp(call: Lockstep, module: nn.Module, kwargs: dict[str, Any]) -> Distr
         ddp_checks.require_backend(module, kwargs["process_group"])
     elif kwargs["device_mesh"] is not None:
         ddp_checks.require_same_ranks(kwargs["device_mesh"], call.comm.ranks)
-    ddp = _construct(call, module, kwargs)
+    if is_mixed := is_mixed and kwargs.get("mixed_precision") is None:
+        mixed_precision.warn_of_rounded_steps(module)
+    kind = mixed_precision.AutocastDDP if is_mixed else DistributedDataParallel
+    ddp = _construct(call, kind, module, kwargs)
     stale.track(ddp)
     # Mixed precision takes the place of the hook itself, and compiled autograd calls none.
     hookable = "mixed_precision" not in kwargs and not torch_ddp.ddp_reduces_in_python(ddp)
@@ -44,7 +49,7 @@ def wrap_ddp(call: Lockstep, module: nn.Module, kwargs: dict[str, Any]) -> Distr
 
 
 def _construct(
-    call: Lockstep, module: nn.Module, kwargs: dict[str, Any]
+    call: Lockstep, kind: type[DistributedDataParallel], module: nn.Module, kwargs: dict[str, Any]
 ) -> DistributedDataParallel:
     """Construct DDP, and copy the first rank's state in place of its own broadcast.
 
@@ -57,7 +62,7 @@ def _construct(
     with copying_state(call, module, entries, 0, own) if copies else nullcontext():
         call.barrier()  # With `delay_all_reduce_named_params`, it still broadcasts those.
         with torch_ddp.hidden_from_ddp(module, hidden):
-            ddp = DistributedDataParallel(module, **{**kwargs, "init_sync": False})
+            ddp = kind(module, **{**kwargs, "init_sync": False})
         torch_ddp.free_group_after_reducer(vars(ddp))
         overwrite(call, entries if copies else [], 0)  # Even for none, all ranks must get here.
     return ddp

@@ -1,7 +1,8 @@
 """Shard a module with torch's `fully_shard`, with every shard cut from the source rank's weights.
 
 All ranks shard the module while it is on meta. The weights then arrive a few at a time, and each
-rank keeps its part of them, so a rank that started on meta never holds them all.
+rank keeps its part of them, so a rank that started on meta never holds them all. Of stored weights
+it reads only that part.
 """
 
 from __future__ import annotations
@@ -22,10 +23,9 @@ from runtime_manager.compat.torch_fsdp import fsdp_units, keep_shards_in_place
 from runtime_manager.compat.torch_modules import convert_tensors, is_scripted
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor, share_hooks
 from runtime_manager.errors import PlacementError
-from runtime_manager.modules import stale, tensor_parallel
-from runtime_manager.modules.initialise import Init
-from runtime_manager.modules.memory import lend, relocate
-from runtime_manager.modules.source import Source
+from runtime_manager.modules import generation, mixed_precision, stale, tensor_parallel
+from runtime_manager.modules.memory import copy_own_part, lend, relocate
+from runtime_manager.modules.source import Filling, Source
 from runtime_manager.modules.state import overwrite
 from runtime_manager.state.inventory import (
     ModuleTensor,
@@ -38,7 +38,6 @@ from runtime_manager.step.fsdp import FsdpModel
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.tensor import DTensor
 
 Blocks = type[nn.Module] | str | Iterable[type[nn.Module] | str]
 _Classes = tuple[type[nn.Module] | str, ...]
@@ -58,8 +57,8 @@ def wrap_fsdp(
     given: DeviceMesh | None,
     make_mesh: Callable[[], DeviceMesh],
     blocks: Blocks,
-    src: int,
-    init: Init | None,
+    filling: Filling,
+    is_mixed: bool,
     options: dict[str, Any],
 ) -> DeviceMesh:
     """Apply `fully_shard` to each submodule of a class in `blocks`, then to `module`.
@@ -70,16 +69,22 @@ def wrap_fsdp(
     def check() -> Callable[[], DeviceMesh]:
         """Check and compare the arguments, and return what then shards the module."""
         mesh = make_mesh() if given is None else given
-        source = Source(call, module, src, init, allow_dtensors=True)
+        source = Source(call, module, filling, allow_dtensors=True)
         tensor_parallel.refuse_other_meshes(module, mesh)
         classes, kwargs = _check_blocks(blocks, module), _check_options(options)
+        policy = (
+            mixed_precision.fsdp_policy(module) if is_mixed and "mp_policy" not in kwargs else None
+        )
+        if policy is not None:
+            mixed_precision.warn_of_rounded_steps(module)
+            kwargs = {**kwargs, "mp_policy": policy}
         entries = source.tensors()
         _refuse_unshardable(module, entries, sharded := _sharded(entries, kwargs))
         call.require_same("the arguments", _describe_arguments(mesh, classes, kwargs))
         call.require_same_tensors(describe(entries), source.rank)
         call.require_same_tensors(_describe_layout(sharded), source.rank)
         return functools.partial(
-            _shard, call, groups.find, module, mesh, source, entries, classes, kwargs
+            _shard, call, groups.find, module, mesh, source, entries, classes, kwargs, bool(policy)
         )
 
     if given is None or (split_over := tensor_parallel.mesh_of(module, given)) is None:
@@ -112,6 +117,7 @@ def _shard(
     entries: list[ModuleTensor],
     classes: _Classes,
     kwargs: dict[str, Any],
+    is_mixed: bool,
 ) -> DeviceMesh:
     device = torch.device("cpu") if mesh.device_type == "cpu" else call.comm.device
     with source.filling(entries) as (entries, undo):
@@ -121,16 +127,21 @@ def _shard(
         undo.callback(put_back, module, sharded)
         relocate(whole, lambda e: (source.device_for(e, device), e.tensor.dtype), undo)
         _shard_empty(module, _units(module, classes, sharded), sharded, mesh, device, kwargs)
-        overwrite(call, whole, source.rank)
-        for run in runs([local_tensor(entry.tensor).nbytes for entry in sharded], _BUCKET_BYTES):
-            _fill_shards(call, module, sharded[run], source, device)
+        overwrite(call, source.sent(whole), source.rank)
+        sent = source.sent(sharded)
+        for run in runs([local_tensor(entry.tensor).nbytes for entry in sent], _BUCKET_BYTES):
+            _fill_shards(call, module, sent[run], source, device)
     keep_shards_in_place(module)
     stale.track(*fsdp_units(module))
     replaced = {entry.name: entry.tensor for entry in sharded}
     for name, old in replaced.items():
         share_hooks(old, module.get_parameter(name))
     reshards = kwargs.get("reshard_after_forward") is None
-    FsdpModel(call, module, whole, group_of, replaced, reshards)
+    generation.support(
+        module, FsdpModel(call, module, whole, group_of, replaced, reshards), is_mixed
+    )
+    if is_mixed:
+        mixed_precision.apply_to_fsdp(module, device)
     return mesh
 
 
@@ -282,21 +293,4 @@ def _fill_shards(
     values = [w.to(to) if source.is_here else w.new_empty(w.shape, device=to) for w in weights]
     call.overwrite(values, source.rank)
     for entry, value in zip(bucket, values, strict=True):
-        _keep_shard(cast("DTensor", module.get_parameter(entry.name)), value, entry.tensor)
-
-
-def _keep_shard(parameter: DTensor, value: Tensor, old: Tensor) -> None:
-    """Copy this rank's part of `value`, split as `torch.chunk` does, into `parameter`.
-
-    If `old` was a DTensor, `value` is a part already, and the last placements are those it had.
-    """
-    mesh = parameter.device_mesh
-    own_dims = mesh.ndim - (cast("DTensor", old).device_mesh.ndim if is_dtensor(old) else 0)
-    for mesh_dim, placement in enumerate(parameter.placements[:own_dims]):
-        if (dim := getattr(placement, "dim", None)) is not None:
-            length = value.shape[dim]
-            step = -(-length // mesh.size(mesh_dim))
-            start = min(mesh.get_local_rank(mesh_dim) * step, length)
-            value = value.narrow(dim, start, min(step, length - start))
-    if value.numel():
-        parameter.to_local().copy_(value)
+        copy_own_part(module.get_parameter(entry.name), value, entry.tensor)

@@ -32,15 +32,16 @@ _SCAN_ELEMENTS = 2**20
 
 
 def initialise(
-    module: nn.Module, init: Init, attributes: Collection[str], undo: ExitStack
+    module: nn.Module, init: Init, lacking: set[str], attributes: Collection[str], undo: ExitStack
 ) -> list[ModuleTensor]:
-    """Fill the module's meta tensors on the CPU, and return its tensors.
+    """Fill the `lacking` tensors, which are on meta, on the CPU. Return all the module's tensors.
 
     Values so depend neither on the device nor on a later cast. Closing `undo` returns to meta.
     """
     entries = survey(module, attributes)
     before = describe(entries)
-    empty = [entry for entry in entries if entry.tensor.is_meta]
+    empty = [entry for entry in entries if entry.name in lacking]
+    stored = {entry.name for entry in entries if entry.tensor.is_meta} - lacking
     relocate(empty, lambda entry: (_device_for(entry.tensor), entry.tensor.dtype), undo)
     for entry in empty:
         _mark(entry.tensor)
@@ -64,6 +65,7 @@ def initialise(
     unfilled = [
         entry.name
         for entry in entries
+        if entry.name not in stored
         if entry.tensor.is_meta or (entry.name in names and _is_unfilled(entry))
     ]
     if unfilled:

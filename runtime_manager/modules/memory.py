@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +42,26 @@ def lend(tensor: Tensor, data: Tensor, undo: ExitStack) -> None:
     data.requires_grad_(tensor.requires_grad and tensor.is_leaf)
     swap_contents(tensor, data)
     undo.callback(swap_contents, tensor, data)
+
+
+def copy_own_part(target: Any, value: Tensor, old: Any = None) -> None:
+    """Copy this rank's part of `value`, split as `torch.chunk` does, into a tensor or a DTensor.
+
+    If `old` was a DTensor, `value` is a part already, and the last placements are those it had.
+    """
+    placements = list(enumerate(target.placements)) if is_dtensor(target) else []
+    if old is not None and is_dtensor(old):
+        del placements[len(placements) - old.device_mesh.ndim :]
+    else:  # FSDP cuts what tensor parallelism has cut before it.
+        placements.sort(key=lambda pair: hasattr(pair[1], "split_factor"))
+    for mesh_dim, placement in placements:
+        if (dim := getattr(placement, "dim", None)) is not None:
+            length, mesh = value.shape[dim], target.device_mesh
+            step = -(-length // mesh.size(mesh_dim))
+            start = min(mesh.get_local_rank(mesh_dim) * step, length)
+            value = value.narrow(dim, start, min(step, length - start))
+    if value.numel():
+        local_tensor(target).copy_(value)
 
 
 def _place(tensor: Tensor) -> tuple[torch.device, torch.dtype, int]:

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from runtime_manager.cluster import require_device
 from runtime_manager.comm import Lockstep, autograd, lockstep
-from runtime_manager.compat.torch_modules import convert_tensors
+from runtime_manager.compat.torch_modules import convert_tensors, unsaved
 from runtime_manager.errors import MismatchError, PlacementError
-from runtime_manager.modules.initialise import Init
 from runtime_manager.modules.memory import relocate
 from runtime_manager.modules.non_dense import is_non_dense
-from runtime_manager.modules.source import Source
+from runtime_manager.modules.source import Filling, Source
 from runtime_manager.modules.state import copying_state, overwrite
 from runtime_manager.nested import label_of
 from runtime_manager.state.inventory import (
@@ -37,17 +36,17 @@ def place_module(
     module: _Module,
     *,
     dtype: torch.dtype | None,
-    cast_buffers: bool,
+    cast_buffers: bool | None,
     device: torch.device | str | int | None,
-    src: int,
-    init: Init | None,
+    filling: Filling,
     name: str | None,
 ) -> _Module:
-    """Move and cast `module`; if any rank has a meta tensor, make all ranks' like `src`'s."""
-    cast = _check_cast(dtype, cast_buffers)
+    """Move and cast `module`. With stored weights or a meta tensor, make all ranks' alike."""
+    _check_cast(dtype, cast_buffers)
     target = call.comm.device if device is None else _check_device(device, call.comm.device)
-    source = Source(call, module, src, init)
-    if not source.any_meta:
+    source = Source(call, module, filling)
+    cast = Cast(dtype, _uncast_buffers(module, cast_buffers))
+    if not source.must_fill:
         _move(module, target, cast)
         return module
 
@@ -60,7 +59,7 @@ def place_module(
             lambda e: (source.device_for(e, target), cast.dtype_for(e.tensor, e.kind)),
             undo,
         )
-        overwrite(call, entries, source.rank)
+        overwrite(call, source.sent(entries), source.rank)
     for submodule in module.modules():
         if isinstance(submodule, nn.RNNBase):
             submodule.flatten_parameters()  # cuDNN wants its weights in one block
@@ -127,7 +126,7 @@ def _move(module: nn.Module, device: torch.device, cast: Cast) -> None:
     def convert(tensor: Tensor) -> Tensor:
         return tensor.to(cast.dtype_for(tensor, "buffer" if id(tensor) in buffers else "parameter"))
 
-    if cast.dtype is None or (cast.buffers and not any(e.tensor.is_complex() for e in entries)):
+    if cast.dtype is None or not (cast.kept or any(e.tensor.is_complex() for e in entries)):
         module.to(device=device, dtype=cast.dtype)  # The module may have its own `to`.
     else:
         convert_tensors(module, convert)
@@ -138,14 +137,19 @@ def _move(module: nn.Module, device: torch.device, cast: Cast) -> None:
         )
 
 
-def _check_cast(dtype: object, cast_buffers: object) -> Cast:
-    if not isinstance(cast_buffers, bool):
-        raise TypeError(f"cast_buffers must be True or False, not {cast_buffers!r}.")
+def _check_cast(dtype: object, cast_buffers: object) -> None:
+    if not isinstance(cast_buffers, bool | None):
+        raise TypeError(f"cast_buffers must be True, False or None, not {cast_buffers!r}.")
     if dtype is None:
-        return Cast()
+        return
     if not isinstance(dtype, torch.dtype) or not (dtype.is_floating_point or dtype.is_complex):
         raise TypeError(f"dtype must be a floating-point or complex torch.dtype, not {dtype!r}.")
-    return Cast(dtype, cast_buffers)
+
+
+def _uncast_buffers(module: nn.Module, cast_buffers: bool | None) -> frozenset[int]:
+    left_out = unsaved(module) if cast_buffers is None else ()
+    floats = (id(x) for x in module.buffers() if x.is_floating_point() or x.is_complex())
+    return frozenset(each for each in floats if cast_buffers is False or each in left_out)
 
 
 def _check_device(device: torch.device | str | int, own: torch.device) -> torch.device:

@@ -44,14 +44,14 @@ class ModuleTensor:
 
 @dataclass(frozen=True)
 class Cast:
-    """`Module.to(dtype)`, but that it drops no imaginary part, and may leave the buffers alone."""
+    """`Module.to(dtype)`, but that it drops no imaginary part, and leaves the `kept` ids alone."""
 
-    dtype: torch.dtype | None = None
-    buffers: bool = True
+    dtype: torch.dtype | None
+    kept: frozenset[int]
 
     def dtype_for(self, tensor: Tensor, kind: Kind) -> torch.dtype:
         own = tensor.dtype
-        if self.dtype is None or not (kind == "parameter" or (kind == "buffer" and self.buffers)):
+        if self.dtype is None or kind not in ("parameter", "buffer") or id(tensor) in self.kept:
             return own
         casts = own.is_floating_point or (own.is_complex and self.dtype.is_complex)
         return self.dtype if casts else own

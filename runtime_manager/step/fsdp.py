@@ -6,6 +6,7 @@ import numbers
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeGuard
 
 from torch import Tensor, nn
@@ -46,6 +47,13 @@ class FsdpModel(WrappedModel):
         super().__init__(call, module, ignored)
         self._replaced = weakref.WeakValueDictionary(replaced)
         self._passes = Passes(self, module, group_of, reshards)
+
+    @property
+    def is_in_pass(self) -> bool:
+        return self._passes.is_in_pass
+
+    def gathering_by_hand(self) -> AbstractContextManager[None]:
+        return self._passes.by_hand()
 
     def before_step(self, optimizer: Optimizer) -> None:
         held = self._held_by(optimizer)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ class Passes:
 
     Attributes:
         thread: The one that made the last forward.
+        is_by_hand: Whether another keeps the ranks' all-gathers in step, so that no pass begins.
     """
 
     def __init__(
@@ -50,7 +52,7 @@ class Passes:
         self.model, self.steps, self.thread = model, Steps(), threading.get_ident()
         self._reshards = reshards
         self._statistics = RunningStatistics(model.comm.twin, module)
-        self._in_forward = self._awaits_end = False
+        self._in_forward = self._awaits_end = self.is_by_hand = False
         title = f"model {next(_order_of(model.group).model_numbers)}"
         names = {id(each): name for name, each in model.parameters().items()}
         self.units = [
@@ -66,6 +68,19 @@ class Passes:
     @property
     def is_in_pass(self) -> bool:
         return self._in_forward or self._awaits_end or in_backward()
+
+    @contextlib.contextmanager
+    def by_hand(self) -> Iterator[None]:
+        """All ranks enter it together."""
+        self.settle(self.units, may_wait=True)
+        self.begin_forward()
+        self.begin_all_gather()
+        self.end_pass()
+        self.is_by_hand = True
+        try:
+            yield
+        finally:
+            self.is_by_hand = False
 
     def begin_forward(self) -> None:
         if not self._in_forward:
@@ -89,7 +104,7 @@ class Passes:
             order.end_pass()
 
     def _after_root_forward(self, root: Any, args: object, output: object) -> None:
-        if not in_backward():
+        if not (in_backward() or self.is_by_hand):
             for unit in filter(self.will_reshard, self._of_root):
                 unit.group.reshard()
             self.end_pass()
@@ -142,7 +157,7 @@ class Unit:
         return [n for n, c in zip(self._names, self.group.copies(), strict=False) if id(c) in ids]
 
     def before_forward(self) -> None:
-        if not in_backward():
+        if not (in_backward() or self._passes.is_by_hand):
             self._passes.settle([self], ends=False)
             self._passes.begin_forward()
             self.was_whole = self.group.is_whole
@@ -150,7 +165,7 @@ class Unit:
     def after_forward(self) -> None:
         if torch.is_grad_enabled():
             self._lend_hooks()
-        if not in_backward():
+        if not (in_backward() or self._passes.is_by_hand):
             if self.group.stays_whole and not self._passes.will_reshard(self):
                 self.copies.after_forward()
             if self.group.is_outermost:

@@ -24,7 +24,7 @@ def test_without_dropout_one_process_trains_as_plain_torch_on_whole_batches(tmp_
     from runtime_manager import DistributedRuntime
 
     options = example.parse(["--out", "unused", *OPTIONS, "--dropout", "0"])
-    model, dataset = example.load_model(options), example.load_dataset(options)
+    model, dataset = load(options.model), example.load_dataset(options)  # It has no dropout on.
     before = flat(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
     order = DistributedRuntime().data_loader(range(len(dataset)), 7, shuffle=True, seed=0)
@@ -75,7 +75,8 @@ def test_stop_on_two_ranks_and_resume_on_three(one_process, tmp_path, wrappers):
     with process(*torchrun(3), *second) as job:
         stdout, stderr = job.communicate(timeout=600)
     assert job.returncode == 0, stderr
-    steps = [int(line.split()[1].rstrip(":")) for line in stdout.splitlines()]
+    steps = [int(line.split()[1].rstrip(":")) for line in stdout.splitlines()[:-1]]
+    assert stdout.splitlines()[-1].startswith("sample: 'A function is ")
     assert 1 < steps[0] <= 3 and steps[-1] == 6
 
     model = load(tmp_path / "model")
@@ -86,7 +87,19 @@ def test_stop_on_two_ranks_and_resume_on_three(one_process, tmp_path, wrappers):
     assert error < 1e-3 and (dtype == "float32" or (flat(model) - after).abs().max() < 1e-9)
 
 
+def test_an_adapter_under_fsdp_is_that_of_one_process(tmp_path):
+    from safetensors.torch import load_file
+
+    for name, start, flags in ("alone", (), ()), ("two", torchrun(2), ["--fsdp"]):
+        with process(*start, EXAMPLE, "--out", tmp_path / name, *OPTIONS, "--lora", *flags) as job:
+            stderr = job.communicate(timeout=600)[1]
+        assert job.returncode == 0, stderr
+    alone, two = (load_file(each) for each in tmp_path.glob("*/model/adapter_model.safetensors"))
+    assert len(alone) == 12 and all(each.any() for each in alone.values())
+    torch.testing.assert_close(two, alone)
+
+
 def test_few_lines_mention_the_runtime():
     words = ("manager", "DistributedRuntime")
     lines = EXAMPLE.read_text().splitlines()
-    assert 0 < sum(any(word in line for word in words) for line in lines) <= 12
+    assert 0 < sum(any(word in line for word in words) for line in lines) <= 16

@@ -1,0 +1,98 @@
+"""`export_safetensors`, of models in plain torch."""
+
+import errno
+import itertools
+import json
+import os
+
+import pytest
+import safetensors.torch
+import torch
+
+from runtime_manager import CheckpointError
+from tests.devices import on_every_device
+from tests.pretrained.models import Block, Model
+
+
+def read(folder):
+    """As `from_pretrained` does."""
+    names = ["model.safetensors"]
+    if not (folder / names[0]).exists():
+        index = json.loads((folder / "model.safetensors.index.json").read_text())
+        names = set(index["weight_map"].values())
+    return {k: x for name in names for k, x in safetensors.torch.load_file(folder / name).items()}
+
+
+def is_of(folder, seed, dtype=torch.float32):
+    found, expected = read(folder), Model(seed).to(dtype).state_dict()
+    return found.keys() == expected.keys() and all(
+        x.dtype == dtype and torch.equal(x, expected[key]) for key, x in found.items()
+    )
+
+
+@on_every_device
+@pytest.mark.distributed(world_size=3)
+def test_an_export_replaces_the_earlier_one_and_no_other_file(manager, tmp_path):
+    manager.run_on_main((tmp_path / "tokenizer.json").touch)
+    sizes = "5GB", 400, "0.4 kB", "1KiB", 10**6
+    for seed, (size, count) in enumerate(zip(sizes, (1, 6, 6, 2, 1), strict=True)):
+        model = manager.place_module(Model(seed))
+        model = manager.wrap_ddp(model) if seed % 2 else manager.wrap_fsdp(model, blocks=Block)
+        assert manager.export_safetensors(tmp_path, model, max_shard_size=size) == tmp_path
+        assert is_of(tmp_path, seed) and len(os.listdir(tmp_path)) == 1 + count + (count > 1)
+    manager.export_safetensors(tmp_path, model, dtype=torch.bfloat16)
+    assert is_of(tmp_path, seed, torch.bfloat16)
+
+
+@pytest.mark.parametrize("sizes", [*itertools.product([1000, 10**6], repeat=2)], ids=str)
+def test_at_each_step_of_an_export_a_reader_finds_the_old_or_the_new(
+    runtime, tmp_path, monkeypatch, sizes
+):
+    runtime.export_safetensors(tmp_path, Model(0), max_shard_size=sizes[0])
+    seen = []
+    for name in ("replace", "unlink"):
+
+        def watched(*args, call=getattr(os, name), **kwargs):  # noqa: B008
+            call(*args, **kwargs)
+            seen.append([seed for seed in (0, 1) if is_of(tmp_path, seed)])
+
+        monkeypatch.setattr(os, name, watched)
+    runtime.export_safetensors(tmp_path, Model(1), max_shard_size=sizes[1])
+    assert seen == sorted(seen) and all(seen) and seen[-1] == [1]
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_failure_is_on_all_ranks_and_leaves_the_earlier_export(manager, tmp_path):
+    manager.export_safetensors(tmp_path, Model(0), max_shard_size=1000)
+    before, save, calls = (
+        sorted(os.listdir(tmp_path)),
+        safetensors.torch.save_file,
+        itertools.count(),
+    )
+
+    def until_full(*args):
+        if next(calls):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(*args)
+
+    safetensors.torch.save_file = until_full
+    with pytest.raises(CheckpointError, match=r"cannot export to .*the disk is full"):
+        manager.export_safetensors(tmp_path, manager.wrap_fsdp(Model(1)), max_shard_size=1000)
+    manager.barrier()
+    assert is_of(tmp_path, 0) and sorted(os.listdir(tmp_path)) == before
+
+
+class WithExtraState(torch.nn.Module):
+    def get_extra_state(self):
+        return {"step": 1}
+
+
+def test_what_is_refused(runtime, tmp_path):
+    with pytest.raises(CheckpointError, match="only plain tensors, and not '_extra_state'"):
+        runtime.export_safetensors(tmp_path, WithExtraState())
+    with pytest.raises(ValueError, match="max_shard_size must be"):
+        runtime.export_safetensors(tmp_path, Model(), max_shard_size="large")
+    with pytest.raises(TypeError, match="dtype must be"):
+        runtime.export_safetensors(tmp_path, Model(), dtype="bf16")
+    with pytest.raises(ValueError, match="on a disk"):
+        runtime.export_safetensors("memory://run", Model())
