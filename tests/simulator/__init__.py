@@ -13,7 +13,7 @@ and calls that differ between ranks end the process, where NCCL would hang or co
     recorder.py     the flight recorder
 
 It is not a GPU. It has one stream, so it shows no race between streams. It lacks torch's watchdog
-for NCCL, batched send and recv, CUDA graphs, TF32, autocast's casts, convolutions, recurrent
+for NCCL, batched send and recv, CUDA graphs, TF32, most of autocast, convolutions, recurrent
 layers, sparse tensors and all of `torch.cuda`.
 
 Sources are cited as files of pytorch/pytorch (c10d's are in torch/csrc/distributed/c10d) and of

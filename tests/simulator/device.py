@@ -53,6 +53,14 @@ def _set_device(device):
     torch.empty(0, device="sim")  # Choosing a GPU makes its context, since CUDA 12.
 
 
+def _autocast(operator, *args, **kwargs):
+    """What autocast does to a product on a GPU (aten/src/ATen/autocast_mode.h, `cached_cast`)."""
+    dtype, floats = torch.get_autocast_dtype("sim"), (torch.float32, torch.float16, torch.bfloat16)
+    cast = [each.to(dtype) if getattr(each, "dtype", None) in floats else each for each in args]
+    with torch.autocast("sim", enabled=False):
+        return operator(*cast, **kwargs)
+
+
 @functools.cache
 def _install_device():
     torch.utils.rename_privateuse1_backend("sim")
@@ -85,6 +93,9 @@ def _install_device():
     for key in ("AutocastPrivateUse1", "AutogradPrivateUse1"):  # torch 2.13 has the second.
         if not torch._C._dispatch_has_backend_fallback(getattr(torch._C.DispatchKey, key)):
             module.fallbacks.fallback(torch.library.fallthrough_kernel, key)
+    for name in ("linear", "matmul", "addmm", "mm", "bmm"):
+        cast = functools.partial(_autocast, getattr(torch.ops.aten, name).default)
+        module.library.impl(name, cast, "AutocastPrivateUse1")
     for key in ("Conjugate", "Negative"):
         module.library.impl("_copy_from", torch.library.fallthrough_kernel, key)
     # `cpu_tensor.data = gpu_tensor` is allowed (c10/core/TensorImpl.h, in the method of this name).
