@@ -63,9 +63,11 @@ class BackgroundSave:
     def __init__(self, save: Save, snapshot: Snapshot, comm: Communicator) -> None:
         self.save, self._comm = save, comm
         self._snapshot: Snapshot | None = snapshot
-        self._own: Written | None = None
+        # Parts pass between the threads as bytes. Before Python 3.12, an object that two threads
+        # pickle at once can get two dicts over the same memory, and a later collection crashes.
+        self._own: bytes | None = None
         self._error: CheckpointError | None = None
-        self._shares: list[Written] | None = None  # From a collective, in place of the files.
+        self._shares: list[bytes] | None = None  # From a collective, in place of the files.
         self._is_written, self._is_told = threading.Event(), threading.Event()
         self._thread = BackgroundCall(self._run)
 
@@ -132,12 +134,12 @@ class BackgroundSave:
         save, snapshot, self._snapshot = self.save, self._snapshot, None
         assert snapshot is not None
         try:
-            own = save.write(snapshot)
+            data = (own := save.write(snapshot)).to_bytes()
             if save.rank:
                 with save.writing():
                     receipt = save.claim.checkpoint / receipt_of(save.rank)
-                    receipt.create(own.to_bytes(), durable=False)
-            self._own = own
+                    receipt.create(data, durable=False)
+            self._own = data
         finally:
             self._is_written.set()
         return own
@@ -147,7 +149,9 @@ class BackgroundSave:
         claim, shares, pause, patience = self.save.claim, {0: own}, 0.005, 1 + took
         while len(shares) < self.save.size:
             if self._is_told.wait(pause):
-                return self._shares
+                told = map(Written.from_bytes, (self._shares or [])[1:])
+                shares = dict(enumerate([own, *filter(None, told)]))
+                break
             present = set(claim.checkpoint.names())
             for rank in set(range(self.save.size)) - shares.keys():
                 if (name := receipt_of(rank)) in present and (

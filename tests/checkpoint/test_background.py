@@ -147,3 +147,18 @@ def test_a_save_from_another_thread_has_what_the_device_was_still_to_write(manag
         thread.join()
         manager.load_checkpoint(tmp_path, state := {"x": None})
         assert state["x"].device == tensor.device and torch.equal(state["x"], tensor)
+
+
+@pytest.mark.distributed(world_size=1)
+def test_no_object_is_pickled_by_two_threads(manager, tmp_path):
+    """Before Python 3.12, that can give it two dicts, and a later collection then crashes."""
+    picklers = {}
+
+    def reduce(chunk, protocol):
+        picklers.setdefault(id(chunk), {chunk.offsets: chunk})[threading.get_ident()] = None
+        return object.__reduce_ex__(chunk, protocol)
+
+    torch.distributed.checkpoint.ChunkStorageMetadata.__reduce_ex__ = reduce
+    manager.save_checkpoint(tmp_path, {"weight": torch.ones(2)}, blocking=False)
+    manager.wait_for_checkpoint()
+    assert {len(each) - 1 for each in picklers.values()} == {1}
