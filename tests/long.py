@@ -25,6 +25,7 @@ _PATTERNS = [
     r"test_torchrun_restarts_a_job_that_lost_a_rank",
     # What the generated programs or a quicker test cover in part.
     r"test_diffusion.py",
+    r"test_compiled_blocks_have_no_graph_break",
     r"test_rank_counts_agree",
     r"test_on_the_same_ranks_saving_and_resuming_change_no_bit\[cpu",
     r"test_slurm_saves_on_a_signal_and_resumes_to_the_same_loss",
@@ -32,6 +33,7 @@ _PATTERNS = [
     r"test_a_rank_that_was_never_told_of_the_failure_exits_with_1",
     # These need very many calls, runs or keys.
     r"test_the_caches_stay_flat",
+    r"test_the_loss_follows_float32",
     r"test_two_hundred_runs_leak_nothing",
     r"test_a_listing_of_several_pages",
     r"test_bucket.py::test_a_kill_at_any_moment_loses_nothing",
