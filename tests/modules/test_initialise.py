@@ -28,7 +28,12 @@ def reallocate(module):
 def test_init_runs_on_the_source_before_the_cast(manager, init):
     model = build(meta=True)
     before = tensors(model)
-    manager.place_module(model, init=init if manager.is_main else pytest.fail, dtype=torch.bfloat16)
+    manager.place_module(
+        model,
+        init=init if manager.is_main else pytest.fail,
+        dtype=torch.bfloat16,
+        cast_buffers=True,
+    )
     assert_same(model, build().bfloat16())
     assert torch.equal(model.shift.cpu(), build().shift)
     assert all(tensor is before[name] for name, tensor in tensors(model).items())

@@ -26,7 +26,7 @@ def test_meta_ranks_get_the_sources_model(manager, dtype):
     model.head.weight.no_decay = True
     parameters = list(model.parameters())
 
-    assert manager.place_module(model, src=src, dtype=dtype) is model
+    assert manager.place_module(model, src=src, dtype=dtype, cast_buffers=True) is model
 
     expected, tokens = build().to(dtype=dtype), manager.to_device(TOKENS)
     assert_same(model, expected)
@@ -71,7 +71,7 @@ def test_one_meta_tensor_anywhere_fills_everything_and_grads_follow(manager):
     grad = model.head.weight.grad.double()
     if manager.rank == 2:
         model.order = model.order.to("meta")
-    manager.place_module(model, dtype=torch.float64)
+    manager.place_module(model, dtype=torch.float64, cast_buffers=True)
     assert_same(model, build().double())
     assert torch.equal(model.head.weight.grad.cpu(), grad)
 
@@ -199,7 +199,7 @@ def test_dtype_settles_a_difference_of_dtype(manager):
         model.scale = model.head.scale = model.scale.bfloat16()
     with pytest.raises(PlacementError, match=r"rank 1: buffer bfloat16"):
         manager.place_module(model)
-    assert_same(manager.place_module(model, dtype=torch.float32), build())
+    assert_same(manager.place_module(model, dtype=torch.float32, cast_buffers=True), build())
 
 
 @on_every_device
