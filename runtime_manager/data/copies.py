@@ -8,7 +8,11 @@ from __future__ import annotations
 
 import collections
 import copy
+import dis
+import functools
 import gc
+import inspect
+import re
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +27,7 @@ from runtime_manager.process.seeding import derive_seed
 _CONTAINERS = list, dict, set, collections.deque
 _MOST_ITEMS = 2**20  # More are data, and not an order. Many shards may hold the same.
 _DEPTH, _MOST_SEARCHED = 8, 1000
+_COUNTER = re.compile(r"_*((cur|current)_)?(epoch|seed)(s|_count|_counter|_id|_idx|_index|_num)?")
 
 
 def for_reading(value: Any, epoch: int, depth: int = 0) -> Any:
@@ -44,7 +49,19 @@ def for_reading(value: Any, epoch: int, depth: int = 0) -> Any:
         return value
     new = object.__new__(type(value))
     vars(new).update({name: for_reading(x, epoch, depth + 1) for name, x in vars(value).items()})
+    for name in _epoch_counters(type(value).__iter__) if not hasattr(value, "set_epoch") else ():
+        if type(vars(new).get(name)) is int:
+            vars(new)[name] += epoch
     return new
+
+
+@functools.lru_cache(maxsize=64)
+def _epoch_counters(method: Any) -> set[str]:
+    """The attributes in which an `__iter__` counts, as by `self.epoch += 1`, to vary its order."""
+    if (code := getattr(inspect.unwrap(method), "__code__", None)) is None:
+        return set()
+    stored = (each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
+    return set(filter(_COUNTER.fullmatch, stored))
 
 
 def _for_epoch(generator: Any, epoch: int) -> Any:

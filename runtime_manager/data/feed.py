@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -83,8 +84,8 @@ class Feed:
         self._has_failed = True  # Unless this returns.
         try:
             parts = next(self._parts)
-            for opening, first in (each for part in parts for each in part.firsts):
-                self._reading.stream.require_as_before(opening, first)
+            for first in (each for part in parts for each in part.opened):
+                self._reading.stream.require_as_before(*first)
         except Exception as error:  # As when a worker dies, or cannot pickle a sample.
             text = f"cannot read the stream: {type(error).__name__}: {error}"
             parts = [Part({}, {}, {}, [], Failure.of(error, text))]
@@ -92,8 +93,10 @@ class Feed:
             (sum(map(len, p.samples.values())), p.cursors, p.fields, p.failure and p.failure.text)
             for p in parts
         ]
-        exchange = Communicator.exchange, self._signature, None, (mine,)
-        (everyone,) = self._comm.run(_NAME, *exchange)
+        opened = [(tuple(shard), fields) for part in parts for shard, fields in part.opened]
+        exchange = Communicator.exchange, self._signature, None, (mine, opened)
+        everyone, all_opened = self._comm.run(_NAME, *exchange)
+        self._reading.stream.first_samples.remember(itertools.chain(*all_opened))
         for part, *reports in zip(parts, *everyone, strict=False):
             turn = self._agree(self._agreed, part, [_Report(*each) for each in reports])
             self._turns.append(turn)

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from runtime_manager.compat import torch_data
 from runtime_manager.data.fingerprint import Fields, fields_of
+from runtime_manager.data.first_samples import FirstSample
 from runtime_manager.data.lanes import (
     Cursor,
     Lane,
@@ -24,7 +25,6 @@ from runtime_manager.data.lanes import (
     lanes_under,
     slots,
 )
-from runtime_manager.data.shards import Firsts
 
 # The DataLoader's options that are about its workers.
 OPTIONS = frozenset(
@@ -71,7 +71,7 @@ class Part(NamedTuple):
     samples: dict[int, list[Any]]  # Each lane's, by the slot of the first.
     cursors: dict[int, Cursor]
     fields: dict[int, Fields]  # By lane, those of one sample.
-    firsts: Firsts
+    opened: list[FirstSample]
     failure: Failure | None = None
 
 
@@ -94,7 +94,7 @@ def _joined(parts: tuple[Part, ...]) -> Part:
         whole.samples.update(each.samples)
         whole.cursors.update(each.cursors)
         whole.fields.update(each.fields)
-        whole.firsts.extend(each.firsts)
+        whole.opened.extend(each.opened)
     return whole
 
 
@@ -103,17 +103,20 @@ def _parts(
 ) -> Iterator[list[Part]]:
     count, turns, at_once = len(reading.start.cursors), itertools.count(reading.start.turn), 1
     # With a block for each meeting of the ranks, all have about as much to read before it.
-    options = ReadOptions(max(share.at_once * share.size // count, _SMALLEST_BLOCK), in_worker, [])
+    block, opened = max(share.at_once * share.size // count, _SMALLEST_BLOCK), list[FirstSample]()
+    options = ReadOptions(block, in_worker, opened.append)
     lanes = {number: Lane(reading, number, options) for number in numbers}
     while True:
         yield [
-            _part(lanes, share, slots(share.size, count, next(turns)), options.firsts)
+            _part(lanes, share, slots(share.size, count, next(turns)), opened)
             for _ in range(at_once)
         ]
         at_once = min(2 * at_once, share.at_once)
 
 
-def _part(lanes: dict[int, Lane], share: Share, starts: list[int], firsts: Firsts) -> Part:
+def _part(
+    lanes: dict[int, Lane], share: Share, starts: list[int], opened: list[FirstSample]
+) -> Part:
     part, low, high = Part({}, {}, {}, []), share.slots.start, share.slots.stop
     try:
         for number, lane in lanes.items():
@@ -127,8 +130,8 @@ def _part(lanes: dict[int, Lane], share: Share, starts: list[int], firsts: First
         lanes.clear()
         text = "" if type(error) is NoSamplesError else str(error)
         part = Part({}, {}, {}, [], Failure.of(error, text))
-    part.firsts.extend(firsts)
-    firsts.clear()
+    part.opened.extend(opened)
+    opened.clear()
     return part
 
 

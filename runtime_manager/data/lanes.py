@@ -14,13 +14,14 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from runtime_manager.data.first_samples import FirstSample, ShardId
 from runtime_manager.data.order import Permutation
-from runtime_manager.data.shards import Firsts, Opening, Stream
+from runtime_manager.data.shards import Stream
 from runtime_manager.process import generators
 from runtime_manager.process.seeding import derive_seed
 from runtime_manager.process.streams import streams
@@ -29,6 +30,7 @@ from runtime_manager.process.streams import streams
 Cursor = tuple[int, int, int]
 
 _BLOCK_SECONDS = 0.02  # After so long a block ends early, or a slow `read` would stall a step.
+_permutation = functools.lru_cache(maxsize=8)(Permutation)
 
 
 class Progress(NamedTuple):
@@ -64,18 +66,35 @@ class Reading(NamedTuple):
     start: Progress
     last_epoch: int | None
 
+    def places(self, lane: int, epoch: int) -> range:
+        """The lanes change places, or one with small shards would read those more often."""
+        lanes = len(self.start.cursors)
+        return range((lane + epoch - self.start.first_epoch) % lanes, self.stream.count, lanes)
+
+    def shard_at(self, place: int, epoch: int) -> ShardId:
+        if self.shuffle:
+            place = int(_permutation(self.stream.count, self.seed, epoch)(np.array([place]))[0])
+        return ShardId(self.seed, epoch, place)
+
+    def begun_shards(self) -> list[ShardId]:
+        return [
+            self.shard_at(self.places(lane, epoch)[done], epoch)
+            for lane, (epoch, done, taken) in enumerate(self.start.cursors)
+            if taken
+        ]
+
 
 class ReadOptions(NamedTuple):
     """How one process reads, which has no effect on the samples.
 
     Attributes:
         block: How many it reads at a time, since each time the global generators change hands.
-        firsts: Where it notes how each shard begins.
+        note: What it calls as it opens a shard.
     """
 
     block: int
     in_worker: bool
-    firsts: Firsts
+    note: Callable[[FirstSample], None]
 
 
 class ShardError(Exception):
@@ -140,38 +159,30 @@ def _blocks_of_lane(
     reading: Reading, number: int, options: ReadOptions
 ) -> Iterator[tuple[Cursor, list[Any]]]:
     """Each with the cursor of its first sample. After the last epoch comes an empty one."""
-    count, lanes = reading.stream.count, len(reading.start.cursors)
     epoch, done, taken = reading.start.cursors[number]
     empty: set[int] = set()
     while reading.last_epoch is None or epoch <= reading.last_epoch:
-        # The lanes change places, or one with small shards would read those more often.
-        places = range((number + epoch - reading.start.first_epoch) % lanes, count, lanes)
+        places = reading.places(number, epoch)
         for at in range(done, len(places)):
-            index = places[at]
-            if reading.shuffle:
-                index = int(_permutation(count, reading.seed, epoch)(np.array([index]))[0])
-            empty.add(index)
-            for block in _blocks_of_shard(reading, epoch, index, taken, options):
+            shard = reading.shard_at(places[at], epoch)
+            empty.add(shard.number)
+            for block in _blocks_of_shard(reading, shard, taken, options):
                 yield (epoch, at, taken), block
                 taken += len(block)
                 empty.clear()
-            if len(empty) == count and reading.last_epoch is None:
+            if len(empty) == reading.stream.count and reading.last_epoch is None:
                 raise NoSamplesError
             taken = 0
         epoch, done = epoch + 1, 0
     yield (epoch, done, taken), []
 
 
-_permutation = functools.lru_cache(maxsize=8)(Permutation)
-
-
 def _blocks_of_shard(
-    reading: Reading, epoch: int, index: int, skipped: int, options: ReadOptions
+    reading: Reading, shard: ShardId, skipped: int, options: ReadOptions
 ) -> Iterator[list[Any]]:
     """What `read` draws comes from streams of the shard's own, which last from block to block."""
-    place, opening = ("shard", reading.seed, epoch, index), Opening(reading.seed, epoch, index)
-    device = generators.CPU if options.in_worker else streams.device
-    samples, states = _samples_of_shard(reading, opening, skipped, options.firsts), None
+    place, device = ("shard", *shard), generators.CPU if options.in_worker else streams.device
+    samples, states = _samples_of_shard(reading, shard, skipped, options), None
     while True:
         block: list[Any] = []
         try:
@@ -187,7 +198,7 @@ def _blocks_of_shard(
                     states = None
         except Exception as error:
             yield from [block] * bool(block)  # So that it is the same step that fails everywhere.
-            name, cause = reading.stream.name_of(index), f"{type(error).__name__}: {error}"
+            name, cause = reading.stream.name_of(shard.number), f"{type(error).__name__}: {error}"
             raise ShardError(f"cannot read {name}: {cause}") from error
         yield from [block] * bool(block)
         if states is None:
@@ -195,11 +206,11 @@ def _blocks_of_shard(
 
 
 def _samples_of_shard(
-    reading: Reading, opening: Opening, skipped: int, firsts: Firsts
+    reading: Reading, shard: ShardId, skipped: int, options: ReadOptions
 ) -> Iterator[Any]:
-    samples = reading.stream.samples_of(opening, firsts)
+    samples = reading.stream.samples_of(shard, options.note)
     if reading.shuffle:
-        seed = derive_seed(("shard", *opening))
+        seed = derive_seed(("shard", *shard))
         samples = _shuffled(samples, reading.start.shuffle_buffer, random.Random(seed))
     if skipped:
         if not (first := list(itertools.islice(samples, skipped, skipped + 1))):

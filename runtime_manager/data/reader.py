@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, StackDataset, get_worker_info
 
-from runtime_manager import nested
 from runtime_manager.compat import torch_data
-from runtime_manager.data.samplers import attributes, some_items
+from runtime_manager.data.outline import outline
+from runtime_manager.data.samplers import attributes
 from runtime_manager.process import generators
 from runtime_manager.process.streams import streams
 
@@ -168,22 +167,3 @@ def _settings(dataset: Any) -> list[object]:
     """What changes when the user changes the dataset or its transform, as for a new epoch."""
     parts = list(nested_datasets(dataset))[::-1]
     return [len(dataset), outline(parts, trusts_set_epoch=False)]
-
-
-def outline(values: Iterable[Any], *, trusts_set_epoch: bool) -> object:
-    """Something that is equal to an earlier one, unless the values have changed since."""
-    seen: set[int] = set()
-
-    def of(value: Any, depth: int) -> object:
-        if type(value) in nested.SCALARS:
-            return value
-        if not trusts_set_epoch and hasattr(type(value), "set_epoch"):  # It may change anything.
-            return object()
-        if not depth or id(value) in seen or isinstance(value, type | ModuleType):
-            return id(value)
-        seen.add(id(value))
-        if (parts := some_items(value)) is None:
-            parts = list(attributes(value).values())
-        return id(value), [of(each, depth - 1) for each in parts]
-
-    return [of(each, 8) for each in values]

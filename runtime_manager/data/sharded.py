@@ -75,7 +75,9 @@ class Sharded(Source):
         return f", shards that are read up to {digest(position.progress)[:8]}"
 
     def state(self, position: Position) -> dict[str, Any]:
-        return {"shards": {"identity": self._stream.identity, **position.progress._asdict()}}
+        begun = self._stream.first_samples.state(self._reading(position, None).begun_shards())
+        state = {"identity": self._stream.identity, "first_samples": begun}
+        return {"shards": state | position.progress._asdict()}
 
     def plan_load(
         self, position: Position, state: Mapping[str, Any]
@@ -89,7 +91,13 @@ class Sharded(Source):
             )
         cursors = tuple(map(tuple, saved["cursors"]))  # They may have been through JSON.
         progress = Progress(cursors, *(saved[name] for name in Progress._fields[1:]))
-        return position._replace(progress=progress), lambda: None
+        known = saved.get("first_samples", ())
+        return position._replace(progress=progress), lambda: self._expect(known)
+
+    def _expect(self, first_samples: Any) -> None:
+        self._feed, self._settings = None, self._stream.settings()
+        self._stream.first_samples.clear()
+        self._stream.first_samples.remember(first_samples)
 
     # Collective
 
@@ -100,7 +108,7 @@ class Sharded(Source):
         exchange = Communicator.exchange, _HAS_CHANGED, None, (has_changed,)
         if any(self._comm.run("next(loader)", *exchange)[0]):
             self._feed = None
-            self._stream.forget_firsts()
+            self._stream.first_samples.clear()
         self._loops += 1
         try:
             yield

@@ -7,31 +7,20 @@ import itertools
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from runtime_manager.compat import hugging_face
 from runtime_manager.data import copies
-from runtime_manager.data.fingerprint import Fields, differ, fields_of
-from runtime_manager.data.reader import outline
+from runtime_manager.data.fingerprint import Fields, differ
+from runtime_manager.data.first_samples import FirstSample, FirstSamples, ShardId
+from runtime_manager.data.outline import outline
 from runtime_manager.errors import require_count
 from runtime_manager.state.fingerprints import digest
 
 _SHARDS_FOR_EACH_OPEN_ONE, _MOST_OPEN = 16, 64
-_REMEMBERED = 1024  # Shards for each open one, which is more than are ever read ahead.
 _WATCHED = 16  # Shards that are looked at for a change.
-
-
-class Opening(NamedTuple):
-    """All that a shard's samples may depend on."""
-
-    seed: int
-    epoch: int
-    number: int  # The shard's.
-
-
-Firsts = list[tuple[Opening, list[Fields]]]  # A shard's first sample, if it has one.
 
 
 class Shards:
@@ -150,22 +139,21 @@ class Stream:
         self.count = len(self._shards)
         self.interleave, self.shuffle_buffer = dataset._interleave, dataset._buffer
         self.is_checked = is_checked
-        self._firsts: dict[Opening, list[Fields]] = {}  # Of the shards that were opened lately.
+        self.first_samples = FirstSamples(self.interleave)
 
-    def samples_of(self, opening: Opening, firsts: Firsts) -> Iterator[Any]:
-        """Add the shard's first sample to `firsts`, unless it is a file, which starts anew."""
-        shard = self._shards[opening.number]
+    def samples_of(self, which: ShardId, note: Callable[[FirstSample], None]) -> Iterator[Any]:
+        shard = self._shards[which.number]
         if isinstance(self._shards, tuple):
             # The user's own call would reach no worker, and come after the shard has been opened.
             if hasattr(shard, "set_epoch"):
-                shard.set_epoch(opening.epoch)
-            shard = copies.for_reading(shard, opening.epoch)
+                shard.set_epoch(which.epoch)
+            shard = copies.for_reading(shard, which.epoch)
         # An iterator of the user's may go back to its start whenever `iter` is called on it.
         samples = (each for each in (shard if self._read is None else self._read(shard)))
-        if not self.is_checked or _is_path(shard):
+        if not self.is_checked:
             return samples
         first = list(itertools.islice(samples, 1))
-        firsts.append((opening, list(map(fields_of, first))))
+        note(FirstSample.of(which, first))
         return itertools.chain(first, samples)
 
     def settings(self) -> object:
@@ -175,20 +163,15 @@ class Stream:
         reader = getattr(self._read, "__self__", self._read)
         return outline([*some, reader], trusts_set_epoch=True)
 
-    def forget_firsts(self) -> None:
-        self._firsts.clear()
-
-    def require_as_before(self, opening: Opening, first: list[Fields]) -> None:
-        before = self._firsts.pop(opening, first)
-        self._firsts[opening] = first
-        if len(self._firsts) > _REMEMBERED * self.interleave:
-            del self._firsts[next(iter(self._firsts))]
-        if len(before) != len(first) or any(map(self.differ, before, first)):
+    def require_as_before(self, shard: ShardId, now: Fields | None) -> None:
+        before = self.first_samples.get(shard, now)
+        if before != now and (before is None or now is None or self.differ(before, now)):
             raise ValueError(
-                f"{self.name_of(opening.number)} has been opened again, as after peek, and now "
-                "begins with another sample, so some would be lost. Open files and make iterators "
-                "each time that it is read, and not once before. If only the values differ, and "
-                "they are meant to, pass check_dataset=False"
+                f"{self.name_of(shard.number)} has been opened again, as at a resume or after "
+                "peek, and now begins with another sample, so some would be lost and others "
+                "repeated. Open files and make iterators each time that it is read, and keep "
+                "nothing from one reading to the next, such as a generator or a shuffled list. If "
+                "the samples are meant to differ, pass check_dataset=False"
             )
 
     def differ(self, first: Fields, second: Fields) -> bool:

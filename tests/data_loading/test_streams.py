@@ -366,6 +366,73 @@ def test_a_dataset_that_changes_itself_gives_the_same_with_workers_and_a_resume(
         assert flat(manager, loader) == found[140:]
 
 
+class CountingEpochs(IterableDataset):
+    def __init__(self):
+        self.epoch = 0
+
+    def __iter__(self):
+        yield from random.Random(self.epoch).sample(range(40), 40)
+        self.epoch += 1
+
+
+@pytest.mark.distributed(world_size=1)
+def test_a_dataset_that_counts_its_epochs_gives_what_it_would_by_itself(manager):
+    plain = CountingEpochs()
+    expected = [*plain, *plain, *plain]
+    for workers in (0, 1):
+        first, second = (
+            loader_of(manager, CountingEpochs(), 10, num_workers=workers) for _ in "12"
+        )
+        assert flat(manager, first.steps(6)) == expected[:60]
+        second.load_state_dict(first.state_dict())
+        assert flat(manager, second.steps(12)) == expected[60:]
+
+
+class WithDel(Shuffling):
+    def __del__(self):
+        pass
+
+
+class WithSlots(Shuffling):
+    __slots__ = ("items",)
+
+
+def referring_back():
+    dataset = Shuffling()
+    dataset.again = dataset.__iter__
+    return dataset
+
+
+def reading_with_a_generator():
+    generator = random.Random(0)
+    return Shards(["a/file"], lambda _: generator.sample(range(100), 100))
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_resume_on_other_samples_is_refused(manager):
+    for make in (WithDel, WithSlots, referring_back, reading_with_a_generator):
+        expected = flat(manager, loader_of(manager, make(), 20).steps(8))
+        for stop in (2, 7):  # Only in the second epoch does it differ from a new one.
+            list((stopped := loader_of(manager, make(), 20)).steps(stop))
+            state = json.loads(json.dumps(stopped.state_dict()))
+            (loader := loader_of(manager, make(), 20)).load_state_dict(state)
+            if stop == 2:
+                assert flat(manager, loader.steps(8)) == expected[40:]
+                continue
+            with pytest.raises(DistributedRuntimeError, match="now begins with another sample"):
+                list(loader.steps(8))
+
+
+@pytest.mark.distributed(world_size=2)
+def test_every_rank_saves_how_all_open_shards_began_but_none_of_their_text(manager):
+    texts = [[f"secret {shard} {at}" for at in range(9)] for shard in range(4)]
+    next(iter(loader := loader_of(manager, Shards(texts, interleave=4), 8, shuffle=True)))
+    first, second = manager.all_gather_object(loader.state_dict())
+    assert first == second
+    assert len(first["shards"]["first_samples"]) == 4
+    assert "secret" not in repr(first)
+
+
 class InEpochsOrder(Counting):
     def set_epoch(self, epoch):
         self.order = random.Random(epoch).sample(self.numbers, len(self.numbers))
