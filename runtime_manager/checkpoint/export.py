@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from runtime_manager.checkpoint import modules, per_rank
 from runtime_manager.checkpoint.call import await_devices, without_autograd
 from runtime_manager.checkpoint.entries import leaves_by_route, map_leaves
 from runtime_manager.checkpoint.memory import is_stored_as_tensor, memory_of
 from runtime_manager.comm import Communicator, Group, Lockstep, Signature
+from runtime_manager.comm.ops.all_gather import all_gather
 from runtime_manager.compat.torch_fsdp import fsdp_units
 from runtime_manager.compat.torch_tensors import is_sharded
 from runtime_manager.errors import DistributedRuntimeError, MismatchError, list_names
@@ -86,22 +87,36 @@ def copies_on_main(call: Lockstep, tensors: Sequence[tuple[Tensor, torch.dtype]]
 
     def gather(comm: Communicator) -> list[Tensor | None]:
         comm.exchange(_GATHER)  # torch's collectives follow, so an error from here fails the job.
-        return [_on_main(*each, comm.rank == 0) for each in tensors]
+        return [_on_main(comm, *each) for each in tensors]
 
     return list(call.comm.run(call.title, gather))
 
 
-def _on_main(tensor: Any, dtype: torch.dtype, is_main: bool) -> Tensor | None:
+def _on_main(comm: Communicator, tensor: Any, dtype: torch.dtype) -> Tensor | None:
     is_new = isinstance(tensor, DTensor) and is_sharded(tensor)
-    if isinstance(tensor, DTensor):  # FSDP may offload to the CPU.
+    if is_new and (holders := _holders_of_rows(tensor, comm.size)):
+        # Straight into the result, where `full_tensor` would make two copies on every rank.
+        rows = tensor.to_local() if comm.rank in holders else tensor.to_local()[:0]
+        tensor = all_gather(comm, None, rows.to(dtype).contiguous(), 0, None, 0)
+    elif isinstance(tensor, DTensor):  # FSDP may offload to the CPU.
         on_mesh: Any = tensor.to(tensor.device_mesh.device_type, dtype)
         tensor = on_mesh.full_tensor()
-    if not is_main:
+    if comm.rank:
         return None
     is_alone = (
         is_new and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
     )
     return tensor.cpu() if is_alone else _on_cpu(tensor, dtype)
+
+
+def _holders_of_rows(tensor: DTensor, world_size: int) -> list[int]:
+    """The ranks whose shards, end to end, make the tensor, as under FSDP alone. Or else none."""
+    mesh, cuts = tensor.device_mesh, [each for each in tensor.placements if not each.is_replicate()]
+    if mesh.size() != world_size or list(map(type, cuts)) != [Shard] or not cuts[0].is_shard(0):
+        return []
+    line = tuple(0 if each.is_replicate() else slice(None) for each in tensor.placements)
+    ranks: list[int] = mesh.mesh[line].tolist()
+    return ranks if ranks == sorted(ranks) else []
 
 
 def _copy(leaf: Any, copies: dict[Hashable, Tensor | None]) -> Any:

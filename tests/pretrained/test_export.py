@@ -4,12 +4,13 @@ import errno
 import itertools
 import json
 import os
+import signal
 
 import pytest
 import safetensors.torch
 import torch
 
-from runtime_manager import CheckpointError
+from runtime_manager import CheckpointError, DistributedRuntime
 from tests.devices import on_every_device
 from tests.pretrained.models import Block, Model
 
@@ -80,6 +81,45 @@ def test_a_failure_is_on_all_ranks_and_leaves_the_earlier_export(manager, tmp_pa
         manager.export_safetensors(tmp_path, manager.wrap_fsdp(Model(1)), max_shard_size=1000)
     manager.barrier()
     assert is_of(tmp_path, 0) and sorted(os.listdir(tmp_path)) == before
+
+
+def export_and_die(folder, owner, name, survived):
+    with DistributedRuntime(device="cpu") as manager:
+        model, call, calls = manager.wrap_fsdp(Model(1)), getattr(owner, name), itertools.count()
+
+        def fatal(*args, **kwargs):
+            if next(calls) == survived:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return call(*args, **kwargs)
+
+        setattr(owner, name, fatal)
+        manager.export_safetensors(folder, model, max_shard_size=400)
+
+
+@pytest.mark.slow
+def test_a_kill_leaves_one_whole_export_and_the_next_clears_up(ranks, runtime, tmp_path):
+    for *moment, seed in (
+        (safetensors.torch, "save_file", 2, 0),
+        (os, "replace", 3, 0),
+        (os, "unlink", 1, 1),
+    ):
+        runtime.export_safetensors(tmp_path, Model(0), max_shard_size=400)
+        assert len(os.listdir(tmp_path)) == 7
+        with ranks.start(export_and_die, tmp_path, *moment, nproc=2, print_errors=False) as job:
+            job.wait(30)
+            killed, other = job.finish()
+        assert killed.exit_code == -signal.SIGKILL and other.error.ranks == (0,)
+        assert is_of(tmp_path, seed)
+
+
+@on_every_device
+@pytest.mark.slow
+@pytest.mark.distributed(world_size=4)
+def test_replicas_of_shards_are_written_once(manager, tmp_path):
+    meshes = manager.device_mesh(replicate=2, shard=2), manager.device_mesh(replicate=4, shard=1)
+    for seed, mesh in enumerate(meshes):
+        manager.export_safetensors(tmp_path, manager.wrap_fsdp(Model(seed), mesh=mesh))
+        assert is_of(tmp_path, seed)
 
 
 class WithExtraState(torch.nn.Module):
