@@ -354,7 +354,7 @@ class ReplaceParameters:
     def run(self, t):
         t.may_fail("the parameters are replaced")
         if self.how == "converting":
-            t.module.float().double()
+            t.module.float().double().to(t.program.dtype)
         elif not (t.program.model.tied or t.program.model.own_expert):
             t.module.load_state_dict(copy.deepcopy(t.module.state_dict()), assign=True)
             t.make_optimizer()

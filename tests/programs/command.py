@@ -25,8 +25,9 @@ def run_seeds(counts, args):
         for seed, count in counts:
             device, shared_memory = args.devices[seed % len(args.devices)], seed % 7 != 6
             sizes = 2, 2, (3, 4, 3, 1, 4)[seed % 5]
+            precision = "bf16" if seed % 9 == 8 else None
             try:
-                jobs = [Job(device, size, shared_memory) for size in sizes]
+                jobs = [Job(device, size, shared_memory, precision) for size in sizes]
                 outcomes += (found := search(server, jobs, count, seed, not args.no_shrink))
                 print(f"Seed {seed}: {found.total()} passed", flush=True)
             except (AssertionError, Flaky) as error:

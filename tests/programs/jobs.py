@@ -35,10 +35,11 @@ class Report(NamedTuple):
     is_ours: bool = False  # Whether it is an error of the runtime's, and came before the timeout.
 
 
-def serve(address, shared_memory):
+def serve(address, job):
     """A rank. An error leaves its `with` block, as in a script, and it then starts a new run."""
     logged = []
     logging.getLogger("runtime_manager").addFilter(lambda r: logged.append(r) and False)
+    config = {"shared_memory": job.shared_memory, "mixed_precision": job.mixed_precision}
     with Client(address) as parent:
         program = parent.recv()
         while True:
@@ -46,7 +47,7 @@ def serve(address, shared_memory):
             gc.collect()
             gc.freeze()  # Else each program and each shutdown would search all that lasts.
             try:
-                with DistributedRuntime(timeout=TIMEOUT, shared_memory=shared_memory) as manager:
+                with DistributedRuntime(timeout=TIMEOUT, **config) as manager:
                     while True:
                         began, training, rank = time.monotonic(), None, manager.rank
                         logged.clear()
@@ -123,7 +124,7 @@ class Jobs(contextlib.AbstractContextManager):
                 listener.settimeout(60)
                 rank = Device(job.device).wrap(serve)
                 started = self._server.start(
-                    rank, address, job.shared_memory, nproc=job.ranks, print_errors=False
+                    rank, address, job, nproc=job.ranks, print_errors=False
                 )
                 self._started[job] = stack.enter_context(started)
                 for _ in range(job.ranks):
@@ -155,7 +156,8 @@ def verdict(answer, reports):
         for name, value in report.seen.items():
             # Before the error a rank may look at anything, but no export may be wrong.
             if name in answer.seen and (not errors or "export" in name):
-                close = np.allclose(value, answer.seen[name], 1e-7, 1e-7, equal_nan=True)
+                limit = answer.tolerance(name)
+                close = np.allclose(value, answer.seen[name], limit, limit, equal_nan=True)
                 assert close, f"other values on rank {report.rank} for {name}; {answer.faults}"
     if errors:
         return "error"

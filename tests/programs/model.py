@@ -75,7 +75,9 @@ class Net(nn.Module):
         for index, block in enumerate(self.blocks):
             x = x if without == f"blocks.{index}" else block(x)
         heads = [head for index, head in enumerate(self.heads) if without != f"heads.{index}"]
-        return (sum(head(x) for head in heads) - 1).square().mean()
+        y = sum(head(x) for head in heads)
+        self.bits = 8 * y.itemsize
+        return (y.to(self.scale.dtype) - 1).square().mean()
 
 
 def batch(*place, size=2):

@@ -185,6 +185,9 @@ class Script:
         self._run, self._leg, self._folder, self._manager = run, leg, folder, manager
         self.seen, self.alike = {}, {}
 
+    def tolerance(self, name):
+        return 1e-7
+
     def _loader(self, order, **options):
         if isinstance(order, Stream):
             options |= {"micro_batch_size": 2, "shuffle": order.shuffles}

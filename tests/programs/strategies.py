@@ -3,6 +3,7 @@
 import functools
 from dataclasses import MISSING, fields, is_dataclass
 
+import torch
 from hypothesis import strategies as st
 
 from tests.programs.actions import (
@@ -74,14 +75,18 @@ def _trainings(draw, jobs):
     varies = any(isinstance(each, BackwardOfABranch | RequiresGrad) for each in actions)
     if wrapper == "ddp" and (varies or model.unused_part) and not with_mistakes:
         options["find_unused_parameters"] = True
+    is_low = job.mixed_precision and not draw(rarely)
+    # Adam would turn the rounding of a small gradient into a whole step.
+    optimizers = [each for each in OPTIMIZERS if not (is_low and each == "adamw")]
     return Program(
         job,
         model,
         wrapper,
         options,
-        optimizer=draw(st.sampled_from(list(OPTIMIZERS))),
+        optimizer=draw(st.sampled_from(optimizers)),
         optimizer_first=(with_mistakes or wrapper == "ddp") and draw(rarely),
         actions=(*actions, TenMoreSteps() if with_mistakes and draw(rarely) else Export()),
+        dtype=torch.float32 if is_low else torch.float64,
     )
 
 

@@ -14,7 +14,9 @@ from tests.programs.training import Job, Program, Training
 @pytest.mark.slow
 @on_every_device
 def test_programs_give_one_process_s_weights_or_an_error(ranks, runtime, device):
-    outcomes = search(ranks, [Job(device.type, 2), Job(device.type, 3)], 100, 0)
+    outcomes = search(
+        ranks, [Job(device.type, 2), Job(device.type, 3, mixed_precision="bf16")], 100, 0
+    )
     assert outcomes["healthy"] > 30 and outcomes["error"] > 2
 
 

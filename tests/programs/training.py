@@ -25,6 +25,7 @@ class Job:
     device: str = "cpu"
     ranks: int = 2
     shared_memory: bool = True
+    mixed_precision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Program:
     optimizer: str = "sgd"
     optimizer_first: bool = False
     actions: tuple = ()
+    dtype: torch.dtype = torch.float64  # Which `mixed_precision` leaves alone.
     folder: str | None = None
 
     def answer(self):
@@ -47,6 +49,16 @@ class Program:
 
     def on(self, manager):
         return Training(self, manager)
+
+
+class Autocast(nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args):
+        with torch.autocast("cpu", torch.bfloat16):
+            return self.module(*args).float()
 
 
 class Training:
@@ -70,7 +82,7 @@ class Training:
         self.faults, self.seen, self.alike = [], {}, {}
         self.is_local = self.has_been_local = self.awaits_backward = False
         self.line, self.has_exported, self.saved = 0, None, None
-        self.module = self.model = Net(program.model, self.ranks).double().to(self.device)
+        self.module = self.model = Net(program.model, self.ranks).to(self.device, program.dtype)
         self.named = dict(self.module.named_parameters())
         if program.optimizer_first:
             self.make_optimizer()
@@ -78,6 +90,7 @@ class Training:
         if manager:
             self.model = self._wrap(manager, dict(program.options))
         else:
+            self.model = Autocast(self.module) if program.job.mixed_precision else self.module
             for expert in self.module.experts:  # A rank does not divide its loss by the ranks.
                 expert.register_hook(lambda gradient: gradient * self.size)
         if not program.optimizer_first:
@@ -117,6 +130,12 @@ class Training:
             if "running" not in name:
                 self.see(name, value.full_tensor() if hasattr(value, "full_tensor") else value)
 
+    def tolerance(self, name):
+        """In bfloat16 a loss is off by a few percent, and so is what a step adds to a weight."""
+        if self.program.dtype == torch.float64:
+            return 1e-7
+        return 5e-2 if "evaluation" in name else 3e-3
+
     def make_optimizer(self):
         self.named = dict(self.module.named_parameters())
         self.optimizer = OPTIMIZERS[self.program.optimizer](list(self.named.values()))
@@ -133,14 +152,16 @@ class Training:
         self.seen[f"{name}, at line {self.line + 1}"] = tensor.detach().cpu().numpy().copy()
 
     def batch(self, rank, index=0, size=2):
-        return batch(self.line, rank, index, size=size).to(self.device)
+        return batch(self.line, rank, index, size=size).to(self.device, self.program.dtype)
 
     def losses(self, through=None, without=lambda rank: None, index=0):
         """This process's part of the mean loss over all ranks, as one term for each of `ranks`."""
         self.awaits_backward &= through is not None
         self.note_unused(map(without, range(self.size)))
         model = self.model if through is None else through
-        return [model(self.batch(r, index), r, without(r)) / len(self.ranks) for r in self.ranks]
+        losses = [model(self.batch(r, index), r, without(r)) / len(self.ranks) for r in self.ranks]
+        self.see("the bits of an activation", torch.tensor(self.module.bits))
+        return losses
 
     def note_unused(self, parts):
         parts = set(parts)
