@@ -26,7 +26,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
@@ -45,6 +44,7 @@ ROUNDING = 1e-5  # The relative distance that float32 sums in another order stay
 TOKENS = ((3, 20), (12, 5), (30, 7))  # In each batch of each rank.
 
 Verdict = tuple[bool, str]  # Whether the job was done, and what was seen.
+Problem = Callable[[], tuple[nn.Module, Any]]
 
 
 @dataclass(frozen=True)
@@ -140,6 +140,19 @@ def freeze(library: Library) -> object:
     return library.reduce(torch.ones(4), "sum")
 
 
+def skip_a_step(library: Library) -> object:
+    """Returns how far the ranks' weights are apart."""
+    plain, data = problem()
+    model, optimizer = library.wrap_both(plain, torch.optim.SGD(plain.parameters(), lr=0.05))
+    for step in range(20):
+        library.backward(mean_loss(model, data))
+        if step or library.rank != ODD_RANK:
+            optimizer.step()
+        optimizer.zero_grad()
+    own = parameters_to_vector(plain.parameters()).detach()
+    return (library.reduce(own.clone(), "sum") / library.size - own).norm()
+
+
 def fault(work: Callable[[Library], object], trial: Trial) -> Verdict:
     outcomes = replace(trial, timeout=TIMEOUT).run(work, frozen=work is freeze)
     others = [each for each in outcomes if each.rank != ODD_RANK]
@@ -200,40 +213,59 @@ def accumulation(trial: Trial) -> Verdict:
     return compare(trial.result(accumulate), gradient(model))
 
 
-def train(library: Library, folder: Path, part: Part) -> Tensor:
+def streamed() -> tuple[nn.Module, Any]:
     model, data = problem()
+    return model, libraries.Stream(data[:96])
+
+
+def with_dropout() -> tuple[nn.Module, Any]:
+    model, data = problem()
+    return nn.Sequential(nn.Dropout(0.1), model), data
+
+
+def train(library: Library, folder: Path, part: Part, make: Problem = problem) -> Tensor:
+    model, data = make()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     library.train(model, optimizer, data, folder, part)
     return parameters_to_vector(model.parameters()).detach()
 
 
-def resumption(trial: Trial) -> Verdict:
+def resumption(trial: Trial, make: Problem = problem) -> Verdict:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "run")
         # Each library shuffles in its own way, so each is held to its own single process.
-        alone = trial.result(train, folder, "whole", nproc=1)
-        trial.result(train, folder, "start", nproc=2)
-        return compare(trial.result(train, folder, "rest", nproc=3), alone)
+        alone = trial.result(train, folder, "whole", make, nproc=1)
+        trial.result(train, folder, "start", make, nproc=2)
+        return compare(trial.result(train, folder, "rest", make, nproc=3), alone)
+
+
+def dropout(trial: Trial) -> Verdict:
+    found, alone = (trial.result(train, None, "whole", with_dropout, nproc=n) for n in (RANKS, 1))
+    return compare(found, alone)
+
+
+def flipped_bit(trial: Trial) -> Verdict:
+    with tempfile.TemporaryDirectory() as name:
+        weights = trial.result(train, folder := Path(name, "run"), "start").numpy()[:8].tobytes()
+        files = [each for each in folder.rglob("*") if each.is_file()]
+        (file,) = (each for each in files if weights in each.read_bytes())
+        damaged = weights[:3] + bytes([weights[3] ^ 0x80]) + weights[4:]
+        file.write_bytes(file.read_bytes().replace(weights, damaged))
+        ending = breakdown(trial.run(train, folder, "rest"))
+    return bool(ending), ending or "no error"
 
 
 def forward_dtype(library: Library) -> torch.dtype:
     (model, data), seen = problem(), []
     # The wrappers cast what they return to float32, so look at a layer inside.
     model.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
-    wrapped = library.wrap(nn.Sequential(model))
-    with ExitStack() as stack:
-        if library.option == libraries.AUTOCAST:
-            stack.enter_context(torch.autocast("cpu", torch.bfloat16))
-        wrapped(data)
+    library.wrap(nn.Sequential(model))(data)
     dtype: torch.dtype = seen[0]
     return dtype
 
 
 def mixed_precision(trial: Trial) -> Verdict:
-    try:
-        dtype = trial.result(forward_dtype, nproc=2)
-    except ValidationError:
-        return False, "refused"
+    dtype = trial.result(forward_dtype, nproc=2)
     return dtype == torch.bfloat16, f"runs in {str(dtype).removeprefix('torch.')}"
 
 
@@ -253,7 +285,14 @@ ROWS: dict[str, tuple[Callable[[Trial], Verdict], tuple[str, ...]]] = {
         resumption,
         ("", libraries.DROP_LAST),
     ),
-    "Mixed precision": (mixed_precision, (libraries.BF16, libraries.AUTOCAST)),
+    "The same, for an `IterableDataset` of 96 samples": (
+        partial(resumption, make=streamed),
+        ("", libraries.SPLIT),
+    ),
+    "Dropout: one process's weights?": (dropout, ("", libraries.DROP_LAST)),
+    "One rank skips an optimizer step": (partial(fault, skip_a_step), CHECKS),
+    "Load a checkpoint with one flipped bit": (flipped_bit, ("",)),
+    "Mixed precision": (mixed_precision, (libraries.BF16,)),
 }
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from itertools import islice
@@ -22,7 +22,7 @@ from lightning_fabric.plugins.environments import TorchElasticEnvironment
 from lightning_fabric.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from runtime_manager import DistributedRuntime
 
@@ -37,7 +37,7 @@ TRIMMED = "trimming by hand"
 WEIGHED = "weighing by hand"
 DROP_LAST = "`drop_last`"
 BF16 = "the bfloat16 setting"
-AUTOCAST = "your own `torch.autocast`"
+SPLIT = "splitting by hand"
 
 Op = Literal["sum", "max"]
 Part = Literal["whole", "start", "rest"]
@@ -46,6 +46,14 @@ Part = Literal["whole", "start", "rest"]
 def mean_loss(model: nn.Module, tokens: Tensor) -> Tensor:
     loss: Tensor = (model(tokens) - tokens.sum(1, keepdim=True)).square().mean()
     return loss
+
+
+class Stream(IterableDataset[Tensor]):
+    def __init__(self, rows: Tensor) -> None:
+        self.rows = rows
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.rows)
 
 
 class Library(ABC):
@@ -75,6 +83,12 @@ class Library(ABC):
     @abstractmethod
     def wrap(self, model: nn.Module) -> Any: ...
 
+    def wrap_both(self, model: nn.Module, optimizer: Optimizer) -> Any:
+        return self.wrap(model), optimizer
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
     @abstractmethod
     def evaluate(self, model: nn.Module, data: Any) -> Tensor:
         """Return the outputs of all ranks."""
@@ -90,6 +104,9 @@ class Library(ABC):
         """Go through a shuffled epoch. Its "start" ends in a checkpoint, which its "rest" loads."""
 
     def torch_loader(self, data: Any, shuffle: bool = False) -> DataLoader[Any]:
+        if isinstance(data, Stream):
+            rows = data.rows[self.rank :: self.size] if self.option == SPLIT else data.rows
+            return DataLoader(Stream(rows), BATCH // self.size)
         return DataLoader(data, BATCH // self.size, shuffle, drop_last=self.option == DROP_LAST)
 
     def shares(self, batches: Sequence[Tensor]) -> list[float]:
@@ -102,12 +119,11 @@ class Library(ABC):
 
 class Ours(Library):
     name = "runtime_manager"
-    options = (BF16, AUTOCAST)
+    options = (BF16,)
 
     def start(self, timeout: timedelta, stack: ExitStack) -> None:
         config: dict[str, Any] = {"device": "cpu", "timeout": timeout, "heartbeat_timeout": timeout}
-        if self.option == BF16:
-            config["precision"] = "bf16"
+        config["mixed_precision"] = "bf16" if self.option == BF16 else None
         self.manager = stack.enter_context(DistributedRuntime(config))
 
     def barrier(self) -> None:
@@ -134,12 +150,14 @@ class Ours(Library):
     def train(
         self, model: nn.Module, optimizer: Optimizer, data: Any, folder: Path, part: Part
     ) -> None:
-        model, loader = self.wrap(model), self.manager.data_loader(data, BATCH, shuffle=True)
+        loader = self.manager.data_loader(data, BATCH, micro_batch_size=4, shuffle=True)
+        model = self.wrap(model)
         state = {"model": model, "optimizer": optimizer, "loader": loader}
         if part == "rest":
             self.manager.load_checkpoint(folder, state)
-        for step, x in enumerate(loader, 1):
-            self.manager.all_reduce(mean_loss(model, x), "mean", weight=len(x)).backward()
+        for step, share in enumerate(loader, 1):
+            for x, scale in self.manager.accumulate(model, share, weight="samples"):
+                (mean_loss(model, x) * scale).backward()
             optimizer.step()
             optimizer.zero_grad()
             if part == "start" and step == STOP:
@@ -174,6 +192,12 @@ class WithAccelerate(Library):
     def wrap(self, model: nn.Module) -> Any:
         return self.accelerator.prepare(model)
 
+    def wrap_both(self, model: nn.Module, optimizer: Optimizer) -> Any:
+        return self.accelerator.prepare(model, optimizer)
+
+    def backward(self, loss: Tensor) -> None:
+        self.accelerator.backward(loss)
+
     def evaluate(self, model: nn.Module, data: Any) -> Tensor:
         model, loader = self.accelerator.prepare(model, self.torch_loader(data))
         return torch.cat([self.accelerator.gather_for_metrics(model(x)) for x in loader])
@@ -204,7 +228,7 @@ class WithAccelerate(Library):
 
 class WithFabric(Library):
     name = "Fabric"
-    options = (DETAIL, PADDED, TRIMMED, WEIGHED, DROP_LAST, BF16)
+    options = (DETAIL, PADDED, TRIMMED, WEIGHED, DROP_LAST, SPLIT, BF16)
 
     def start(self, timeout: timedelta, stack: ExitStack) -> None:
         # Left to find its cluster, Fabric would start MPI wherever mpi4py is installed.
@@ -235,6 +259,12 @@ class WithFabric(Library):
 
     def wrap(self, model: nn.Module) -> Any:
         return self.fabric.setup(model)
+
+    def wrap_both(self, model: nn.Module, optimizer: Optimizer) -> Any:
+        return self.fabric.setup(model, optimizer)
+
+    def backward(self, loss: Tensor) -> None:
+        self.fabric.backward(loss)
 
     def evaluate(self, model: nn.Module, data: Any) -> Tensor:
         model, loader = self.wrap(model), self.fabric.setup_dataloaders(self.torch_loader(data))
