@@ -23,7 +23,7 @@ from benchmarks.timing import table
 from runtime_manager import DistributedRuntime, launch
 
 CONFIG = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 13}
-FILE, ROUNDS = 200_000_000, 3
+FILE, ROUNDS = 200_000_000, 5
 
 
 def ours(manager: DistributedRuntime, folder: Path) -> Any:

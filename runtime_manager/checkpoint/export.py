@@ -15,9 +15,7 @@ from runtime_manager.checkpoint.call import await_devices, without_autograd
 from runtime_manager.checkpoint.entries import leaves_by_route, map_leaves
 from runtime_manager.checkpoint.memory import is_stored_as_tensor, memory_of
 from runtime_manager.comm import Communicator, Group, Lockstep, Signature
-from runtime_manager.comm.ops.all_gather import all_gather
 from runtime_manager.compat.torch_fsdp import fsdp_units
-from runtime_manager.compat.torch_tensors import is_sharded
 from runtime_manager.errors import DistributedRuntimeError, MismatchError, list_names
 from runtime_manager.modules import stale
 from runtime_manager.state import wrappers
@@ -37,10 +35,14 @@ def full_state_dict(world: Group, model: nn.Module) -> dict[str, Any] | None:
     def export() -> dict[str, Any] | None:
         state = agreed_state(call, model)
         leaves = leaves_by_route(state).values()
-        spread = {
-            memory_of(each): (each, each.dtype) for each in leaves if isinstance(each, DTensor)
+        spread = {memory_of(each): each for each in leaves if isinstance(each, DTensor)}
+        copies = {
+            memory: torch.empty(each.shape, dtype=each.dtype, device="cpu")
+            if world.is_main
+            else None
+            for memory, each in spread.items()
         }
-        copies = dict(zip(spread, copies_on_main(call, list(spread.values())), strict=True))
+        copy_to_main(call, [(each, each.dtype, copies[memory]) for memory, each in spread.items()])
         whole = map_leaves(lambda _, leaf: _copy(leaf, copies), state) if world.is_main else None
         await_devices(call)
         return whole
@@ -82,31 +84,33 @@ def _refuse_own_parameters(call: Lockstep, model: nn.Module) -> None:
         raise call.comm.raised_by_all(error)
 
 
-def copies_on_main(call: Lockstep, tensors: Sequence[tuple[Tensor, torch.dtype]]) -> list[Any]:
-    """Each in the dtype beside it, made one at a time so that no device holds the whole model."""
+def copy_to_main(call: Lockstep, copies: Sequence[tuple[Tensor, torch.dtype, Any]]) -> None:
+    """Bring each tensor, in that dtype, into the one beside it, which only the main rank has.
 
-    def gather(comm: Communicator) -> list[Tensor | None]:
+    They go one at a time, so that no device holds the whole model.
+    """
+
+    def gather(comm: Communicator) -> None:
         comm.exchange(_GATHER)  # torch's collectives follow, so an error from here fails the job.
-        return [_on_main(comm, *each) for each in tensors]
+        for each in copies:
+            _copy_to_main(comm, *each)
 
-    return list(call.comm.run(call.title, gather))
+    call.comm.run(call.title, gather)
 
 
-def _on_main(comm: Communicator, tensor: Any, dtype: torch.dtype) -> Tensor | None:
-    is_new = isinstance(tensor, DTensor) and is_sharded(tensor)
-    if is_new and (holders := _holders_of_rows(tensor, comm.size)):
-        # Straight into the result, where `full_tensor` would make two copies on every rank.
-        rows = tensor.to_local() if comm.rank in holders else tensor.to_local()[:0]
-        tensor = all_gather(comm, None, rows.to(dtype).contiguous(), 0, None, 0)
-    elif isinstance(tensor, DTensor):  # FSDP may offload to the CPU.
-        on_mesh: Any = tensor.to(tensor.device_mesh.device_type, dtype)
+def _copy_to_main(comm: Communicator, tensor: Any, dtype: torch.dtype, target: Any) -> None:
+    if isinstance(tensor, DTensor):
+        rows, holders = tensor.to_local(), _holders_of_rows(tensor, comm.size)
+        if rows.is_cpu and holders:  # gloo's all-gather would make two copies on every rank.
+            size = rows.numel() * dtype.itemsize * (comm.rank in holders)
+            (sizes,) = comm.exchange(_GATHER, None, (size,))
+            own = rows.to(dtype).contiguous() if size else None
+            comm.backend(False).gather(own, target if any(sizes) else None, list(sizes), 0)
+            return
+        on_mesh: Any = tensor.to(tensor.device_mesh.device_type, dtype)  # FSDP may offload.
         tensor = on_mesh.full_tensor()
-    if comm.rank:
-        return None
-    is_alone = (
-        is_new and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-    )
-    return tensor.cpu() if is_alone else _on_cpu(tensor, dtype)
+    if target is not None:
+        target.copy_(tensor)
 
 
 def _holders_of_rows(tensor: DTensor, world_size: int) -> list[int]:
@@ -124,10 +128,6 @@ def _copy(leaf: Any, copies: dict[Hashable, Tensor | None]) -> Any:
         copied = copy.deepcopy(leaf)
         return copied.cpu() if isinstance(copied, Tensor) else copied
     if (memory := memory_of(leaf)) not in copies:
-        copies[memory] = _on_cpu(leaf)
+        # safetensors refuses a tensor that is not contiguous.
+        copies[memory] = leaf.to("cpu", copy=True, memory_format=torch.contiguous_format)
     return copies[memory]
-
-
-def _on_cpu(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    # safetensors refuses a tensor that is not contiguous.
-    return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)

@@ -109,10 +109,6 @@ def param_groups(module: nn.Module) -> list[ParamGroup]:
     ]
 
 
-def own_param_groups(unit: nn.Module) -> list[ParamGroup]:
-    return [ParamGroup("", unit, group) for group in _groups_of([unit])]
-
-
 @contextlib.contextmanager
 def out_of_order(root: Any) -> Iterator[None]:
     """Let blocks run in any order, outside the root's forward, and end any forward that fails."""
@@ -139,11 +135,12 @@ class ParamGroup:
     Attributes:
         name: What errors call its module.
         is_root: Whether that is the whole model.
+        unit: That module.
     """
 
     def __init__(self, path: str, unit: Any, group: Any) -> None:
         self.name = repr(path) if path else f"the {type(unit).__name__.removeprefix('FSDP')}"
-        self.is_root = not path
+        self.is_root, self.unit = not path, unit
         self._state, self._group = unit._get_fsdp_state(), group
 
     def listen(self, listener: object) -> None:

@@ -14,6 +14,9 @@ from torch.overrides import TorchFunctionMode
 from runtime_manager.comm.tensors import is_plain
 from runtime_manager.compat.torch_tensors import swap_contents
 
+# On meta they change nothing, and yet take most of the time in which a model is built.
+_RANDOM_FILLS = frozenset({"normal_", "uniform_", "kaiming_uniform_"})
+
 
 @contextlib.contextmanager
 def empty_parameters() -> Iterator[None]:
@@ -38,6 +41,10 @@ class _NewMemory(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        if getattr(func, "__name__", "") in _RANDOM_FILLS:
+            first = args[0] if args else (kwargs or {}).get("tensor")
+            if isinstance(first, Tensor) and first.is_meta:
+                return first
         result = func(*args, **(kwargs or {}))
         if (storage := _storage(result)) is not None and storage not in self._new:
             given = (*args, *(kwargs or {}).values())

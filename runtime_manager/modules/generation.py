@@ -35,7 +35,8 @@ class _Generation:
     def __init__(self, module: nn.Module, model: FsdpModel, is_mixed: bool) -> None:
         self._module, self._model, self._is_mixed = module, model, is_mixed
         self._units = torch_fsdp.fsdp_units(module)  # The root comes first.
-        self._groups = [torch_fsdp.own_param_groups(each) for each in self._units]
+        groups = torch_fsdp.param_groups(module)
+        self._groups = [[each for each in groups if each.unit is unit] for unit in self._units]
         self._is_running = False
 
     def __call__(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +51,7 @@ class _Generation:
     def _run(self, call: Lockstep, generate: Callable[[], Any]) -> Any:
         with contextlib.ExitStack() as stack:
             call.barrier()
-            stack.enter_context(self._model.gathering_by_hand())
+            stack.enter_context(self._model.without_passes())
             stack.enter_context(torch_fsdp.out_of_order(self._module))
             stack.callback(self._end)
             self._is_running = True

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from runtime_manager.checkpoint.call import await_devices, explained, without_autograd
-from runtime_manager.checkpoint.export import agreed_state, copies_on_main
+from runtime_manager.checkpoint.export import agreed_state, copy_to_main
 from runtime_manager.checkpoint.memory import is_stored_as_tensor, memory_of
 from runtime_manager.checkpoint.storage import locate
 from runtime_manager.comm import Group, Lockstep
@@ -49,7 +49,7 @@ def export_safetensors(
         with explained(f"cannot export to {target}"), contextlib.ExitStack() as stack:
             staged = None
             if world.is_main:
-                files.library()
+                files.import_safetensors()
                 staged = stack.enter_context(folder.staging(target))
             writer = _Writer(call, staged, dtype)
             if transformers.is_peft_model(plain):
@@ -107,7 +107,9 @@ class _Writer:
             index |= dict.fromkeys(part, name)
             tensors = self._gather({key: state[key] for key in part})
             if self._staged:
-                files.library().torch.save_file(tensors, self._staged / name, {"format": "pt"})
+                files.import_safetensors().torch.save_file(
+                    tensors, self._staged / name, {"format": "pt"}
+                )
             del tensors
         if self._staged and len(parts) > 1:
             contents = {"metadata": {"total_size": sum(sizes)}, "weight_map": index}
@@ -134,9 +136,15 @@ class _Writer:
         return self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
 
     def _gather(self, tensors: dict[str, Tensor]) -> dict[str, Tensor | None]:
-        # Gathering takes more memory for a moment, so the largest comes while there is most room.
-        keys = sorted(tensors, key=lambda key: -tensors[key].numel())
-        pairs = [(tensors[key], self._dtype_of(tensors[key])) for key in keys]
-        copies = copies_on_main(self._call, pairs)
+        dtypes = {key: self._dtype_of(each) for key, each in tensors.items()}
+        targets: dict[str, Any] = dict.fromkeys(tensors)
+        if self._staged:
+            # One block, since the system would not get back what many smaller ones had taken.
+            keys = sorted(tensors, key=lambda key: -dtypes[key].itemsize)  # So each is aligned.
+            sizes = [tensors[key].numel() * dtypes[key].itemsize for key in keys]
+            parts = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu").split(sizes)
+            for key, part in zip(keys, parts, strict=True):
+                targets[key] = part.view(dtypes[key]).view(tensors[key].shape)
+        copy_to_main(self._call, [(x, dtypes[key], targets[key]) for key, x in tensors.items()])
         await_devices(self._call)
-        return dict(zip(keys, copies, strict=True))
+        return targets

@@ -44,7 +44,7 @@ class Stored(Protocol):
         """Fill each target, which may be a shard, or have another dtype."""
 
 
-def library() -> Any:
+def import_safetensors() -> Any:
     try:
         importlib.import_module("safetensors.torch")
     except ImportError as error:
@@ -142,7 +142,7 @@ class _Safetensors:
         version = status.st_size, status.st_mtime_ns
         if self._versions.setdefault(file, version) != version:
             raise OSError("it has been replaced during the load")
-        return library().safe_open(file, "pt")
+        return import_safetensors().safe_open(file, "pt")
 
 
 def _listed(entry: Path) -> dict[Path, list[str] | None]:

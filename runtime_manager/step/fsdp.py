@@ -52,8 +52,8 @@ class FsdpModel(WrappedModel):
     def is_in_pass(self) -> bool:
         return self._passes.is_in_pass
 
-    def gathering_by_hand(self) -> AbstractContextManager[None]:
-        return self._passes.by_hand()
+    def without_passes(self) -> AbstractContextManager[None]:
+        return self._passes.suspended()
 
     def before_step(self, optimizer: Optimizer) -> None:
         held = self._held_by(optimizer)

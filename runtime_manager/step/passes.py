@@ -43,7 +43,7 @@ class Passes:
 
     Attributes:
         thread: The one that made the last forward.
-        is_by_hand: Whether another keeps the ranks' all-gathers in step, so that no pass begins.
+        is_suspended: Whether another keeps the ranks' all-gathers in step, so that no pass begins.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Passes:
         self.model, self.steps, self.thread = model, Steps(), threading.get_ident()
         self._reshards = reshards
         self._statistics = RunningStatistics(model.comm.twin, module)
-        self._in_forward = self._awaits_end = self.is_by_hand = False
+        self._in_forward = self._awaits_end = self.is_suspended = False
         title = f"model {next(_order_of(model.group).model_numbers)}"
         names = {id(each): name for name, each in model.parameters().items()}
         self.units = [
@@ -70,17 +70,17 @@ class Passes:
         return self._in_forward or self._awaits_end or in_backward()
 
     @contextlib.contextmanager
-    def by_hand(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """All ranks enter it together."""
         self.settle(self.units, may_wait=True)
         self.begin_forward()
         self.begin_all_gather()
         self.end_pass()
-        self.is_by_hand = True
+        self.is_suspended = True
         try:
             yield
         finally:
-            self.is_by_hand = False
+            self.is_suspended = False
 
     def begin_forward(self) -> None:
         if not self._in_forward:
@@ -104,7 +104,7 @@ class Passes:
             order.end_pass()
 
     def _after_root_forward(self, root: Any, args: object, output: object) -> None:
-        if not (in_backward() or self.is_by_hand):
+        if not (in_backward() or self.is_suspended):
             for unit in filter(self.will_reshard, self._of_root):
                 unit.group.reshard()
             self.end_pass()
@@ -157,7 +157,7 @@ class Unit:
         return [n for n, c in zip(self._names, self.group.copies(), strict=False) if id(c) in ids]
 
     def before_forward(self) -> None:
-        if not (in_backward() or self._passes.is_by_hand):
+        if not (in_backward() or self._passes.is_suspended):
             self._passes.settle([self], ends=False)
             self._passes.begin_forward()
             self.was_whole = self.group.is_whole
@@ -165,7 +165,7 @@ class Unit:
     def after_forward(self) -> None:
         if torch.is_grad_enabled():
             self._lend_hooks()
-        if not (in_backward() or self._passes.is_by_hand):
+        if not (in_backward() or self._passes.is_suspended):
             if self.group.stays_whole and not self._passes.will_reshard(self):
                 self.copies.after_forward()
             if self.group.is_outermost:

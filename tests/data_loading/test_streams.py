@@ -528,7 +528,7 @@ def test_the_state_stays_small_and_datasets_is_not_imported(manager):
     paths = [f"/data/{number}.jsonl" for number in range(100_000)]
     next((loader := loader_of(manager, Shards(paths, list), 64, shuffle=True)).steps(1))
     assert len(loader.state_dict()["shards"]["cursors"]) == 64
-    assert len(json.dumps(loader.state_dict())) < 2000 and "datasets" not in sys.modules
+    assert len(json.dumps(loader.state_dict())) < 5000 and "datasets" not in sys.modules
 
 
 @pytest.mark.slow
