@@ -30,6 +30,7 @@ BENCHMARKS = [
     "step",
     "diagnostics",
     "overheads",
+    "status",
     "failures",
     "hosts",
     "frameworks",

@@ -17,9 +17,10 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import DistributedRuntime
-from runtime_manager.rendezvous import RankInfo, rendezvous
+from runtime_manager.rank_info import RankInfo
+from runtime_manager.rendezvous.client import rendezvous
 from runtime_manager.rendezvous.link import Link
-from runtime_manager.watchdog import Watchdog
+from runtime_manager.watchdog.thread import Watchdog
 from tests.ranks import RankServer
 from tests.watchdog.raw_waits import WAITS
 

@@ -25,7 +25,10 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import CollectiveTimeoutError, DistributedRuntime, PeerError, StartupError
+from runtime_manager.cli.status import jobs, text
+from runtime_manager.cli.status.report import report_on
 from runtime_manager.job.job import Job
+from runtime_manager.watchdog.local_sockets import addresses
 from tests.ranks import RankServer
 
 # All but the first of these look stuck for a while, or do what few programs do.
@@ -42,6 +45,7 @@ PROBLEMS = (
     "false alarm",
     "leftover process",
     "leftover file",
+    "watchdog's error",
 )
 UNWAKEABLE = "cannot be woken"  # Allowed, if it names the victim, but worth counting.
 DELAYS = {"before": 0, "start": 0.2, "connecting": 0.1, "shutdown": 0.002}
@@ -334,17 +338,37 @@ def judge(plan, outcome, log):
     return None if right else "wrong blame"
 
 
+@contextlib.contextmanager
+def asking(job):
+    """Ask for the job's status ten times a second, and yield the list of the answers so far."""
+    pids, answers, is_over = {each.pid for each in job.ranks}, [], threading.Event()
+
+    def ask():
+        due = time.monotonic()
+        while not is_over.wait((due := max(due + 0.1, time.monotonic())) - time.monotonic()):
+            found = [each for each in addresses() if each.pid in pids]
+            if found and (got := jobs.ask(found, 0.1)):
+                answers.append(text.of_report(report_on(got)))
+
+    with ThreadPoolExecutor(1) as pool:
+        asker = pool.submit(ask)
+        try:
+            yield answers
+        finally:
+            is_over.set()
+        asker.result()
+
+
 def run_job(server, seed):
-    """Return the plan, its problems, and an account of them."""
+    """Return the plan, its problems, how often its status was answered, and an account."""
     plan = make_plan(seed)
     others = [rank for rank in range(plan.nproc) if rank != plan.victim]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "scratch").mkdir()
         env = {"TMPDIR": str(folder / "scratch")}
-        with server.start(
-            rank_main, plan, folder, nproc=plan.nproc, env=env, quick_exit=seed % 8 > 0
-        ) as job:
+        options = {"nproc": plan.nproc, "env": env, "quick_exit": seed % 8 > 0}
+        with server.start(rank_main, plan, folder, **options) as job, asking(job) as answers:
             if plan.fault == "pause":
                 victim = psutil.Process(job.ranks[plan.victim].pid)
                 job.wait_until(lambda: victim.status() == psutil.STATUS_STOPPED, DEADLINE)
@@ -364,6 +388,7 @@ def run_job(server, seed):
             outcomes = job.finish()
         log = (folder / "log").read_text(errors="replace")
         problems = {judge(plan, outcome, log) for outcome in outcomes} - {None}
+        problems |= {"watchdog's error"} if "the watchdog met an error" in log else set()
         problems |= {"leftover process"} if strays else set()
         problems |= {"leftover file"} if any((folder / "scratch").iterdir()) else set()
     lines = [
@@ -372,7 +397,7 @@ def run_job(server, seed):
     ]
     if any(o.error is None and o.rank != plan.victim and not o.returned for o in outcomes):
         lines.append(log[-3000:])
-    return plan, problems, "\n".join([f"{sorted(problems)} in {plan}", *lines])
+    return plan, problems, len(answers), "\n".join([f"{sorted(problems)} in {plan}", *lines])
 
 
 def processes_of(group):
@@ -389,8 +414,9 @@ def run(server, seeds, at_once=4):
     counts = Counter()
     shared_before = set(os.listdir("/dev/shm"))
     with ThreadPoolExecutor(at_once) as pool:
-        for plan, problems, account in pool.map(run_job, itertools.repeat(server), seeds):
+        for plan, problems, answers, account in pool.map(run_job, itertools.repeat(server), seeds):
             counts.update([plan.fault, *problems])
+            counts["answers"] += answers
             counts[UNWAKEABLE] += UNWAKEABLE in account
             if problems:
                 print(account, end="\n\n", flush=True)
@@ -410,7 +436,7 @@ def main():
     with RankServer() as server:
         counts = run(server, range(args.seed, args.seed + args.jobs), args.at_once)
     print(f"{args.jobs} jobs in {time.monotonic() - began:.0f} s")
-    for names in (FAULTS, PROBLEMS, [UNWAKEABLE]):
+    for names in (FAULTS, PROBLEMS, [UNWAKEABLE, "answers"]):
         print(", ".join(f"{name}: {counts[name]}" for name in names))
     return int(any(counts[problem] for problem in PROBLEMS))
 

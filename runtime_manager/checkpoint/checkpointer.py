@@ -27,10 +27,12 @@ from runtime_manager.checkpoint.save import Save
 from runtime_manager.checkpoint.snapshot import Snapshot, take_snapshot
 from runtime_manager.checkpoint.storage import Location, locate
 from runtime_manager.comm import Lockstep
+from runtime_manager.comm.spans import span
 from runtime_manager.compat import cpython
 from runtime_manager.errors import CheckpointError, PeerError, require_count
 from runtime_manager.gradients.accumulation import is_accumulating
 from runtime_manager.job.groups import Groups
+from runtime_manager.process.progress import progress
 
 _T = TypeVar("_T")
 
@@ -76,14 +78,17 @@ class Checkpointer:
                 (history := self._history_of(run)).note_state(entries)
                 begun.append(save := Save(call, run, history, kept))
                 save.begin(call)
-                staged = None if blocking else self._stager.stage(snapshot)
+                if not blocking:
+                    with span("copy in save_checkpoint", snapshot.contents):
+                        staged = self._stager.stage(snapshot)
+                    await_devices(call)
+                    return staged
                 await_devices(call)
-                if blocking:
-                    with writer.without_crc32():
-                        written = save.write(snapshot)
-                    if shares := call.group.gather_object(written, key=call.title):
-                        save.commit(shares)
-            return staged
+                with span("write in save_checkpoint", snapshot.contents), writer.without_crc32():
+                    written = save.write(snapshot)
+                if shares := call.group.gather_object(written, key=call.title):
+                    save.commit(shares)
+                return None
 
         try:
             staged = self._after_pending(call, work)
@@ -95,6 +100,8 @@ class Checkpointer:
             cpython.before_threads_end(_await_all)
             _saving.add(self)
             self._pending = BackgroundSave(begun[0], staged, call.comm)
+        else:
+            progress.note_checkpoint(begun[0].claim.checkpoint.shown)
         return begun[0].claim.checkpoint.shown
 
     @without_autograd()
@@ -169,6 +176,7 @@ class Checkpointer:
                 pending.give_up(wait=True)
                 raise
             self._pending = None
+            progress.note_checkpoint(pending.save.claim.checkpoint.shown)
         return call.run(work)
 
     def _entries(self, groups: Groups, state: object, per_rank: object) -> list[Entry]:

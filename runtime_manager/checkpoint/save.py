@@ -20,6 +20,7 @@ from runtime_manager.checkpoint.snapshot import Snapshot
 from runtime_manager.checkpoint.storage import Location
 from runtime_manager.comm import Lockstep
 from runtime_manager.errors import CheckpointError
+from runtime_manager.process.progress import progress
 
 logger = logging.getLogger("runtime_manager")
 
@@ -97,6 +98,7 @@ class Save:
             (claim.checkpoint / index.NAME).create(data)
             claim.commit(manifest)
         self._to_discard = None
+        progress.note_checkpoint(claim.checkpoint.shown)
         self._history.note_save(listing, claim.number, claim.id)
         try:
             claim.release()

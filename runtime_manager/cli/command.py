@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     nproc = getattr(options, "nproc", None)
     try:
+        if options.command == "status":
+            from runtime_manager.cli.status import run_status
+
+            return run_status(options.pid, options.json, options.watch)
         check_nproc(nproc)
         if options.command == "doctor":
             from runtime_manager.cli.doctor import run_doctor
@@ -35,6 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = f"error: {error.__cause__}" if plain else f"{type(error).__name__}: {error}"
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # As under `head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     sys.stderr.write(f"{PROGRAM}: {message}\n")  # One write, since ranks may share the stream.
     return 1
 
@@ -58,6 +66,14 @@ def _parser() -> argparse.ArgumentParser:
     about = "check that the ranks find each other and compute right; exit non-zero on a fault"
     doctor = commands.add_parser("doctor", parents=[common], help=about, description=about)
     doctor.add_argument("--json", action="store_true", help="print the report as JSON")
+
+    about = "ask a job that runs on this host what its ranks are doing, and who holds it up"
+    status = commands.add_parser("status", help=about, description=about)
+    status.add_argument(
+        "pid", nargs="?", type=_count, help="of a rank or its launcher (default: your only job)"
+    )
+    status.add_argument("--json", action="store_true", help="print the answer as JSON")
+    status.add_argument("--watch", action="store_true", help="ask again every second")
 
     about = "train a small byte-level transformer, and print its validation loss"
     demo = commands.add_parser("demo", parents=[common], help=about, description=about)

@@ -7,7 +7,7 @@ from runtime_manager.cluster.devices import (
     require_device,
 )
 from runtime_manager.cluster.endpoint import Endpoint, find_endpoint
-from runtime_manager.cluster.model import Accelerators, GroupSnapshot, RankInfo, Topology
+from runtime_manager.cluster.model import Accelerators, GroupSnapshot, Topology
 from runtime_manager.cluster.nccl import is_nccl
 from runtime_manager.cluster.nodes import locate
 from runtime_manager.cluster.resolution import check_against_group, check_against_running, resolve
@@ -16,7 +16,6 @@ __all__ = [
     "Accelerators",
     "Endpoint",
     "GroupSnapshot",
-    "RankInfo",
     "Topology",
     "backend_for",
     "check_against_group",

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from runtime_manager.cluster import devices
-from runtime_manager.cluster.model import INDEX_MARK, Accelerators, RankInfo, Topology
+from runtime_manager.cluster.model import INDEX_MARK, Accelerators, Topology
 from runtime_manager.errors import ConfigError, group_ranks, name_ranks
+from runtime_manager.rank_info import RankInfo
 
 
 def locate(

@@ -26,8 +26,10 @@ from runtime_manager.comm.signature import (
     tabulate,
     with_key,
 )
+from runtime_manager.comm.spans import run_in_span
 from runtime_manager.comm.tensors import CPU, allocate, new
 from runtime_manager.compat.torch_autograd import in_backward
+from runtime_manager.compat.torch_profiler import IS_ON, PROFILER
 from runtime_manager.errors import (
     DistributedRuntimeError,
     MismatchError,
@@ -150,7 +152,10 @@ class Communicator:
             if refused or not self._lock.acquire(False):
                 raise self._unavailable()
             try:
-                result = operation(self, *args)
+                if PROFILER[IS_ON]:
+                    result = run_in_span(name, operation, self, *args)
+                else:
+                    result = operation(self, *args)
             except Exception as error:
                 if self.call is None and not self.is_in_step(error):
                     self._raise_collectively(name, error)

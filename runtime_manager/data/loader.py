@@ -25,6 +25,7 @@ from runtime_manager.data.saved import read_position, require_same_dataset
 from runtime_manager.data.sources import Source
 from runtime_manager.errors import DistributedRuntimeError, error_of_rank
 from runtime_manager.process import seeding
+from runtime_manager.process.progress import progress
 from runtime_manager.process.streams import streams
 
 logger = logging.getLogger("runtime_manager")
@@ -400,6 +401,7 @@ class DistributedLoader:
                         break
                 else:
                     self._step += 1
+                    progress.note_step(self._step)
                     self._go_past(this, plan, step)
                     yield self._as_step(fetched, place, step)
                     if not self._is_current(this):

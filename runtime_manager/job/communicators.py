@@ -15,7 +15,8 @@ from runtime_manager.comm.backends import DeviceBackend, LocalBackend
 from runtime_manager.comm.communicator import TWIN
 from runtime_manager.errors import MismatchError, NotStartedError, name_ranks
 from runtime_manager.job.transport import Transport
-from runtime_manager.watchdog import Observer, Watchdog
+from runtime_manager.watchdog.observe.observer import Observer
+from runtime_manager.watchdog.thread import Watchdog
 
 
 class Communicators:

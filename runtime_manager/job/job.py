@@ -38,11 +38,14 @@ from runtime_manager.job.groups import Groups
 from runtime_manager.job.transport import START, Transport
 from runtime_manager.process import children, cores, devices, signals
 from runtime_manager.process.variables import nccl_variables
-from runtime_manager.rendezvous import Membership, RankInfo, rendezvous
+from runtime_manager.rank_info import RankInfo
+from runtime_manager.rendezvous.client import rendezvous
+from runtime_manager.rendezvous.membership import Membership
 from runtime_manager.rendezvous.network import LOOPBACK
 from runtime_manager.rendezvous.store import is_on_one_host
 from runtime_manager.rendezvous.tree import Tree
-from runtime_manager.watchdog import Watchdog, failure
+from runtime_manager.watchdog import failure
+from runtime_manager.watchdog.thread import Watchdog
 
 
 class _Gpu(NamedTuple):

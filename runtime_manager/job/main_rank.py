@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar, cast
 from runtime_manager.comm import Communicator, Signature
 from runtime_manager.errors import DistributedRuntimeError, PeerError
 from runtime_manager.job.groups import Groups
-from runtime_manager.rendezvous import RankInfo
+from runtime_manager.rank_info import RankInfo
 from runtime_manager.watchdog import failure
 
 _T = TypeVar("_T")

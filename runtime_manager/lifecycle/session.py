@@ -14,6 +14,7 @@ from runtime_manager.errors import ConfigError
 from runtime_manager.job.default_group import DefaultGroup, usable_backend
 from runtime_manager.job.job import Job
 from runtime_manager.process import children, signals
+from runtime_manager.process.progress import progress
 from runtime_manager.process.settings import process_settings
 from runtime_manager.process.streams import streams
 from runtime_manager.rendezvous.client import leaving_nothing
@@ -75,6 +76,7 @@ class Session:
 
     def _start(self, default: DefaultGroup) -> None:
         config = self.config
+        progress.clear()
         with ExitStack() as of_process, ExitStack() as of_job:
             self.job = job = Job(
                 of_job, config, self.topology, default, self._stop.ends_on_interrupt

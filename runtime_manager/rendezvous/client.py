@@ -23,8 +23,9 @@ from itertools import islice
 
 import torch.distributed as dist
 
-from runtime_manager.cluster import Endpoint, RankInfo
+from runtime_manager.cluster import Endpoint
 from runtime_manager.errors import StartupError
+from runtime_manager.rank_info import RankInfo
 from runtime_manager.rendezvous import membership, messages, network, store
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.rendezvous.listener import Listener

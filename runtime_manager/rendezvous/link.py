@@ -1,4 +1,4 @@
-"""A connection between two ranks that carries messages, and never blocks the sender."""
+"""A connection between two processes that carries messages, and never blocks the sender."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from runtime_manager.rendezvous.messages import LONGEST_MESSAGE, Message, decode
 class Link:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if connection.family in (socket.AF_INET, socket.AF_INET6):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
         self.ended = False
         self._inbox = bytearray()

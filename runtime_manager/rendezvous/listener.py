@@ -7,7 +7,7 @@ import selectors
 import socket
 from collections.abc import Collection, Iterator
 
-from runtime_manager.cluster import RankInfo
+from runtime_manager.rank_info import RankInfo
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.rendezvous.messages import LONGEST_HELLO, Hello, Message, Retry
 

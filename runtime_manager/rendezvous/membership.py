@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from runtime_manager.cluster import RankInfo
 from runtime_manager.comm.signature import tabulate
 from runtime_manager.errors import StartupError, group_ranks, name_ranks, outliers
+from runtime_manager.rank_info import RankInfo
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.rendezvous.network import LOOPBACK
 from runtime_manager.rendezvous.tree import Tree

@@ -16,7 +16,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from pydantic_core import from_json
 
-from runtime_manager.cluster import RankInfo
+from runtime_manager.rank_info import RankInfo
 
 # In bytes. The longest is `Members`, with about 300 for each rank: this is 512 for each of 2**18.
 LONGEST_MESSAGE = 128 << 20

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from runtime_manager.cluster import RankInfo
 from runtime_manager.errors import StartupError
+from runtime_manager.rank_info import RankInfo
 from runtime_manager.rendezvous import membership, messages, network, users
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.rendezvous.listener import Listener

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from runtime_manager.cluster import RankInfo
 from runtime_manager.errors import name_ranks
-from runtime_manager.rendezvous.tree import Tree
+from runtime_manager.rank_info import RankInfo
 from runtime_manager.watchdog import deadlocks
 from runtime_manager.watchdog.deadlocks import Arrivals, Deadlock
 from runtime_manager.watchdog.failure import Failure, left_early
 from runtime_manager.watchdog.messages import Complaint, Departure, Status, Wait
 
 _STACKS_SHOWN = 3
+_ASK = "While a job hangs, `runtime-manager status` shows where each of its ranks is."
 _ADVICE = (
     "Every rank must make the same calls in the same order: look for a branch that only some "
     "take, or for a stuck data loader. If the wait is expected, raise timeout, or use main_first."
@@ -21,15 +21,14 @@ _ADVICE = (
 
 
 def find_laggards(
-    complaint: Complaint, arrivals: Arrivals, tree: Tree, deadlock: Deadlock
+    complaint: Complaint, arrivals: Arrivals, silent: Collection[int], deadlock: Deadlock
 ) -> tuple[Complaint, list[int]]:
-    """The complaint to report, and the ranks that it is about."""
+    """The complaint to report, and the ranks that it is about. The `silent` have not answered."""
     statuses = arrivals.statuses
 
     def absent(wait: Wait) -> list[int]:
-        # A rank below a silent one in the tree was never asked.
-        silent = [r for r in wait.ranks if r not in statuses and tree.parent(r) in statuses]
-        missing = sorted(arrivals.absent(wait) + ([] if wait.is_guess else silent))
+        unheard = [rank for rank in silent if rank in wait.ranks and not wait.is_guess]
+        missing = sorted(arrivals.absent(wait) + unheard)
         return missing if len(missing) >= len(wait.any_of) else []
 
     def culprits(laggards: list[int]) -> list[int]:
@@ -78,7 +77,7 @@ def suspected(deadlock: Deadlock) -> str:
     return (
         f"possible deadlock: {name_ranks(deadlock)} seem to wait for each other\n"
         f"{deadlocks.account(deadlock)}\n{deadlocks.ADVICE} The job goes on until a wait times "
-        "out, since another thread may yet make the missing call."
+        f"out, since another thread may yet make the missing call. {_ASK}"
     )
 
 
@@ -116,7 +115,7 @@ def timed_out(
         call = complaint.wait.call
         what = f"rank {complaint.rank} timed out after {complaint.waited:.3g} s in {call}"
     if not laggards:
-        return Failure(f"{what}; the rank at fault is not known\n{_ADVICE}", [], timed_out=True)
+        return Failure(f"{what}; the rank at fault is not known\n{_ADVICE} {_ASK}", [], True)
     lines, advice = [f"{name_ranks(laggards)} did not arrive: {what}"], _ADVICE
     if deadlock:
         first = f"deadlock: {name_ranks(deadlock)} wait for each other, and {what}"
@@ -129,4 +128,4 @@ def timed_out(
         waits = statuses[rank].waits
         doing = f"is waiting in {waits[0].call} instead" if waits else "is alive"
         lines.append(f"{who} {doing}, at:\n{statuses[rank].stack}")
-    return Failure("\n".join([*lines, advice]), laggards, timed_out=True)
+    return Failure("\n".join([*lines, f"{advice} {_ASK}"]), laggards, timed_out=True)

@@ -31,7 +31,7 @@ class Arrivals:
 
     def absent(self, wait: Wait) -> list[int]:
         """The members that have answered, and have not made the call."""
-        if (key := _key(wait)) not in self._absent:
+        if (key := identity(wait)) not in self._absent:
             members = [self.statuses[rank] for rank in wait.ranks if rank in self.statuses]
             self._absent[key] = [
                 member.rank
@@ -49,7 +49,8 @@ def _never_meet(one: Wait, other: Wait) -> bool:
     return same_place and len(operations) == 2 and operations.isdisjoint(("", "send", "recv"))
 
 
-def _key(wait: Wait) -> object:
+def identity(wait: Wait) -> object:
+    """It is equal for all ranks that wait in the same call."""
     return wait.group, wait.number, wait.operation, *wait.ranks[:1], len(wait.ranks), *wait.any_of
 
 
@@ -101,7 +102,9 @@ def find_certain(arrivals: Arrivals, departed: Collection[int]) -> Deadlock:
             for peer in in_ours.keys() & awaited[0]:
                 deadlock.setdefault(peer, (in_ours[peer], arrivals.absent(in_ours[peer])))
     # Ranks that have only just come to the same calls count too, when it comes to the blame.
-    for wait, absent in {_key(w): (w, arrivals.absent(w)) for w, _ in deadlock.values()}.values():
+    for wait, absent in {
+        identity(w): (w, arrivals.absent(w)) for w, _ in deadlock.values()
+    }.values():
         for rank in (arrivals.statuses.keys() & wait.ranks) - set(absent):
             deadlock.setdefault(rank, (wait, absent))
     return dict(sorted(deadlock.items()))
@@ -129,6 +132,6 @@ def account(deadlock: Deadlock) -> str:
 
 def minority(deadlock: Deadlock) -> list[int]:
     """If more ranks make one call than any other, the rest. Else none."""
-    sides = group_ranks((rank, _key(wait)) for rank, (wait, _) in deadlock.items()).values()
+    sides = group_ranks((rank, identity(wait)) for rank, (wait, _) in deadlock.items()).values()
     largest, second, *_ = [*sorted(map(len, sides), reverse=True), 0, 0]
     return outliers(sides) if largest > second else []

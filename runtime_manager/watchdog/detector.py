@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
-from runtime_manager.cluster import RankInfo
+from runtime_manager.rank_info import RankInfo
 from runtime_manager.rendezvous.messages import Message
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import blame
@@ -116,6 +116,14 @@ class FailureDetector:
         """The neighbours that should be pinged, with their ports."""
         late = self.now - 2 * self.beat
         return [(rank, port) for rank, port in self._ports.items() if self._alive[rank] < late]
+
+    def unheard(self) -> list[int]:
+        """The neighbours whose heartbeats are overdue, even if they answer pings."""
+        return [rank for rank, at in self._heard.items() if at < self.now - max(2 * self.beat, 1.5)]
+
+    @property
+    def has_departed(self) -> bool:
+        return self._me.rank in self._departed
 
     def note_answer(self, neighbour: int) -> None:
         """That rank has answered a ping, so its process runs."""

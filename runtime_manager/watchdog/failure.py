@@ -8,13 +8,13 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runtime_manager.cluster import RankInfo
 from runtime_manager.errors import (
     CollectiveTimeoutError,
     DistributedRuntimeError,
     PeerError,
     name_ranks,
 )
+from runtime_manager.rank_info import RankInfo
 from runtime_manager.rendezvous.messages import Message
 
 _LONGEST_TRACEBACK = 16_000

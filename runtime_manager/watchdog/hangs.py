@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from runtime_manager.cluster import RankInfo
+from runtime_manager.rank_info import RankInfo
 from runtime_manager.rendezvous.messages import Message
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog import blame, deadlocks
@@ -138,8 +138,10 @@ class HangDetector:
         # A little less than the time of the complaint, which may have stood in for a later one.
         seconds = min(_POSSIBLE_DEADLOCK - 2 * _POLL, complaint.wait.limit / 3)
         deadlock = deadlocks.find(arrivals, self._departed, 0.0 if complaint.expired else seconds)
-        complaint, laggards = blame.find_laggards(complaint, arrivals, self._tree, deadlock)
         statuses = arrivals.statuses
+        # A rank below a silent one in the tree was never asked.
+        silent = {x for rank in statuses for x in self._tree.children(rank)} - statuses.keys()
+        complaint, laggards = blame.find_laggards(complaint, arrivals, silent, deadlock)
         # With no laggards, they have arrived since, or the transfer itself is slow.
         if laggards and complaint.expired:
             self._suspect(blame.timed_out(complaint, laggards, statuses, self._infos, deadlock))

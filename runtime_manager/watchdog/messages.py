@@ -124,3 +124,54 @@ class Status(Message):
     line: str  # The innermost of `stack` that is in the user's code.
     in_model: bool = False  # Whether it waits in the forward or backward of a wrapped model.
     has_one_caller: bool = False  # Whether one thread has made all our calls and run all models.
+
+
+@dataclass(frozen=True)
+class Question(Message):
+    """`runtime-manager status` asks every rank for its `Answer`."""
+
+    id: int
+
+
+@dataclass(frozen=True)
+class Processes(Message):
+    """Each rank's, for the command. It also needs those of the ranks that do not answer."""
+
+    hosts: list[str]
+    pids: list[int]
+
+
+@dataclass(frozen=True)
+class Whereabouts(Message):
+    """Where the thread that started the run is. Each place is a file, a line and a function.
+
+    Attributes:
+        stack: The innermost place comes last.
+        in_script: The last few places that are in the user's own code.
+        method: The runtime's method that the user's code is calling, if any.
+    """
+
+    stack: list[str]
+    in_script: list[str]
+    method: str
+
+
+@dataclass(frozen=True)
+class Answer(Message):
+    """What a rank tells the command.
+
+    Attributes:
+        neighbours: The ranks that it has links to.
+        overdue: Those whose heartbeats are. They are not asked, so that no questions pile up.
+        failure: The first line of the job's, if it has failed.
+    """
+
+    question: int
+    status: Status
+    whereabouts: Whereabouts
+    step: int | None
+    checkpoint: str | None
+    neighbours: list[int]
+    overdue: list[int]
+    has_finished: bool
+    failure: str

@@ -13,14 +13,16 @@ import time
 from collections.abc import Callable
 
 from runtime_manager.compat import torch_groups
-from runtime_manager.rendezvous import Membership
+from runtime_manager.process.progress import progress
+from runtime_manager.rendezvous.membership import Membership
 from runtime_manager.watchdog.aborting import FINISH, Aborter
 from runtime_manager.watchdog.detector import FailureDetector
 from runtime_manager.watchdog.failure import Failure, lacks_descriptors, raised
 from runtime_manager.watchdog.liveness import Liveness
-from runtime_manager.watchdog.messages import Departure
+from runtime_manager.watchdog.messages import Answer, Departure, Question
 from runtime_manager.watchdog.observe.errors import harmless
 from runtime_manager.watchdog.observe.observer import Observer
+from runtime_manager.watchdog.status_server import StatusServer
 
 logger = logging.getLogger("runtime_manager")
 
@@ -39,7 +41,8 @@ class Watchdog:
         ends_on_interrupt: Whether that many SIGINTs mean a KeyboardInterrupt.
 
     Attributes:
-        wakeup_fd: For `signal.set_wakeup_fd`. It is -1 for a single rank, which needs no thread.
+        wakeup_fd: For `signal.set_wakeup_fd`. It is -1 for a single rank, whose thread only wakes
+            when it is asked for its status.
     """
 
     def __init__(
@@ -77,12 +80,15 @@ class Watchdog:
         self._over = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="runtime-watchdog", daemon=True)
-        self._wakeup = socket.socketpair() if len(membership.infos) > 1 else ()
-        if self._wakeup:
-            self._wakeup[1].setblocking(False)
+        self._has_peers = len(membership.infos) > 1
+        self._wakeup = socket.socketpair()
+        self._wakeup[1].setblocking(False)
+        self._selector = selectors.DefaultSelector()
+        self._server = StatusServer(rank, membership.infos, links, self._selector, self._answer)
+        if self._has_peers:
             self.wakeup_fd = self._wakeup[1].fileno()
             self._act()  # The first heartbeat has the port, and must leave before the user runs.
-            self._thread.start()
+        self._thread.start()
 
     @property
     def failure(self) -> Failure | None:
@@ -91,10 +97,9 @@ class Watchdog:
 
     def close(self) -> None:
         self._closing = True
-        if self._wakeup:
-            with contextlib.suppress(OSError):
-                self._wakeup[1].send(b"\0")
-            self._thread.join()
+        with contextlib.suppress(OSError):
+            self._wakeup[1].send(b"\0")
+        self._thread.join()
         deadline = time.monotonic() + FINISH
         for link in self._links.values():
             link.part(deadline)
@@ -105,6 +110,7 @@ class Watchdog:
         """Also for a forked child, whose copies would hide its parent's death."""
         for connection in (*(link.socket for link in self._links.values()), *self._wakeup):
             connection.close()
+        self._server.close()
 
     def explain(self, error: BaseException) -> Failure | None:
         """If `error` is torch's symptom of another rank's failure, return that failure."""
@@ -133,7 +139,7 @@ class Watchdog:
 
     def cut(self) -> None:
         """If the job has failed, end all communication."""
-        if self.failure is not None and self._wakeup:
+        if self.failure is not None and self._has_peers:
             self.aborter.cut(self._groups_in_use)
 
     def finish(self, handled: Failure | None = None) -> None:
@@ -144,8 +150,9 @@ class Watchdog:
 
         def depart(final: bool) -> None:
             with self._lock:
-                progress = self.observer.progress(final)
-                self._detector.depart(Departure(self.me.rank, progress, handled))
+                self._detector.depart(
+                    Departure(self.me.rank, self.observer.progress(final), handled)
+                )
                 self._act()
 
         if self._links and not self._over.is_set():
@@ -177,29 +184,51 @@ class Watchdog:
             self._over.set()
 
     def _run(self) -> None:
-        assert self._wakeup
         sampler, period = self.observer.sampler, min(_TICK, self._detector.beat)
-        with selectors.DefaultSelector() as selector:
+        with self._selector as selector:
             selector.register(self._wakeup[0], selectors.EVENT_READ)
             for rank, link in self._links.items():
                 selector.register(link.socket, selectors.EVENT_READ, rank)
             ready: list[int | None] = list(self._links)  # The rendezvous may have read ahead.
+            is_called = False
             while not self._closing:
-                with harmless():
-                    sampler.sample()
-                with harmless():
-                    self._read(ready, selector)
-                    # The sampler wakes this thread more often than a tick is worth, without news.
-                    if self._detector.now - self._sampled >= max(
-                        _TICK / 2, 0.8 * period * (not ready)
-                    ):
-                        self._tick()
-                seconds = min(period, sampler.due - time.monotonic())
-                ready = [key.data for key, _ in selector.select(seconds)]
+                if self._has_peers:
+                    self._watch(ready, period)
+                if is_called or self._server.patience:
+                    with harmless(), self._lock:
+                        self._server.serve()
+                seconds = self._server.patience
+                if self._has_peers:
+                    seconds = min(seconds or period, period, sampler.due - time.monotonic())
+                found = [key.data for key, _ in selector.select(seconds)]
+                is_called = self._server in found
+                ready = [each for each in found if each is not self._server]
 
-    def _read(self, ready: list[int | None], selector: selectors.BaseSelector) -> None:
+    def _watch(self, ready: list[int | None], period: float) -> None:
+        with harmless():
+            self.observer.sampler.sample()
+        with harmless():
+            self._read(ready)
+            # The sampler wakes this thread more often than a tick is worth, without news.
+            if self._detector.now - self._sampled >= max(_TICK / 2, 0.8 * period * (not ready)):
+                self._tick()
+
+    def _answer(self, question: Question) -> Answer:
+        detector = self._detector
+        return Answer(
+            question.id,
+            self.observer.brief_status(self.me.rank, detector.now),
+            self.observer.whereabouts(),
+            progress.step,
+            progress.checkpoint,
+            list(self._links),
+            detector.unheard(),
+            detector.has_departed,
+            self.failure.message.partition("\n")[0] if self.failure else "",
+        )
+
+    def _read(self, ready: list[int | None]) -> None:
         """Take the messages of these neighbours, and for None the numbers of signals."""
-        assert self._wakeup
         with self._lock:
             self._advance()
             if None in ready and (count := self._wakeup[0].recv(4096).count(signal.SIGINT)):
@@ -209,9 +238,13 @@ class Watchdog:
             for rank in (rank for rank in ready if rank is not None):
                 link = self._links[rank]
                 while message := link.receive():
-                    self._detector.receive(rank, message)
+                    if isinstance(message, Question | Answer):
+                        with harmless():
+                            self._server.receive(link, message)
+                    else:
+                        self._detector.receive(rank, message)
                 if link.ended:
-                    selector.unregister(link.socket)
+                    self._selector.unregister(link.socket)
                     self._detector.lose(rank)
             self._act()
 

@@ -4,7 +4,6 @@ import torch
 from runtime_manager.cluster import (
     Accelerators,
     GroupSnapshot,
-    RankInfo,
     backend_for,
     collective_device,
     locate,
@@ -12,6 +11,7 @@ from runtime_manager.cluster import (
 )
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import ConfigError
+from runtime_manager.rank_info import RankInfo
 
 TASK_3 = {
     "SLURM_STEP_ID": "0",

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from runtime_manager.cluster import Accelerators, RankInfo, locate, resolve
+from runtime_manager.cluster import Accelerators, locate, resolve
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.errors import ConfigError
+from runtime_manager.rank_info import RankInfo
 
 CONFIG = RuntimeConfig()
 

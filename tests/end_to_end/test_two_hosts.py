@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from runtime_manager import DistributedRuntime, PeerError, StartupError
 from runtime_manager.comm.backends.shm.segment import missing_kernel
+from tests.cli import scenes
 from tests.end_to_end.exercises import exercise
 from tests.end_to_end.hosts import enter, srun_variables, two_hosts
 from tests.end_to_end.report import observe
@@ -307,3 +308,37 @@ def test_without_shared_memory_all_fall_back(needs, spread, second_name, damage,
     assert [name for name, _ in found] == ["alpha", second_name, second_name]
     for _, description in found:
         assert "torch.distributed (rank" in description and reason in description
+
+
+def test_status_sees_the_ranks_of_other_hosts(hosts, spread, ranks, tmp_path):
+    def on(host, *arguments):
+        def ask(pid):
+            enter(pid)
+            return scenes.status(*arguments)
+
+        return results(ranks.start(ask, host.pid, nproc=1, quick_exit=True))[0]
+
+    with spread(lambda: scenes.play(tmp_path), [hosts[0]] * 2 + [hosts[1]] * 2) as job:
+        scenes.follow(job, tmp_path, lambda *arguments: on(hosts[1], *arguments))
+
+
+def test_status_takes_the_only_job_or_lists_them(hosts, spread, ranks):
+    def wait():
+        with DistributedRuntime(device="cpu"):
+            time.sleep(120)
+
+    def ask(pid):
+        enter(pid)
+        return scenes.status()
+
+    def until(text):
+        def look():
+            return text in results(ranks.start(ask, pid, nproc=1, quick_exit=True))[0][1]
+
+        assert first.wait_until(look, 30)
+
+    pid = hosts[0].pid
+    with spread(wait, hosts[:1]) as first:
+        until("The job is running on 1 rank.")
+        with spread(wait, hosts[:1], MASTER_PORT="29501") as second:
+            until(f"pid {second.ranks[0].pid}: rank 0 of 1")

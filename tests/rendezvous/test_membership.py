@@ -6,7 +6,9 @@ import pytest
 import torch.distributed as dist
 
 from runtime_manager import StartupError
-from runtime_manager.rendezvous import RankInfo, membership, network, rendezvous
+from runtime_manager.rank_info import RankInfo
+from runtime_manager.rendezvous import membership, network
+from runtime_manager.rendezvous.client import rendezvous
 
 
 def infos(*claims):

@@ -14,7 +14,9 @@ import pytest
 import torch.distributed as dist
 
 from runtime_manager import DistributedRuntime, StartupError
-from runtime_manager.rendezvous import RankInfo, client, network, rendezvous, users
+from runtime_manager.rank_info import RankInfo
+from runtime_manager.rendezvous import client, network, users
+from runtime_manager.rendezvous.client import rendezvous
 from runtime_manager.rendezvous.link import Link
 from runtime_manager.rendezvous.messages import Hello, Invitation, Refusal, decode, encode
 

@@ -5,7 +5,7 @@ import math
 import random
 from collections import deque
 
-from runtime_manager.rendezvous import RankInfo
+from runtime_manager.rank_info import RankInfo
 from runtime_manager.rendezvous.messages import decode, encode
 from runtime_manager.rendezvous.tree import Tree
 from runtime_manager.watchdog.detector import FailureDetector

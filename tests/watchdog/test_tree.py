@@ -6,10 +6,11 @@ import time
 
 import pytest
 
-from runtime_manager.rendezvous import Membership, RankInfo
+from runtime_manager.rank_info import RankInfo
 from runtime_manager.rendezvous.link import Link
+from runtime_manager.rendezvous.membership import Membership
 from runtime_manager.rendezvous.tree import FAN_OUT, Tree
-from runtime_manager.watchdog import Watchdog
+from runtime_manager.watchdog.thread import Watchdog
 from tests.watchdog.faults import DEADLINE, values
 
 SIZE = 80  # Ranks 1-8 are the root's children, 9-72 theirs, and 73-79 those of rank 9.

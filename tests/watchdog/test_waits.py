@@ -9,8 +9,9 @@ import torch.distributed as dist
 
 from runtime_manager import CollectiveTimeoutError
 from runtime_manager.compat import recorder, torch_groups
-from runtime_manager.watchdog import Failure, Observer
 from runtime_manager.watchdog.aborting import Aborter
+from runtime_manager.watchdog.failure import Failure
+from runtime_manager.watchdog.observe.observer import Observer
 
 
 class Group:

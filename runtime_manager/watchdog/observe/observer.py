@@ -19,7 +19,7 @@ from runtime_manager.comm import Communicator
 from runtime_manager.comm.communicator import TWIN
 from runtime_manager.compat import frames, torch_groups
 from runtime_manager.compat.torch_autograd import EagerHook
-from runtime_manager.watchdog.messages import UNKNOWN, Progress, Sample, Status, Wait
+from runtime_manager.watchdog.messages import UNKNOWN, Progress, Sample, Status, Wait, Whereabouts
 from runtime_manager.watchdog.observe import threads
 from runtime_manager.watchdog.observe.errors import harmless
 from runtime_manager.watchdog.observe.groups import TorchGroups
@@ -97,18 +97,31 @@ class Observer:
 
     def status(self, poll: int, rank: int, now: float) -> Status:
         """All that the root needs in order to explain a long wait, as of the latest sample."""
-        progress, waits, stack, line = self.progress(), self._waits, "", ""
-        in_model = has_one_caller = False
+        status = self.brief_status(rank, now)
         with harmless():
-            for wait in waits:
-                # A barrier counts its call, and then waits for the device before it arrives.
-                if wait.ours and not wait.thread and progress[wait.group] == wait.number:
-                    progress[wait.group] -= 1
-            waits = [replace(w, line=threads.describe_user_line(w.thread)) for w in waits]
-            stack = threads.describe_stack(self._user_thread())
-            line, in_model = threads.describe_user_line(self._user_thread()), self._waits_in_model()
-            has_one_caller = self._has_one_caller()
-        return Status(poll, rank, now, waits, progress, stack, line, in_model, has_one_caller)
+            return replace(
+                status,
+                poll=poll,
+                waits=[replace(w, line=threads.describe_user_line(w.thread)) for w in status.waits],
+                stack=threads.describe_stack(self._user_thread()),
+                line=threads.describe_user_line(self._user_thread()),
+                in_model=self._waits_in_model(),
+                has_one_caller=self._has_one_caller(),
+            )
+        return replace(status, poll=poll)
+
+    def brief_status(self, rank: int, now: float) -> Status:
+        """Only its waits and progress. That is safe however often it is asked for."""
+        progress = self.progress()
+        for wait in self._waits:
+            # A barrier counts its call, and then waits for the device before it arrives.
+            if wait.ours and not wait.thread and progress.get(wait.group) == wait.number:
+                progress[wait.group] -= 1
+        return Status(0, rank, now, self._waits, progress, "", "")
+
+    def whereabouts(self) -> Whereabouts:
+        is_alive = self._starter in threads.started_by_python()
+        return threads.whereabouts(self._starter if is_alive else threads.main_thread())
 
     def progress(self, final: bool = True) -> Progress:
         """How far this rank has come. Unless that is `final`, torch's part is marked unknown."""

@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runtime_manager.compat import frames
+from runtime_manager.watchdog.messages import Whereabouts
 
-_STACK_DEPTH = 30
+_STACK_DEPTH, _SCRIPT_DEPTH = 30, 3
+_METHODS = re.compile(r"/runtime_manager/(runtime|comm/group|data/loader)\.py$")
+_SPECIAL_METHODS = {"__enter__": "start", "__exit__": "shutdown", "__next__": "next(loader)"}
 _TASKS = Path("/proc/self/task")
-_LIBRARY = re.compile(r"/(torch|runtime_manager|lib/python3[.\d]+(?!.*-packages))/")
+_LIBRARY = re.compile(r"/(torch|runtime_manager(?!/demo/)|lib/python3[.\d]+(?!.*-packages))/")
 
 
 class Activity(NamedTuple):
@@ -66,6 +69,19 @@ def describe_user_line(thread: int) -> str:
     stack = frames.stack_of(thread)
     own = [place for place in stack if not in_library(place)]
     return _describe((own or stack)[-1:]).strip().partition("\n")[0]
+
+
+def whereabouts(thread: int) -> Whereabouts:
+    """It reads no file, since the file system may be what the job is stuck on."""
+    stack = frames.stack_of(thread)
+    texts = [f"{file}:{line or 0} in {function}" for file, line, function in stack]
+    own = [at for at, x in enumerate(stack) if not (in_library(x) or x.file.startswith("<frozen"))]
+    script = [at for at in own if "-packages/" not in stack[at].file] or own or range(len(stack))
+    script = script[-_SCRIPT_DEPTH:]
+    called = (x.function for x in stack[own[-1] if own else 0 :] if _METHODS.search(x.file))
+    method = _SPECIAL_METHODS.get(name := next(called, ""), "" if name.startswith("_") else name)
+    shown = sorted({*script, *range(len(stack))[-_STACK_DEPTH:]})
+    return Whereabouts([texts[at] for at in shown], [texts[at] for at in script], method)
 
 
 def _describe(places: list[frames.Place]) -> str:

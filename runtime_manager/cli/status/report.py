@@ -1,0 +1,157 @@
+"""What the ranks' answers add up to: who holds the job up, and where each rank is."""
+
+from __future__ import annotations
+
+import re
+import socket
+from typing import Literal, NamedTuple
+
+from runtime_manager.cli.status.jobs import Answers
+from runtime_manager.errors import name_ranks
+from runtime_manager.watchdog import blame, deadlocks
+from runtime_manager.watchdog.messages import Answer, Complaint, Status, Wait
+
+_LONG_WAIT = 0.5  # Seconds. The ranks of a healthy job wait for each other all the time.
+_DEADLOCK = 1.0
+_DETAILS = re.compile(r" \(collective \d+\)$|(?<=\()collective \d+ ")
+
+
+class Rank(NamedTuple):
+    """Its fields up to `stack` are those of the JSON."""
+
+    rank: int
+    host: str | None
+    pid: int | None
+    state: Literal["running", "waiting", "silent"]
+    call: str | None = None
+    step: int | None = None
+    stack: list[str] | None = None
+    in_script: tuple[str, ...] = ()
+    waited: float = 0.0
+    why_silent: str = ""
+
+
+class Report(NamedTuple):
+    """If it `is_plain`, nothing is amiss as far as one question shows."""
+
+    verdict: str
+    waiting_for: list[int]
+    last_checkpoint: str | None
+    ranks: list[Rank]
+    is_plain: bool
+
+    def as_json(self) -> dict[str, object]:
+        shown = Rank._fields[: Rank._fields.index("stack") + 1]
+        ranks = [dict(zip(shown, each, strict=False)) for each in self.ranks]
+        return dict(zip(self._fields[:3], self, strict=False), ranks=ranks)
+
+
+def report_on(answers: Answers) -> Report:
+    ranks = [_rank(answers, rank) for rank in range(answers.job[0].world_size)]
+    # Rank 0 is the first to know that a save in the background is whole.
+    checkpoints = (each.checkpoint for _, each in sorted(answers.by_rank.items()))
+    verdict, awaited = _verdict(answers, ranks)
+    last = next(filter(None, checkpoints), None)
+    return Report(verdict or _running(ranks), awaited, last, ranks, not verdict)
+
+
+def _rank(answers: Answers, rank: int) -> Rank:
+    host, pid = next(
+        ((socket.gethostname(), x.pid) for x in answers.job if x.rank == rank), [None] * 2
+    )
+    if answers.processes:
+        host, pid = answers.processes.hosts[rank], answers.processes.pids[rank]
+    if (answer := answers.by_rank.get(rank)) is None:
+        why = "cannot be reached from here"
+        if rank in answers.silent:
+            why = (
+                "is stopped"
+                if rank in answers.stopped
+                else "is frozen, or in a call that holds the GIL"
+            )
+        return Rank(rank, host, pid, "silent", why_silent=why)
+    where, wait = answer.whereabouts, _longest_wait(answer.status)
+    state: Literal["running", "waiting"] = "waiting" if wait or answer.has_finished else "running"
+    waited = answer.status.now - wait.began if wait else 0.0
+    call = _call(answer, wait)
+    return Rank(rank, host, pid, state, call, answer.step, where.stack, (*where.in_script,), waited)
+
+
+def _waits(status: Status) -> list[Wait]:
+    """Not those that the rank has only set going on gloo, or listens for in the background."""
+    return [x for x in status.waits if not x.is_optional and (x.thread or not x.on_gloo)]
+
+
+def _longest_wait(status: Status) -> Wait | None:
+    return min(_waits(status), key=lambda wait: (not wait.thread, wait.began), default=None)
+
+
+def _call(answer: Answer, wait: Wait | None) -> str | None:
+    method = "shutdown" if answer.has_finished else answer.whereabouts.method
+    if wait is None:
+        return method or None
+    call = _DETAILS.sub("", wait.call)
+    return call if call.startswith(method) else f"{method}: {call}"
+
+
+def _verdict(answers: Answers, ranks: list[Rank]) -> tuple[str, list[int]]:
+    """Nothing, if the job simply runs."""
+    if failure := next((each.failure for each in answers.by_rank.values() if each.failure), ""):
+        return f"The job has failed: {failure}.", []
+    arrivals = deadlocks.Arrivals({rank: each.status for rank, each in answers.by_rank.items()})
+    finished = {rank for rank, each in answers.by_rank.items() if each.has_finished}
+    deadlock = deadlocks.find(arrivals, finished, _DEADLOCK)
+    if deadlock:
+        odd = deadlocks.minority(deadlock)
+        text = f"Possible deadlock: {name_ranks(deadlock)} wait for each other"
+        return text + f", and {_doing(odd, ranks)}" * bool(odd) + ".", odd or list(deadlock)
+    awaited, seconds = _awaited(arrivals, answers.silent)
+    if awaited:
+        return f"The job has waited {seconds:.0f} s, since {_doing(awaited, ranks)}.", awaited
+    if answers.silent:
+        return f"The job may be held up: {_doing(answers.silent, ranks)}.", answers.stopped
+    if finished and (rest := [each.rank for each in ranks if each.rank not in finished]):
+        return f"The others have finished, but {_doing(rest, ranks)}.", rest
+    return "", []
+
+
+def _awaited(arrivals: deadlocks.Arrivals, silent: list[int]) -> tuple[list[int], float]:
+    """The ranks that hold up long waits, and the longest of those waits."""
+    complaints = (
+        Complaint(rank, wait, status.now - wait.began)
+        for rank, status in arrivals.statuses.items()
+        for wait in _waits(status)
+    )
+    # Most ranks share one wait, and the longest stands for them.
+    by_call = {
+        deadlocks.identity(each.wait): each for each in sorted(complaints, key=lambda x: x.waited)
+    }
+    awaited, seconds = set(), 0.0
+    for complaint in (each for each in by_call.values() if each.waited >= _LONG_WAIT):
+        if laggards := blame.find_laggards(complaint, arrivals, silent, {})[1]:
+            awaited.update(laggards)
+            seconds = complaint.waited if complaint.waited > seconds else seconds
+    return sorted(awaited), seconds
+
+
+def _doing(numbers: list[int], ranks: list[Rank]) -> str:
+    """Such as "rank 2 is at train.py:41 in load"."""
+    if not numbers:
+        return ""
+    first = ranks[numbers[0]]
+    doing = first.why_silent or (f"is in {first.call}" if first.call else "is")
+    if first.in_script:
+        doing += f" at {first.in_script[-1].rpartition('/')[2]}"
+    if len(numbers) == 1:
+        return f"rank {first.rank} {doing}"
+    return f"{len(numbers)} ranks are behind, of which rank {first.rank} {doing}"
+
+
+def _running(ranks: list[Rank]) -> str:
+    steps = [each.step for each in ranks if each.step is not None]
+    text = f"The job is running on {len(ranks)} rank{'s' * (len(ranks) > 1)}"
+    text += f", at step {min(steps)}" if steps else ""
+    if all(each.waited >= _LONG_WAIT for each in ranks):
+        return f"{text}. All have arrived in {ranks[0].call}, which is slow."
+    unseen = sum(each.state == "silent" for each in ranks)
+    return text + f", of which {unseen} cannot be reached from here" * bool(unseen) + "."

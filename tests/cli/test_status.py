@@ -1,0 +1,133 @@
+"""`runtime-manager status`, on real jobs."""
+
+import contextlib
+import json
+import os
+import pty
+import socket
+import time
+
+import pytest
+
+from runtime_manager import DistributedRuntime
+from runtime_manager.cli.status import jobs, text
+from runtime_manager.cli.status.report import Rank, Report
+from runtime_manager.rendezvous.messages import encode
+from runtime_manager.watchdog.messages import Heartbeat, Question
+from tests.cli.scenes import follow, play, status
+from tests.devices import on_every_device
+from tests.processes import process
+
+
+@pytest.mark.slow
+def test_each_verdict(ranks, tmp_path):
+    with ranks.start(play, tmp_path, nproc=4, print_errors=False) as job:
+        follow(job, tmp_path, status)
+
+
+def test_a_single_rank_answers_a_command_that_does_not_import_torch(runtime):
+    code = "import sys; from runtime_manager.cli import main; main(); print('torch' in sys.modules)"
+    with runtime:
+        next(iter(runtime.data_loader(range(4), 2)))
+        with process("-c", code, "status", os.getpid()) as command:
+            lines = command.communicate(timeout=30)[0].splitlines()
+    assert lines[0] == "The job is running on 1 rank, at step 1." and lines[-1] == "False"
+    assert status(os.getpid()) == (1, "")
+
+
+def own_address():
+    (job,) = jobs.find_jobs(os.getpid())
+    return next(each for each in job if each.pid == os.getpid())
+
+
+def reply_to(data, address):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(20)
+        connection.connect(address.name)
+        with contextlib.suppress(ConnectionError):
+            connection.sendall(data)
+            return connection.recv(100)
+    return b""
+
+
+def test_bad_requests_are_dropped_and_the_job_goes_on(runtime, caplog):
+    question = encode(Question(1)).encode() + b"\n"
+    bad = [b"\xff\n", b"[" * 200 + b"\n", b'{"@": []}\n', b"x" * 10**7, b" " * 300 + question]
+    with runtime, contextlib.ExitStack() as stack:
+        for data in (*bad, encode(Heartbeat(1)).encode() + b"\n", question.replace(b"1", b'"1"')):
+            assert reply_to(data, own_address()) == b""
+        for _ in range(30):  # These never ask.
+            stack.enter_context(socket.socket(socket.AF_UNIX)).connect(own_address().name)
+        assert reply_to(question, own_address())
+    assert not caplog.records
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be another user")
+def test_another_user_gets_no_answer(runtime, ranks):
+    def as_nobody(name):
+        os.seteuid(65534)
+        return reply_to(encode(Question(1)).encode() + b"\n", name), jobs.find_jobs(name.pid)
+
+    with runtime:
+        address = own_address()
+        named = type("Named", (), {"name": address.name, "pid": address.pid})
+        assert ranks.run(as_nobody, named, nproc=1, quick_exit=True)[0].value == (b"", [])
+
+
+@on_every_device
+@pytest.mark.distributed(world_size=2)
+def test_a_rank_that_has_finished_waits_for_the_rest(manager):
+    manager.all_reduce(1)
+    if manager.is_main:
+        return
+    deadline = time.monotonic() + 20
+    while not (report := json.loads(status(os.getpid(), "--json")[1]))["waiting_for"]:
+        assert time.monotonic() < deadline
+    assert report["waiting_for"] == [1] and report["ranks"][0]["state"] == "waiting"
+
+
+def test_watch_redraws_in_a_terminal_shows_the_rate_and_ends_with_the_job(runtime):
+    screen, terminal = pty.openpty()
+    os.set_blocking(screen, False)
+    seen, deadline = b"", time.monotonic() + 30
+    with runtime, contextlib.ExitStack() as stack:
+        for descriptor in (screen, terminal):
+            stack.callback(os.close, descriptor)
+        arguments = "-m", "runtime_manager", "status", "--watch", os.getpid()
+        command = stack.enter_context(process(*arguments, stdout=terminal))
+        for _ in runtime.data_loader(range(4), 2).steps(10**9):
+            time.sleep(0.01)
+            with contextlib.suppress(BlockingIOError):
+                seen += os.read(screen, 10_000)
+            if b"Steps a second: " in seen or time.monotonic() > deadline:
+                break
+        runtime.shutdown()
+        assert command.wait(30) == 0
+    assert seen.count(b"\x1b[H") == 2 and 0 < float(seen.split()[-1]) <= 100
+
+
+def test_scattered_ranks_fit_a_screen_and_names_cannot_steer_it():
+    ranks = [
+        Rank(
+            at, "a\x1b]0;b\x07\x9b", 1, "running", None, at, [], (f"x\r\n{at % 30}.py:1 in f",) * 3
+        )
+        for at in range(64)
+    ]
+    lines = text.of_report(Report("It waits.", [41], "run\n\u202e", ranks, False)).split("\n")
+    assert len(lines) <= 22 and all(map(str.isprintable, lines))
+    assert lines[2].startswith("ranks 11, 41: running")
+
+
+def idle(folder):
+    with DistributedRuntime(device="cpu") as manager:
+        manager.barrier()
+        (folder / str(os.getpid())).touch()
+        time.sleep(120)
+
+
+@pytest.mark.slow
+def test_a_tree_of_two_levels_answers_through_one_rank(ranks, tmp_path):
+    with ranks.start(idle, tmp_path, nproc=11) as job:
+        assert job.wait_until(lambda: len(os.listdir(tmp_path)) == 11, 60)
+        (found,) = jobs.find_jobs(job.ranks[0].pid)
+        assert sorted(jobs.ask(found[-1:], 10).by_rank) == [*range(11)]
