@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +18,11 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, logging
 
 from benchmarks.memory import status
-from benchmarks.timing import table
+from benchmarks.timing import summary, table
 from runtime_manager import DistributedRuntime, launch
 
 CONFIG = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 13}
-FILE, ROUNDS = 200_000_000, 5
+FILE, ROUNDS = 200_000_000, 7
 
 
 def ours(manager: DistributedRuntime, folder: Path) -> Any:
@@ -39,19 +38,24 @@ def on_each_rank(manager: DistributedRuntime, folder: Path) -> Any:
     return model
 
 
-def measured(manager: DistributedRuntime, call: Callable[[], Any]) -> list[str]:
+def measured(manager: DistributedRuntime, call: Callable[[], Any]) -> tuple[float, int]:
     """The slowest rank's time, and the most that a rank's peak memory grows by."""
-    seconds, growths = [], []
-    for _ in range(ROUNDS + 1):  # The first one imports, and fills the system's cache of the files.
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
-        manager.barrier()
-        Path("/proc/self/clear_refs").write_text("5")
-        before, began = status("VmRSS"), time.perf_counter()
-        call()
-        seconds.append(manager.all_reduce(time.perf_counter() - began, "max"))
-        growths.append(manager.all_reduce(status("VmHWM") - before, "max"))
-    return [f"{statistics.median(seconds[1:]):.2f} s", f"{max(growths[1:]) / 1e6:,.0f} MB"]
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    manager.barrier()
+    Path("/proc/self/clear_refs").write_text("5")
+    before, began = status("VmRSS"), time.perf_counter()
+    call()
+    seconds = manager.all_reduce(time.perf_counter() - began, "max")
+    return seconds, manager.all_reduce(status("VmHWM") - before, "max")
+
+
+def in_turns(manager: DistributedRuntime, *calls: Callable[[], Any]) -> Iterator[list[str]]:
+    # The first round imports, and fills the system's cache of the files.
+    _, *rounds = ([measured(manager, call) for call in calls] for _ in range(ROUNDS + 1))
+    for results in zip(*rounds, strict=True):
+        seconds, growths = zip(*results, strict=True)
+        yield [summary(seconds), f"{max(growths) / 1e6:,.0f} MB"]
 
 
 def measure(manager: DistributedRuntime, folder: Path) -> None:
@@ -59,12 +63,12 @@ def measure(manager: DistributedRuntime, folder: Path) -> None:
     base, model = folder / "base", ours(manager, folder / "base")
     sizes = [each.numel() * each.itemsize / 1e6 for each in model.parameters()]
     limit = f"{sum(sizes) / manager.world_size + max(sizes):,.0f} MB"
-    rows = [
-        ["`weights=`", *measured(manager, lambda: ours(manager, base)), limit],
-        ["`from_pretrained`", *measured(manager, lambda: on_each_rank(manager, base)), ""],
-    ]
+    first, second = in_turns(
+        manager, lambda: ours(manager, base), lambda: on_each_rank(manager, base)
+    )
+    rows = [["`weights=`", *first, limit], ["`from_pretrained`", *second, ""]]
     export = lambda: manager.export_safetensors(folder / "out", model, max_shard_size=FILE)  # noqa: E731
-    rows.append(["`export_safetensors`", *measured(manager, export), f"{FILE / 1e6:.0f} MB"])
+    rows.append(["`export_safetensors`", *next(in_turns(manager, export)), f"{FILE / 1e6:.0f} MB"])
     if manager.is_main:
         title = f"{sum(sizes):,.0f} MB on {manager.world_size} ranks"
         table(title, ["Call", "Time", "Growth of memory", "Aim"], rows)
