@@ -129,8 +129,11 @@ def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, float | in
     if isinstance(value, str | bytes | os.PathLike):
         yield _text_field(name, os.fspath(value)[:_ELEMENTS])
     elif found is None or (found[0] == nested.LIST and len(value) > _FIELDS):
-        if (numbers := _numbers(value)) is not None:
-            yield name, _summary(numbers)
+        with contextlib.suppress(RuntimeError, TypeError):  # As for a nested or quantized tensor.
+            if (numbers := _numbers(value)) is not None:
+                yield name, _summary(numbers)
+            elif depth and isinstance(value, list):
+                yield from _fields(value[:4], name, depth)
     elif depth and found[0] != nested.SET:
         for step, item in itertools.islice(nested.named(found), _FIELDS):
             yield from _fields(item, name + step, depth - 1)

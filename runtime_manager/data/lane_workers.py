@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import itertools
 import pickle
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from runtime_manager.compat import torch_data
 from runtime_manager.data.fingerprint import Fields, fields_of
-from runtime_manager.data.first_samples import FirstSample
+from runtime_manager.data.first_samples import Opened
 from runtime_manager.data.lanes import (
     Cursor,
     Lane,
@@ -71,7 +72,7 @@ class Part(NamedTuple):
     samples: dict[int, list[Any]]  # Each lane's, by the slot of the first.
     cursors: dict[int, Cursor]
     fields: dict[int, Fields]  # By lane, those of one sample.
-    opened: list[FirstSample]
+    opened: list[Opened]
     failure: Failure | None = None
 
 
@@ -103,7 +104,7 @@ def _parts(
 ) -> Iterator[list[Part]]:
     count, turns, at_once = len(reading.start.cursors), itertools.count(reading.start.turn), 1
     # With a block for each meeting of the ranks, all have about as much to read before it.
-    block, opened = max(share.at_once * share.size // count, _SMALLEST_BLOCK), list[FirstSample]()
+    block, opened = max(share.at_once * share.size // count, _SMALLEST_BLOCK), list[Opened]()
     options = ReadOptions(block, in_worker, opened.append)
     lanes = {number: Lane(reading, number, options) for number in numbers}
     while True:
@@ -114,9 +115,7 @@ def _parts(
         at_once = min(2 * at_once, share.at_once)
 
 
-def _part(
-    lanes: dict[int, Lane], share: Share, starts: list[int], opened: list[FirstSample]
-) -> Part:
+def _part(lanes: dict[int, Lane], share: Share, starts: list[int], opened: list[Opened]) -> Part:
     part, low, high = Part({}, {}, {}, []), share.slots.start, share.slots.stop
     try:
         for number, lane in lanes.items():
@@ -156,6 +155,7 @@ class _Lanes(IterableDataset[Tensor]):
     def __iter__(self) -> Iterator[Tensor]:
         worker = get_worker_info()
         assert worker is not None
+        gc.freeze()  # Else this fork would try to end the workers of a loader that was dropped.
         torch_data.hide_worker_info()
         own = self._lanes[worker.id :: worker.num_workers]
         for parts in _parts(self._reading, self._share, own, in_worker=True):

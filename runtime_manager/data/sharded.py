@@ -75,8 +75,9 @@ class Sharded(Source):
         return f", shards that are read up to {digest(position.progress)[:8]}"
 
     def state(self, position: Position) -> dict[str, Any]:
-        begun = self._stream.first_samples.state(self._reading(position, None).begun_shards())
-        state = {"identity": self._stream.identity, "first_samples": begun}
+        stream = self._stream
+        begun = [] if self._has_changed() else self._reading(position, None).begun_shards()
+        state = {"identity": stream.identity, "first_samples": stream.first_samples.state(begun)}
         return {"shards": state | position.progress._asdict()}
 
     def plan_load(
@@ -99,13 +100,15 @@ class Sharded(Source):
         self._stream.first_samples.clear()
         self._stream.first_samples.remember(first_samples)
 
+    def _has_changed(self) -> bool:
+        return not self._loops and self._settings != self._stream.settings()
+
     # Collective
 
     @contextlib.contextmanager
     def looping(self) -> Iterator[None]:
         """What has been read ahead is dropped if the user has changed the dataset since."""
-        has_changed = not self._loops and self._settings != self._stream.settings()
-        exchange = Communicator.exchange, _HAS_CHANGED, None, (has_changed,)
+        exchange = Communicator.exchange, _HAS_CHANGED, None, (self._has_changed(),)
         if any(self._comm.run("next(loader)", *exchange)[0]):
             self._feed = None
             self._stream.first_samples.clear()

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from runtime_manager.compat import hugging_face
 from runtime_manager.data import copies
 from runtime_manager.data.fingerprint import Fields, differ
-from runtime_manager.data.first_samples import FirstSample, FirstSamples, ShardId
+from runtime_manager.data.first_samples import SAMPLES, FirstSamples, Opened, ShardId, summary
 from runtime_manager.data.outline import outline
 from runtime_manager.errors import require_count
 from runtime_manager.state.fingerprints import digest
@@ -136,24 +136,24 @@ class Stream:
         if not isinstance(dataset, Shards):
             dataset = Shards(dataset if hugging_face.is_iterable_dataset(dataset) else [dataset])
         self._shards, self._read = dataset._shards, dataset._read
-        self.count = len(self._shards)
+        self.count, self._copier = len(self._shards), copies.Copier(self._shards)
         self.interleave, self.shuffle_buffer = dataset._interleave, dataset._buffer
         self.is_checked = is_checked
         self.first_samples = FirstSamples(self.interleave)
 
-    def samples_of(self, which: ShardId, note: Callable[[FirstSample], None]) -> Iterator[Any]:
+    def samples_of(self, which: ShardId, note: Callable[[Opened], None]) -> Iterator[Any]:
         shard = self._shards[which.number]
         if isinstance(self._shards, tuple):
             # The user's own call would reach no worker, and come after the shard has been opened.
             if hasattr(shard, "set_epoch"):
                 shard.set_epoch(which.epoch)
-            shard = copies.for_reading(shard, which.epoch)
+            shard = self._copier.copy(which.number, which.epoch)
         # An iterator of the user's may go back to its start whenever `iter` is called on it.
         samples = (each for each in (shard if self._read is None else self._read(shard)))
         if not self.is_checked:
             return samples
-        first = list(itertools.islice(samples, 1))
-        note(FirstSample.of(which, first))
+        first = list(itertools.islice(samples, SAMPLES))
+        note((which, summary(first)))
         return itertools.chain(first, samples)
 
     def settings(self) -> object:
@@ -164,11 +164,10 @@ class Stream:
         return outline([*some, reader], trusts_set_epoch=True)
 
     def require_as_before(self, shard: ShardId, now: Fields | None) -> None:
-        before = self.first_samples.get(shard, now)
-        if before != now and (before is None or now is None or self.differ(before, now)):
+        if self.first_samples.contradict(shard, now):
             raise ValueError(
                 f"{self.name_of(shard.number)} has been opened again, as at a resume or after "
-                "peek, and now begins with another sample, so some would be lost and others "
+                "peek, and now begins with other samples, so some may be lost and others "
                 "repeated. Open files and make iterators each time that it is read, and keep "
                 "nothing from one reading to the next, such as a generator or a shuffled list. If "
                 "the samples are meant to differ, pass check_dataset=False"

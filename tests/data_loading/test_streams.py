@@ -6,6 +6,7 @@ import gzip
 import itertools
 import json
 import multiprocessing
+import os
 import random
 import sys
 import time
@@ -265,7 +266,7 @@ def test_other_shards_are_refused(manager):
         with pytest.raises(ValueError, match="only one is a stream's"):
             target.load_state_dict(source.state_dict())
     (shorter := make(["x/a", "y/a"], lambda _: range(4))).load_state_dict(state)
-    with pytest.raises(DistributedRuntimeError, match="had more than 4 samples"):
+    with pytest.raises(DistributedRuntimeError, match=r"had more than 4 samples|other samples"):
         next(iter(shorter))
 
 
@@ -303,7 +304,7 @@ def test_a_read_that_splits_by_rank_is_refused_but_one_that_tags_is_not(manager)
 def test_what_can_be_read_only_once_is_refused_when_it_is_opened_again(runtime, size, look):
     assert flat(runtime, loader_of(runtime, Counting(iter(range(size))))) == [*range(size)]
     look(loader := loader_of(runtime, Counting(iter(range(size))), 2))
-    with pytest.raises(DistributedRuntimeError, match="now begins with another sample"):
+    with pytest.raises(DistributedRuntimeError, match="now begins with other samples"):
         list(loader)
 
 
@@ -312,7 +313,7 @@ def test_a_file_that_workers_share_is_refused_when_it_is_read_again(manager, tmp
     (path := tmp_path / "lines").write_text("".join(f"{at}\n" for at in range(100)))
     with path.open("rb", 0) as file:
         (loader := loader_of(manager, Counting(file), num_workers=1)).peek()
-        with pytest.raises(DistributedRuntimeError, match="now begins with another sample"):
+        with pytest.raises(DistributedRuntimeError, match="now begins with other samples"):
             list(loader)
 
 
@@ -405,7 +406,11 @@ def referring_back():
 
 def reading_with_a_generator():
     generator = random.Random(0)
-    return Shards(["a/file"], lambda _: generator.sample(range(100), 100))
+    return Shards(["a/file"], lambda _: map(as_record, generator.sample(range(100), 100)))
+
+
+def as_record(number):
+    return {"language": "en", "tokens": [f"word{number}"] * 20}
 
 
 @pytest.mark.distributed(world_size=2)
@@ -419,7 +424,7 @@ def test_a_resume_on_other_samples_is_refused(manager):
             if stop == 2:
                 assert flat(manager, loader.steps(8)) == expected[40:]
                 continue
-            with pytest.raises(DistributedRuntimeError, match="now begins with another sample"):
+            with pytest.raises(DistributedRuntimeError, match="now begins with other samples"):
                 list(loader.steps(8))
 
 
@@ -431,6 +436,58 @@ def test_every_rank_saves_how_all_open_shards_began_but_none_of_their_text(manag
     assert first == second
     assert len(first["shards"]["first_samples"]) == 4
     assert "secret" not in repr(first)
+
+
+class Mixture(IterableDataset):
+    def __init__(self, parts):
+        self.parts = parts
+
+    def __iter__(self):
+        parts = self.parts.values() if isinstance(self.parts, dict) else self.parts
+        return itertools.chain(*parts)
+
+
+@pytest.mark.parametrize("hold", [tuple, list, lambda parts: dict(enumerate(parts))])
+def test_datasets_inside_a_dataset_resume_too(runtime, hold):
+    first, second = (
+        loader_of(runtime, Mixture(hold([range(-20, 0), Shuffling()])), 20) for _ in range(2)
+    )
+    list(first.steps(8))
+    second.load_state_dict(first.state_dict())
+    assert flat(runtime, second.steps(12)) == flat(runtime, first.steps(12))
+
+
+class Drawing(IterableDataset):
+    def __init__(self, generator):
+        self.generator, self.seed = generator, 0
+
+    def __iter__(self):
+        for _ in range(10):
+            self.seed += 1
+            yield self.generator.random(), random.Random(self.seed).random()
+
+
+def test_no_shard_or_epoch_repeats_the_draws_of_another(runtime):
+    shared = random.Random(0)
+    shards = Shards([Drawing(shared), Mixture([Drawing(shared), Drawing(shared)])])
+    drawn, seeded = zip(*flat(runtime, loader_of(runtime, shards, 10).steps(6)), strict=True)
+    assert len(set(drawn)) == 60 and len(set(seeded)) == 20
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_augmented_odd_and_changed_samples_resume(runtime):
+    def read(size):
+        odd = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+        return ((at, os.urandom(8).hex(), odd) for at in range(size))
+
+    first, second = (loader_of(runtime, Shards([40], read)) for _ in range(2))
+    list(first.steps(2))
+    second.load_state_dict(first.state_dict())
+    assert [each[0] for each in flat(runtime, second)] == [*range(8, 40)]
+    list((first := loader_of(runtime, dataset := Counting(range(40)))).steps(2))
+    dataset.numbers = range(100, 140)
+    (second := loader_of(runtime, Counting(range(100, 140)))).load_state_dict(first.state_dict())
+    assert flat(runtime, second) == flat(runtime, first) == [*range(108, 140)]
 
 
 class InEpochsOrder(Counting):
