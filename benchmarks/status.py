@@ -100,7 +100,7 @@ def answers(server: RankServer) -> Iterator[Row]:
             began = time.perf_counter()
             output = subprocess.check_output(command, text=True)
             times.append(time.perf_counter() - began)
-            assert "since rank 41 is" in output, output
+            assert "for rank 41, which" in output, output
     seconds = f"{duration(statistics.median(times))}, and at most {duration(max(times))}"
     yield (
         "An answer from 64 ranks, of which one is late",

@@ -151,6 +151,7 @@ class Whereabouts(Message):
         method: The runtime's method that the user's code is calling, if any.
     """
 
+    thread: int
     stack: list[str]
     in_script: list[str]
     method: str

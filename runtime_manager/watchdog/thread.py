@@ -8,6 +8,7 @@ import math
 import selectors
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -184,6 +185,8 @@ class Watchdog:
             self._over.set()
 
     def _run(self) -> None:
+        if sys.platform != "win32":  # Else a signal that the script has blocked would come here.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV})
         sampler, period = self.observer.sampler, min(_TICK, self._detector.beat)
         with self._selector as selector:
             selector.register(self._wakeup[0], selectors.EVENT_READ)

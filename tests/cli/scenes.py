@@ -92,12 +92,12 @@ def follow(job, folder, ask):
             "pid": pids[stopped],
             "state": "silent",
         }
-        assert f"rank {stopped} is" in report["verdict"] and ranks[3]["stack"]
+        assert f"rank {stopped}, which is" in report["verdict"] and ranks[3]["stack"]
         os.kill(pids[stopped], signal.SIGCONT)
 
     (folder / "healthy").touch()
     report, ranks = until(lambda x, ranks: x["waiting_for"] and states(ranks) == "wwrw")
-    assert report["waiting_for"] == [2] and "rank 2 is at scenes.py:" in report["verdict"]
+    assert report["waiting_for"] == [2] and "rank 2, which is at scenes.py:" in report["verdict"]
     assert ranks[0]["call"].startswith("all_reduce") and ranks[2]["call"] is None
     _, _, odd, *_, usual, _, _, _ = lines = ask(pids[3])[1].splitlines()
     assert odd.startswith("rank 2 (host") and usual.startswith("ranks 0-1, 3: waiting")

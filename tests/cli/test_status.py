@@ -4,8 +4,12 @@ import contextlib
 import json
 import os
 import pty
+import signal
 import socket
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -84,6 +88,33 @@ def test_a_rank_that_has_finished_waits_for_the_rest(manager):
     while not (report := json.loads(status(os.getpid(), "--json")[1]))["waiting_for"]:
         assert time.monotonic() < deadline
     assert report["waiting_for"] == [1] and report["ranks"][0]["state"] == "waiting"
+
+
+@pytest.mark.slow
+@pytest.mark.distributed(world_size=2)
+def test_a_wait_in_another_thread_counts_only_if_the_job_stands_still(manager):
+    spare = manager.new_group([0, 1])
+    with ThreadPoolExecutor(2) as pool:
+        if manager.is_main:
+            pool.submit(spare.barrier)
+        time.sleep(1)
+        asked = manager.is_main and pool.submit(status, os.getpid(), "--json")
+        while not manager.sync_any(asked and asked.done()):
+            time.sleep(0.01)
+        still = manager.is_main and status(os.getpid(), "--json")
+        time.sleep(3 * manager.rank)
+        if manager.rank:
+            spare.barrier()
+    if manager.is_main:
+        assert [json.loads(x[1])["waiting_for"] for x in (asked.result(), still)] == [[], [1]]
+
+
+def test_the_thread_takes_no_signal_that_the_script_has_blocked(runtime):
+    with runtime:
+        status(os.getpid())
+        (thread,) = (each for each in threading.enumerate() if each.name == "runtime-watchdog")
+        listed = Path(f"/proc/self/task/{thread.native_id}/status").read_text()
+    assert int(listed.partition("SigBlk:")[2].split()[0], 16) >> (signal.SIGTERM - 1) & 1
 
 
 def test_watch_redraws_in_a_terminal_shows_the_rate_and_ends_with_the_job(runtime):

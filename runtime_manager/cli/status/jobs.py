@@ -37,15 +37,18 @@ class Answers(NamedTuple):
 
 
 def find_jobs(pid: int | None = None) -> list[Job]:
-    """All, or those with a rank that is the process `pid`, or else that descends from it."""
+    """All, or those with a rank that is the process `pid`, or else its launcher or its worker."""
     jobs: dict[str, Job] = {}
     for each in addresses():
         jobs.setdefault(each.job, []).append(each)
     found = list(jobs.values())
     if pid is not None:
-        found = [job for job in found if any(each.pid == pid for each in job)] or [
-            job for job in found if any(pid in _ancestors(each.pid) for each in job)
-        ]
+        owners = set(_ancestors(pid))
+        found = (
+            [job for job in found if any(each.pid == pid for each in job)]
+            or [job for job in found if any(pid in _ancestors(each.pid) for each in job)]
+            or [job for job in found if any(each.pid in owners for each in job)]
+        )
     return [job for job in found if any(map(_is_alive, job))]
 
 

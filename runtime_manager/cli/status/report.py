@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import socket
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from runtime_manager.cli.status.jobs import Answers
@@ -13,7 +14,10 @@ from runtime_manager.watchdog.messages import Answer, Complaint, Status, Wait
 
 _LONG_WAIT = 0.5  # Seconds. The ranks of a healthy job wait for each other all the time.
 _DEADLOCK = 1.0
-_DETAILS = re.compile(r" \(collective \d+\)$|(?<=\()collective \d+ ")
+_DETAILS = re.compile(
+    r" \(collective \d+( of the models)?\)$|(?<=\()collective \d+ "
+    r"|(?<=\(loader\)) (from|epoch|at) .*"
+)
 
 
 class Rank(NamedTuple):
@@ -46,13 +50,21 @@ class Report(NamedTuple):
         return dict(zip(self._fields[:3], self, strict=False), ranks=ranks)
 
 
-def report_on(answers: Answers) -> Report:
+def report_on(answers: Answers, still_for: float = 0.0) -> Report:
+    """`still_for` is for how many seconds no rank has been seen to take a step or make a call."""
+    if not still_for:  # Another thread may wait for as long as it likes.
+        answers = answers._replace(by_rank={r: _in_front(x) for r, x in answers.by_rank.items()})
     ranks = [_rank(answers, rank) for rank in range(answers.job[0].world_size)]
     # Rank 0 is the first to know that a save in the background is whole.
     checkpoints = (each.checkpoint for _, each in sorted(answers.by_rank.items()))
     verdict, awaited = _verdict(answers, ranks)
     last = next(filter(None, checkpoints), None)
-    return Report(verdict or _running(ranks), awaited, last, ranks, not verdict)
+    return Report(verdict or _running(ranks, still_for), awaited, last, ranks, not verdict)
+
+
+def _in_front(answer: Answer) -> Answer:
+    waits = [each for each in answer.status.waits if each.thread in (0, answer.whereabouts.thread)]
+    return replace(answer, status=replace(answer.status, waits=waits))
 
 
 def _rank(answers: Answers, rank: int) -> Rank:
@@ -62,7 +74,7 @@ def _rank(answers: Answers, rank: int) -> Rank:
     if answers.processes:
         host, pid = answers.processes.hosts[rank], answers.processes.pids[rank]
     if (answer := answers.by_rank.get(rank)) is None:
-        why = "cannot be reached from here"
+        why = "has ended, or cannot be reached from here"
         if rank in answers.silent:
             why = (
                 "is stopped"
@@ -91,7 +103,9 @@ def _call(answer: Answer, wait: Wait | None) -> str | None:
     if wait is None:
         return method or None
     call = _DETAILS.sub("", wait.call)
-    return call if call.startswith(method) else f"{method}: {call}"
+    # A short wait may have ended between the sample and the look at the stack.
+    is_short = answer.status.now - wait.began < _LONG_WAIT
+    return call if is_short or call.startswith(method) else f"{method}: {call}"
 
 
 def _verdict(answers: Answers, ranks: list[Rank]) -> tuple[str, list[int]]:
@@ -104,14 +118,15 @@ def _verdict(answers: Answers, ranks: list[Rank]) -> tuple[str, list[int]]:
     if deadlock:
         odd = deadlocks.minority(deadlock)
         text = f"Possible deadlock: {name_ranks(deadlock)} wait for each other"
-        return text + f", and {_doing(odd, ranks)}" * bool(odd) + ".", odd or list(deadlock)
+        text += f". The odd one is {_who(odd, ranks)}" if odd else ""
+        return f"{text}.", odd or list(deadlock)
     awaited, seconds = _awaited(arrivals, answers.silent)
     if awaited:
-        return f"The job has waited {seconds:.0f} s, since {_doing(awaited, ranks)}.", awaited
+        return f"The job has waited {seconds:.0f} s for {_who(awaited, ranks)}.", awaited
     if answers.silent:
-        return f"The job may be held up: {_doing(answers.silent, ranks)}.", answers.stopped
+        return f"The job may be held up by {_who(answers.silent, ranks)}.", answers.stopped
     if finished and (rest := [each.rank for each in ranks if each.rank not in finished]):
-        return f"The others have finished, but {_doing(rest, ranks)}.", rest
+        return f"The others have finished, and wait for {_who(rest, ranks)}.", rest
     return "", []
 
 
@@ -134,24 +149,25 @@ def _awaited(arrivals: deadlocks.Arrivals, silent: list[int]) -> tuple[list[int]
     return sorted(awaited), seconds
 
 
-def _doing(numbers: list[int], ranks: list[Rank]) -> str:
-    """Such as "rank 2 is at train.py:41 in load"."""
-    if not numbers:
-        return ""
+def _who(numbers: list[int], ranks: list[Rank]) -> str:
+    """Such as "rank 2, which is at train.py:41 in load"."""
     first = ranks[numbers[0]]
     doing = first.why_silent or (f"is in {first.call}" if first.call else "is")
     if first.in_script:
         doing += f" at {first.in_script[-1].rpartition('/')[2]}"
     if len(numbers) == 1:
-        return f"rank {first.rank} {doing}"
-    return f"{len(numbers)} ranks are behind, of which rank {first.rank} {doing}"
+        return f"rank {first.rank}, which {doing}"
+    return f"{len(numbers)} ranks, of which rank {first.rank} {doing}"
 
 
-def _running(ranks: list[Rank]) -> str:
+def _running(ranks: list[Rank], still_for: float) -> str:
     steps = [each.step for each in ranks if each.step is not None]
     text = f"The job is running on {len(ranks)} rank{'s' * (len(ranks) > 1)}"
     text += f", at step {min(steps)}" if steps else ""
     if all(each.waited >= _LONG_WAIT for each in ranks):
         return f"{text}. All have arrived in {ranks[0].call}, which is slow."
     unseen = sum(each.state == "silent" for each in ranks)
-    return text + f", of which {unseen} cannot be reached from here" * bool(unseen) + "."
+    text += f". It has taken no step and made no collective call in the last {still_for:.0f} s" * (
+        still_for >= 1
+    )
+    return text + f". No answer came from {unseen} of its ranks" * bool(unseen) + "."

@@ -12,8 +12,8 @@ from runtime_manager.cli.status.jobs import Answers, Job, ask, find_jobs
 from runtime_manager.cli.status.report import Report, report_on
 from runtime_manager.errors import ConfigError
 
-_SECONDS = 2.2  # So that with Python's start, the command takes less than three.
-_SECOND_LOOKS = 1.5  # Longer than a rank takes to notice that it waits inside torch.
+_SECONDS = 2.0  # So that with Python's start, the command takes less than three.
+_SECOND_LOOKS = 1.3  # Longer than a rank takes to notice that it waits inside torch.
 _PAUSE, _REDRAW = 0.2, 1.0
 _RATE_WINDOW = 30  # Answers.
 _CLEAR = "\x1b[H\x1b[J"
@@ -51,22 +51,26 @@ def _settled(job: Job) -> Report | None:
     first = answers = ask(job, _SECONDS)
     while first and answers:
         report, spent = report_on(answers), time.monotonic() - began
-        if report.waiting_for or spent > _SECOND_LOOKS or len(report.ranks) == 1:
+        moved = _have_moved(first, answers)
+        if report.waiting_for or len(report.ranks) == 1 or (report.is_plain and all(moved)):
             return report
-        if report.is_plain and _has_moved(first, answers):
-            return report
+        if spent > _SECOND_LOOKS:
+            return report_on(answers, spent * (answers is not first and not any(moved)))
         time.sleep(_PAUSE)
-        answers = ask(job, _SECONDS - spent - _PAUSE)
+        later = ask(job, _SECONDS - spent - _PAUSE)
+        is_cut_short = later and time.monotonic() - began >= _SECONDS
+        answers = answers if is_cut_short else later
     return None
 
 
-def _has_moved(before: Answers, now: Answers) -> bool:
-    pairs = ((before.by_rank.get(rank), each) for rank, each in now.by_rank.items())
-    return all(x and (x.step, x.status.progress) != (y.step, y.status.progress) for x, y in pairs)
+def _have_moved(before: Answers, now: Answers) -> list[bool]:
+    pairs = ((before.by_rank.get(rank, each), each) for rank, each in now.by_rank.items())
+    return [(x.step, x.status.progress) != (y.step, y.status.progress) for x, y in pairs]
 
 
 def _watch(job: Job, report: Report, as_json: bool) -> None:
     seen: collections.deque[tuple[float, int]] = collections.deque(maxlen=_RATE_WINDOW)
+    before, moved_at = None, 0.0
     while True:
         if steps := [each.step for each in report.ranks if each.step is not None]:
             if seen and min(steps) < seen[-1][1]:  # Another loader's.
@@ -81,7 +85,9 @@ def _watch(job: Job, report: Report, as_json: bool) -> None:
         if (answers := ask(job, _SECONDS)) is None:
             sys.stderr.write("The job has ended.\n")
             return
-        report = report_on(answers)
+        if before is None or any(_have_moved(before, answers)):
+            before, moved_at = answers, time.monotonic()
+        report = report_on(answers, (time.monotonic() - moved_at) * (before is not answers))
 
 
 def _show(lines: str) -> None:

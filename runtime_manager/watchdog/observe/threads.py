@@ -81,7 +81,7 @@ def whereabouts(thread: int) -> Whereabouts:
     called = (x.function for x in stack[own[-1] if own else 0 :] if _METHODS.search(x.file))
     method = _SPECIAL_METHODS.get(name := next(called, ""), "" if name.startswith("_") else name)
     shown = sorted({*script, *range(len(stack))[-_STACK_DEPTH:]})
-    return Whereabouts([texts[at] for at in shown], [texts[at] for at in script], method)
+    return Whereabouts(thread, [texts[at] for at in shown], [texts[at] for at in script], method)
 
 
 def _describe(places: list[frames.Place]) -> str:
