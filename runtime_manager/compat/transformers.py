@@ -15,6 +15,7 @@ from torch import Tensor, nn
 _OF_PEFT = re.compile(
     r"\.(token_adapter\.)?(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)"
 )
+_CHANGING_INITS = "pissa", "olora", "loftq", "corda", "lora_ga"
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
@@ -31,6 +32,13 @@ def is_peft_model(module: object) -> bool:
 
 def has_adapters(module: nn.Module) -> bool:
     return any(_is_a(x, "peft.tuners.tuners_utils", "BaseTunerLayer") for x in module.modules())
+
+
+def init_that_changes_the_base(module: nn.Module) -> str | None:
+    """Such as PiSSA, which moves a part of each weight into the adapter."""
+    configs = (x for each in module.modules() for x in vars(each).get("peft_config", {}).values())
+    modes = (str(getattr(each, "init_lora_weights", "")) for each in configs)
+    return next((each for each in modes if each.lower().startswith(_CHANGING_INITS)), None)
 
 
 def models_in(module: nn.Module) -> dict[str, Any]:
@@ -53,6 +61,12 @@ class Conversion(NamedTuple):
     keys: list[str]
     run: Callable[[Callable[[str], Tensor]], dict[str, Tensor]]  # It takes what reads a key.
     names: list[str]  # Of its results.
+
+
+class ConversionError(Exception):
+    def __init__(self, name: str, keys: list[str]) -> None:
+        super().__init__(f"cannot make {name!r} from the {len(keys)} tensors like {keys[0]!r}")
+        self.key = keys[0]
 
 
 def fit(
@@ -82,7 +96,10 @@ def fit(
         converter = copy.deepcopy(by_pattern[parts[name][0][1]])
         for key, pattern in parts[name]:
             converter.add_tensor(name, key, pattern, functools.partial(read, key))
-        results = converter.convert(name, model=model, config=model.config)
+        try:
+            results = converter.convert(name, model=model, config=model.config)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise ConversionError(name, [key for key, _ in parts[name]]) from error
         return {n: each[0] if isinstance(each, list) else each for n, each in results.items()}
 
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}

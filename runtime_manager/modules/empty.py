@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from runtime_manager.compat.torch_tensors import swap_contents
 
 # On meta they change nothing, and yet take most of the time in which a model is built.
 _RANDOM_FILLS = frozenset({"normal_", "uniform_", "kaiming_uniform_"})
+_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 
 
 @contextlib.contextmanager
@@ -45,6 +47,9 @@ class _NewMemory(TorchFunctionMode):
             first = args[0] if args else (kwargs or {}).get("tensor")
             if isinstance(first, Tensor) and first.is_meta:
                 return first
+        if func == _SET_DATA and args[0].is_meta and _storage(args[1]) is not None:
+            swap_contents(args[0], args[1].detach().requires_grad_(args[0].requires_grad))
+            return self._move_to_meta(args[0])
         result = func(*args, **(kwargs or {}))
         if (storage := _storage(result)) is not None and storage not in self._new:
             given = (*args, *(kwargs or {}).values())
@@ -53,6 +58,9 @@ class _NewMemory(TorchFunctionMode):
         return result
 
     def empty(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        self._move_to_meta(parameter)
+
+    def _move_to_meta(self, parameter: Tensor) -> None:
         """In place, since the constructor may hold the parameter elsewhere too."""
         if (storage := _storage(parameter)) is None or storage not in self._new:
             return

@@ -25,10 +25,17 @@ from runtime_manager.step.fsdp import FsdpModel
 
 
 def support(module: nn.Module, model: FsdpModel, is_mixed: bool) -> None:
-    if callable(getattr(module, "generate", None)) and "generate" not in dict(
-        module.named_children()
-    ):
-        replace_method(module, "generate", _Generation(module, model, is_mixed))
+    owners = filter(_generates, dict.fromkeys([module, *transformers.models_in(module).values()]))
+    generation = None
+    for each in owners:
+        generation = generation or _Generation(module, model, is_mixed)
+        has_option = transformers.is_model(each) or transformers.is_peft_model(each)
+        replace_method(each, "generate", functools.partial(generation, has_option))
+
+
+def _generates(module: nn.Module) -> bool:
+    method = getattr(module, "generate", None)
+    return callable(method) and not isinstance(method, nn.Module)
 
 
 class _Generation:
@@ -39,12 +46,14 @@ class _Generation:
         self._groups = [[each for each in groups if each.unit is unit] for unit in self._units]
         self._is_running = False
 
-    def __call__(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self, has_option: bool, generate: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if has_option and (self._is_running or not self._model.is_in_pass):
+            kwargs["synced_gpus"] = False  # It would wait for ranks outside the mesh too.
         if self._is_running or self._model.is_in_pass:
             return generate(*args, **kwargs)
         stale.refuse(self._units)
-        if transformers.models_in(self._module):
-            kwargs["synced_gpus"] = False  # It would wait for ranks outside the mesh too.
         call = Lockstep(self._model.group, "generate", error=DistributedRuntimeError)
         return call.run(lambda: self._run(call, functools.partial(generate, *args, **kwargs)))
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.parametrize import ParametrizationList
 
 from runtime_manager import nested
 from runtime_manager.compat.torch_modules import replace_method, set_parameters
@@ -24,6 +25,8 @@ from runtime_manager.errors import list_names
 _LOW = torch.bfloat16
 # Autocast would only round their biases again.
 _PRODUCTS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention, nn.RNNBase
+_NEED_FLOAT32 = nn.LayerNorm, nn.RMSNorm, nn.Bilinear, ParametrizationList
+_SMALL = 1 << 14  # Elements, as of a learned token. A float32 copy of more would cost memory.
 
 
 def autocast(device: torch.device, is_on: bool) -> contextlib.AbstractContextManager[Any]:
@@ -67,8 +70,9 @@ def apply_to_fsdp(module: nn.Module, device: torch.device) -> None:
             if wide:
                 layer.register_forward_hook(lambda _, __, output: _in_float32(output))
         elif not isinstance(layer, _PRODUCTS):
-            is_norm = isinstance(layer, nn.LayerNorm | nn.RMSNorm)
-            if names := [name for name, each in wide.items() if is_norm or each.ndim == 1]:
+            is_wide = isinstance(layer, _NEED_FLOAT32)
+            names = [n for n, x in wide.items() if is_wide or x.ndim == 1 or x.numel() <= _SMALL]
+            if names:
                 replace_method(layer, "forward", functools.partial(_widened, layer, names))
     replace_method(module, "forward", functools.partial(_under_autocast, device.type))
 

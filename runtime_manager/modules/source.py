@@ -87,8 +87,9 @@ class Source:
             if self._weights:
                 raise PlacementError(
                     f"the stored weights lack {list_names(empty)}, which the module has on meta. "
-                    "Check that they are of this model. For a new head or an adapter pass init=, "
-                    "a function that fills those. For buffers, build under empty_parameters()."
+                    "Check that they are of this model. For a new head, an adapter or a table that "
+                    "the model computes, pass init=, a function that fills those. Buffers have "
+                    "values under empty_parameters(), unless they are made from a parameter."
                 )
             raise PlacementError(
                 f"src has no values to send for {list_names(empty)}, which it holds on meta. "

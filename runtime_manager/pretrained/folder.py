@@ -20,11 +20,19 @@ from pathlib import Path
 from runtime_manager.checkpoint.storage import sync
 from runtime_manager.pretrained.files import INDEX, SINGLE
 
-_ADAPTER, _ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+ADAPTER, _ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _CONFIGS = "config.json", "generation_config.json"
-_ENTRIES = INDEX, SINGLE, _ADAPTER  # Of the first two, the second wins.
+_ENTRIES = INDEX, SINGLE, ADAPTER  # Of the first two, the second wins.
 _PART = re.compile(r"model(-[0-9a-f]{8})?-\d{5}-of-\d{5}\.safetensors")
 _STAGING = ".export-"
+
+_bases: set[Path] = set()
+
+
+def note_base(path: str) -> None:
+    """A model has been filled from there, so an adapter of it must leave those weights alone."""
+    found = Path(path).absolute()
+    _bases.add((found.parent if found.is_file() else found).resolve())
 
 
 @contextlib.contextmanager
@@ -76,11 +84,11 @@ def commit(staged: Path, folder: Path) -> None:
 def _earlier(folder: Path, staged: Path, entry: str) -> set[str]:
     """The files there that belong to an export."""
     ours = {*_ENTRIES, _ADAPTER_CONFIG}
-    if entry == _ADAPTER:
+    if entry == ADAPTER:
         base = json.loads((staged / _ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
-        if base and Path(base).resolve() == folder.resolve():
+        if folder.resolve() in (*_bases, base and Path(base).resolve()):
             return set()  # The adapter needs those weights.
-    if entry == _ADAPTER or (staged / _CONFIGS[0]).exists():
+    if entry == ADAPTER or (staged / _CONFIGS[0]).exists():
         ours.update(_CONFIGS)
     return {name for name in os.listdir(folder) if name in ours or _PART.fullmatch(name)}
 

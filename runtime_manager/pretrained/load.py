@@ -16,6 +16,7 @@ from runtime_manager.comm.tensors import byte_view
 from runtime_manager.compat import transformers
 from runtime_manager.errors import PlacementError, list_names
 from runtime_manager.modules.memory import copy_own_part
+from runtime_manager.pretrained import folder
 from runtime_manager.pretrained.files import open_stored
 from runtime_manager.pretrained.names import Fit
 from runtime_manager.state.inventory import ModuleTensor, put_back, registered
@@ -33,7 +34,12 @@ class StoredWeights:
     ) -> None:
         self._call, self._module, self._given = call, module, locate(path, patience)
         self._stored = open_stored(call, self._given)
-        self._fit = Fit(module, self._stored.tensors)
+        try:
+            self._fit = Fit(module, self._stored.tensors)
+        except transformers.ConversionError as error:
+            raise PlacementError(
+                f"{error}, in {self._stored.where(error.key)}: {error.__cause__}. Is one missing?"
+            ) from error
         self.names = self._fit.names()
         self._require_fit()
 
@@ -51,6 +57,23 @@ class StoredWeights:
                     f"{name!r} has the shape {list(tensors[name].shape)}, and {key!r} in "
                     f"{self._stored.where(key)} gives it {list(shape)}. Build the model as it was "
                     "when it was saved. To replace a layer, give the new one another name."
+                )
+        self._refuse_quantized(tensors)
+        mode = transformers.init_that_changes_the_base(self._module)
+        if mode and not any(".lora_" in name for name in self.names):
+            raise PlacementError(
+                f"init_lora_weights={mode!r} changes the base model's weights, and weights= would "
+                "undo that. Build the adapter on a loaded model, and pass no weights."
+            )
+
+    def _refuse_quantized(self, tensors: dict[str, Tensor]) -> None:
+        scales = {key.rpartition(".")[0]: key for key in self._fit.left_over()[1] if "scale" in key}
+        for name, key, _ in self._fit.shapes() if scales else ():
+            dtype, scale = self._stored.tensors[key].dtype, scales.get(key.rpartition(".")[0])
+            if scale and dtype.itemsize == 1 and dtype != tensors[name].dtype:
+                raise PlacementError(
+                    f"{key!r} in {self._stored.where(key)} is quantized to {dtype}, and the module "
+                    f"has no place for its scale {scale!r}. Use weights that are not quantized."
                 )
 
     def untie(self, undo: ExitStack) -> None:
@@ -96,6 +119,7 @@ class StoredWeights:
                 copy_own_part(tensors[name], results[result])
             del results
         self._read_generation_config()
+        folder.note_base(self._given.path)
         self._warn()
 
     def _read_generation_config(self) -> None:
@@ -108,6 +132,8 @@ class StoredWeights:
         missing, unused = self._fit.left_over()
         parts = [f"does not have {list_names(missing, 10)}"] * bool(missing)
         parts += [f"has {list_names(unused, 10)}, for which the module has no place"] * bool(unused)
+        if self._given.store.is_local and os.path.exists(f"{self._given.path}/{folder.ADAPTER}"):
+            parts.append(f"has {folder.ADAPTER}, which is not read")
         if parts and self._call.group.is_main:
             kept = " What it lacks has the module's own values, or those from init." * bool(missing)
             logger.warning("%s %s.%s", self._given, ", and ".join(parts), kept)

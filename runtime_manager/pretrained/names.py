@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from runtime_manager.compat import torch_modules, transformers
 from runtime_manager.compat.transformers import Conversion
 from runtime_manager.state import wrappers
-from runtime_manager.state.inventory import registered
+from runtime_manager.state.inventory import ModuleTensor, overlapping, registered
 
 _OF_PEFT = "base_model.model."
 
@@ -40,14 +40,18 @@ class Fit:
             for name, plain in self._plain.items()
             if plain.startswith(prefix)
         }
-        keys: dict[str, str] = {key: key for key in stored}
+        # Files of the whole module, as a checkpoint is, also have what is around the base model.
+        exact = {name: plain for name, plain in self._plain.items() if plain in stored}
+        is_whole = bool(prefix) and not exact.keys().isdisjoint(self._in_base)
+        rest = {key: stored[key] for key in stored.keys() - (exact.values() if is_whole else ())}
+        keys: dict[str, str] = {key: key for key in rest}
         conversions: list[Conversion] = []
         if self.model is not None:
-            keys, conversions = transformers.fit(self.model, stored, set(self._in_base.values()))
+            keys, conversions = transformers.fit(self.model, rest, set(self._in_base.values()))
         self.keys = {name: keys[base] for name, base in self._in_base.items() if base in keys}
-        # Files of the whole module, as a checkpoint is, also have what is around the base model.
         taken = {*self.keys.values(), *(key for each in conversions for key in each.keys)}
-        self.keys |= {n: x for n, x in self._plain.items() if x in stored and x not in taken}
+        self.keys |= {name: key for name, key in exact.items() if key not in taken}
+        self._follow_ties()
         names_of: dict[str, list[str]] = {}
         for name in self._in_base.keys() - self.keys.keys():
             names_of.setdefault(self._in_base[name], []).append(name)
@@ -55,6 +59,23 @@ class Fit:
             (each, {name: base for base in each.names for name in sorted(names_of.get(base, ()))})
             for each in conversions
         ]
+
+    def _follow_ties(self) -> None:
+        """Give a key to another view of a stored tensor, and to PEFT's copy of a tied one."""
+        by_base: dict[str, str] = {}
+        views: dict[object, list[ModuleTensor]] = {}
+        for number, group in enumerate(overlapping(self._entries)):
+            for each in group:
+                layout = each.tensor.storage_offset(), each.tensor.shape, each.tensor.stride()
+                views.setdefault((number, layout), []).append(each)
+        for group in views.values():
+            names = [name for each in group for name in each.names]
+            if key := next(filter(None, map(self.keys.get, names)), None):
+                by_base |= dict.fromkeys((self._in_base.get(name, name) for name in names), key)
+        for each in self._entries:
+            base = self._in_base.get(each.name, each.name)
+            if base in by_base and self.keys.keys().isdisjoint(each.names):
+                self.keys[each.name] = by_base[base]
 
     def names(self) -> set[str]:
         return {*self.keys, *(name for _, names in self.conversions for name in names)}

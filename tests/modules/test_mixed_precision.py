@@ -100,6 +100,23 @@ def test_a_policy_of_the_users_float64_and_weights_in_bfloat16(manager):
             wrap(nn.Linear(2, 2, False, dtype=torch.bfloat16))
 
 
+class Unusual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.token, self.pair = nn.Parameter(torch.ones(1, 1, 4)), nn.Bilinear(4, 4, 4)
+        self.head = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 1))
+
+    def forward(self, x):
+        return self.head(self.pair(x, torch.lerp(x, self.token, 0.5))).float()
+
+
+@pytest.mark.distributed(world_size=1, config=BF16)
+def test_layers_that_need_float32_weights_run_as_under_autocast(manager):
+    expected = manager.autocast()(Unusual())(x := torch.ones(1, 2, 4))
+    torch.testing.assert_close(manager.wrap_fsdp(Unusual())(x), expected, rtol=0.03, atol=0.01)
+
+
 @pytest.mark.slow
 @pytest.mark.distributed(world_size=1, config=BF16)
 def test_compiled_blocks_have_no_graph_break(manager):

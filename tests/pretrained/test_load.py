@@ -149,3 +149,20 @@ def test_by_default_only_the_buffers_in_the_state_dict_are_cast(runtime, tmp_pat
                 Model(), dtype=torch.half, cast_buffers=cast_buffers, **options
             )
             assert [n for n, x in whole(model).items() if x.dtype != torch.half] == kept
+
+
+def test_a_tie_through_data_is_stored_once_and_data_may_be_assigned(runtime, tmp_path):
+    with runtime.empty_parameters():
+        model = nn.Sequential(nn.Linear(2, 2, False), nn.Linear(2, 2, False))
+        model[0].weight.data = torch.eye(2)
+        model[1].weight.data = model[0].weight.data
+    assert model[0].weight.is_meta and model[0].weight.requires_grad
+    path = write(runtime, tmp_path / "a.safetensors", {"0.weight": (value := torch.rand(2, 2))})
+    assert runtime.place_module(model, weights=path)[1].weight.equal(value)
+
+
+def test_quantized_weights_are_refused(runtime, tmp_path):
+    stored = {"weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "weight_scale": torch.ones(1)}
+    path = write(runtime, tmp_path / "a.safetensors", stored)
+    with pytest.raises(PlacementError, match="no place for its scale 'weight_scale'"):
+        runtime.place_module(nn.Linear(2, 2, False), weights=path)

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from runtime_manager import PlacementError
 from tests.checkpoint.helpers import logged
 from tests.devices import on_every_device
 from tests.pretrained.models import whole
@@ -193,3 +194,42 @@ def test_an_adapter_with_a_head_in_bfloat16_and_then_the_whole_model(manager, tm
         torch.testing.assert_close(logits(model, [0, 1]), expected, rtol=0.05, atol=2e-3)
     manager.export_safetensors(out, loaded(auto, base))
     assert {x.name for x in out.iterdir()} == {"config.json", "model.safetensors"}
+
+
+class Around(torch.nn.Module):
+    """Its own `lm_head` has a name that also fits the model inside."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.lm_head = inner, torch.nn.Linear(16, 64, bias=False)
+
+    def generate(self, prompt, count):
+        return self.inner.generate(prompt, max_new_tokens=count)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_module_around_a_model_loads_its_own_export_and_generates(manager, tmp_path):
+    plain = Around(small(manager, tmp_path, "llama"))
+    manager.export_safetensors(tmp_path / "around", plain)
+    model = Around(empty(manager, "AutoModelForCausalLM", tmp_path))
+    manager.wrap_fsdp(model, blocks="LlamaDecoderLayer", weights=tmp_path / "around")
+    torch.testing.assert_close(whole(model), whole(plain), rtol=0, atol=0)
+    prompt, count = torch.tensor([[5, 6 + manager.rank]]), 2 + 3 * manager.rank
+    expected = plain.generate(prompt, count)
+    assert model.generate(prompt, count).equal(expected)
+    assert model.inner.generate(prompt, max_new_tokens=count).equal(expected)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_copy_of_a_tied_head_is_filled_and_an_adapter_spares_its_base(manager, tmp_path):
+    import transformers
+
+    plain = small(manager, tmp_path, "llama", tie_word_embeddings=True)
+    base = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(plain.config))
+    model = with_lora(base, modules_to_save=["lm_head"])
+    manager.wrap_fsdp(model, weights=tmp_path)
+    torch.testing.assert_close(model(ids := torch.tensor([[1, 2]])).logits, plain(ids).logits)
+    manager.export_safetensors(tmp_path, model)
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    with pytest.raises(PlacementError, match="'pissa' changes the base model"):
+        manager.wrap_fsdp(with_lora(plain, init_lora_weights="pissa"), weights=tmp_path)
