@@ -31,6 +31,12 @@ _PATTERNS = [
     r"test_slurm_saves_on_a_signal_and_resumes_to_the_same_loss",
     r"test_workers_outlive_a_signal_to_the_whole_process_group",
     r"test_a_rank_that_was_never_told_of_the_failure_exits_with_1",
+    r"test_uneven_and_empty_shares_give_the_gradients_of_one_process\[sim",
+    r"test_a_signal_to_one_rank_resumes_bit_for_bit",
+    r"test_the_demo_gives_the_same_loss\[Hydra",
+    r"test_a_store_that_fails_during_a_save\[stalls",
+    r"test_any_ranks_and_wrappers_resume_to_the_weights_of_one_process\[sim",
+    r"test_replicas_of_shards_are_written_once\[sim",
     # These need very many calls, runs or keys.
     r"test_the_caches_stay_flat",
     r"test_the_loss_follows_float32",

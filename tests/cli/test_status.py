@@ -149,6 +149,15 @@ def test_scattered_ranks_fit_a_screen_and_names_cannot_steer_it():
     assert lines[2].startswith("ranks 11, 41: running")
 
 
+def test_the_readme_shows_an_answer_as_it_is_printed():
+    shown = (Path(__file__).parents[2] / "README.md").read_text().split("```text\n")[1]
+    verdict, _, _, *places, _, usual = (shown := shown.split("\n```")[0]).splitlines()
+    call = "all_reduce(mean) key='loss' float32[]"
+    ranks = [Rank(at, "", 1, "waiting", call, 1200, [], (usual.strip(),), 14) for at in range(64)]
+    ranks[41] = Rank(41, "node6", 7120, "running", None, 1199, [], (*map(str.strip, places),))
+    assert text.of_report(Report(verdict, [41], None, ranks, False)) == shown
+
+
 def idle(folder):
     with DistributedRuntime(device="cpu") as manager:
         manager.barrier()

@@ -68,25 +68,25 @@ def _in_front(answer: Answer) -> Answer:
 
 
 def _rank(answers: Answers, rank: int) -> Rank:
-    host, pid = next(
-        ((socket.gethostname(), x.pid) for x in answers.job if x.rank == rank), [None] * 2
-    )
+    pid = next((each.pid for each in answers.job if each.rank == rank), None)
+    host = None if pid is None else socket.gethostname()
     if answers.processes:
         host, pid = answers.processes.hosts[rank], answers.processes.pids[rank]
     if (answer := answers.by_rank.get(rank)) is None:
-        why = "has ended, or cannot be reached from here"
-        if rank in answers.silent:
-            why = (
-                "is stopped"
-                if rank in answers.stopped
-                else "is frozen, or in a call that holds the GIL"
-            )
-        return Rank(rank, host, pid, "silent", why_silent=why)
+        return Rank(rank, host, pid, "silent", why_silent=_why_silent(answers, rank))
     where, wait = answer.whereabouts, _longest_wait(answer.status)
     state: Literal["running", "waiting"] = "waiting" if wait or answer.has_finished else "running"
     waited = answer.status.now - wait.began if wait else 0.0
     call = _call(answer, wait)
     return Rank(rank, host, pid, state, call, answer.step, where.stack, (*where.in_script,), waited)
+
+
+def _why_silent(answers: Answers, rank: int) -> str:
+    if rank in answers.stopped:
+        return "is stopped"
+    if rank in answers.silent:
+        return "is frozen, or in a call that holds the GIL"
+    return "has ended, or cannot be reached from here"
 
 
 def _waits(status: Status) -> list[Wait]:
@@ -145,7 +145,7 @@ def _awaited(arrivals: deadlocks.Arrivals, silent: list[int]) -> tuple[list[int]
     for complaint in (each for each in by_call.values() if each.waited >= _LONG_WAIT):
         if laggards := blame.find_laggards(complaint, arrivals, silent, {})[1]:
             awaited.update(laggards)
-            seconds = complaint.waited if complaint.waited > seconds else seconds
+            seconds = max(seconds, complaint.waited)
     return sorted(awaited), seconds
 
 
@@ -165,9 +165,11 @@ def _running(ranks: list[Rank], still_for: float) -> str:
     text = f"The job is running on {len(ranks)} rank{'s' * (len(ranks) > 1)}"
     text += f", at step {min(steps)}" if steps else ""
     if all(each.waited >= _LONG_WAIT for each in ranks):
-        return f"{text}. All have arrived in {ranks[0].call}, which is slow."
-    unseen = sum(each.state == "silent" for each in ranks)
-    text += f". It has taken no step and made no collective call in the last {still_for:.0f} s" * (
-        still_for >= 1
-    )
-    return text + f". No answer came from {unseen} of its ranks" * bool(unseen) + "."
+        text += f". All have arrived in {ranks[0].call}, which is slow"
+    elif still_for >= 1 and len(calls := {each.call for each in ranks}) == 1 and all(calls):
+        text += f". All are in {ranks[0].call}"
+    elif still_for >= 1:
+        text += f". It has taken no step and made no collective call in the last {still_for:.0f} s"
+    if unseen := sum(each.state == "silent" for each in ranks):
+        text += f". No answer came from {unseen} of its ranks"
+    return f"{text}."
