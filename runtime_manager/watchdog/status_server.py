@@ -47,7 +47,9 @@ class StatusServer:
         self._unheard: set[Link] = set()  # Those that have yet to ask.
         self._routes: dict[int, Link] = {}  # By a question's id, where it first came from.
         self._rests_until = 0.0
-        self._listener = _listen(rank, infos) if sys.platform == "linux" else None
+        has_sockets = sys.platform == "linux" and hasattr(socket, "AF_UNIX")
+        self._listener = _listen(rank, infos) if has_sockets else None
+        self.listens = self._listener is not None
         if self._listener:
             selector.register(self._listener, selectors.EVENT_READ, self)
 

@@ -82,14 +82,14 @@ class Watchdog:
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="runtime-watchdog", daemon=True)
         self._has_peers = len(membership.infos) > 1
-        self._wakeup = socket.socketpair()
-        self._wakeup[1].setblocking(False)
         self._selector = selectors.DefaultSelector()
         self._server = StatusServer(rank, membership.infos, links, self._selector, self._answer)
-        if self._has_peers:
-            self.wakeup_fd = self._wakeup[1].fileno()
+        self._wakeup = socket.socketpair() if self._has_peers or self._server.listens else ()
+        if self._wakeup:
+            self._wakeup[1].setblocking(False)
+            self.wakeup_fd = self._wakeup[1].fileno() if self._has_peers else -1
             self._act()  # The first heartbeat has the port, and must leave before the user runs.
-        self._thread.start()
+            self._thread.start()
 
     @property
     def failure(self) -> Failure | None:
@@ -98,9 +98,11 @@ class Watchdog:
 
     def close(self) -> None:
         self._closing = True
-        with contextlib.suppress(OSError):
-            self._wakeup[1].send(b"\0")
-        self._thread.join()
+        if self._wakeup:
+            with contextlib.suppress(OSError):
+                self._wakeup[1].send(b"\0")
+            self._thread.join()
+        self._selector.close()
         deadline = time.monotonic() + FINISH
         for link in self._links.values():
             link.part(deadline)
@@ -185,27 +187,27 @@ class Watchdog:
             self._over.set()
 
     def _run(self) -> None:
+        assert self._wakeup
         if sys.platform != "win32":  # Else a signal that the script has blocked would come here.
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV})
         sampler, period = self.observer.sampler, min(_TICK, self._detector.beat)
-        with self._selector as selector:
-            selector.register(self._wakeup[0], selectors.EVENT_READ)
-            for rank, link in self._links.items():
-                selector.register(link.socket, selectors.EVENT_READ, rank)
-            ready: list[int | None] = list(self._links)  # The rendezvous may have read ahead.
-            is_called = False
-            while not self._closing:
-                if self._has_peers:
-                    self._watch(ready, period)
-                if is_called or self._server.patience:
-                    with harmless(), self._lock:
-                        self._server.serve()
-                seconds = self._server.patience
-                if self._has_peers:
-                    seconds = min(seconds or period, period, sampler.due - time.monotonic())
-                found = [key.data for key, _ in selector.select(seconds)]
-                is_called = self._server in found
-                ready = [each for each in found if each is not self._server]
+        self._selector.register(self._wakeup[0], selectors.EVENT_READ)
+        for rank, link in self._links.items():
+            self._selector.register(link.socket, selectors.EVENT_READ, rank)
+        ready: list[int | None] = list(self._links)  # The rendezvous may have read ahead.
+        is_called = False
+        while not self._closing:
+            if self._has_peers:
+                self._watch(ready, period)
+            if is_called or self._server.patience:
+                with harmless(), self._lock:
+                    self._server.serve()
+            seconds = self._server.patience
+            if self._has_peers:
+                seconds = min(seconds or period, period, sampler.due - time.monotonic())
+            found = [key.data for key, _ in self._selector.select(seconds)]
+            is_called = self._server in found
+            ready = [each for each in found if each is not self._server]
 
     def _watch(self, ready: list[int | None], period: float) -> None:
         with harmless():
@@ -232,6 +234,7 @@ class Watchdog:
 
     def _read(self, ready: list[int | None]) -> None:
         """Take the messages of these neighbours, and for None the numbers of signals."""
+        assert self._wakeup
         with self._lock:
             self._advance()
             if None in ready and (count := self._wakeup[0].recv(4096).count(signal.SIGINT)):

@@ -22,8 +22,9 @@ from tests.cli.scenes import follow, play, status
 from tests.devices import on_every_device
 from tests.processes import process
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_each_verdict(ranks, tmp_path):
     with ranks.start(play, tmp_path, nproc=4, print_errors=False) as job:
         follow(job, tmp_path, status)
@@ -90,7 +91,6 @@ def test_a_rank_that_has_finished_waits_for_the_rest(manager):
     assert report["waiting_for"] == [1] and report["ranks"][0]["state"] == "waiting"
 
 
-@pytest.mark.slow
 @pytest.mark.distributed(world_size=2)
 def test_a_wait_in_another_thread_counts_only_if_the_job_stands_still(manager):
     spare = manager.new_group([0, 1])
@@ -165,7 +165,6 @@ def idle(folder):
         time.sleep(120)
 
 
-@pytest.mark.slow
 def test_a_tree_of_two_levels_answers_through_one_rank(ranks, tmp_path):
     with ranks.start(idle, tmp_path, nproc=11) as job:
         assert job.wait_until(lambda: len(os.listdir(tmp_path)) == 11, 60)

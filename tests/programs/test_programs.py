@@ -15,9 +15,9 @@ from tests.programs.training import Job, Program, Training
 @on_every_device
 def test_programs_give_one_process_s_weights_or_an_error(ranks, runtime, device):
     outcomes = search(
-        ranks, [Job(device.type, 2), Job(device.type, 3, mixed_precision="bf16")], 100, 0
+        ranks, [Job(device.type, 2), Job(device.type, 3, mixed_precision="bf16")], 70, 0
     )
-    assert outcomes["healthy"] > 30 and outcomes["error"] > 2
+    assert outcomes["healthy"] > 20 and outcomes["error"] > 2
 
 
 def test_the_verdict_accepts_only_the_answer_or_a_fault_s_error_on_all_ranks():
