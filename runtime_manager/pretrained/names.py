@@ -62,7 +62,12 @@ class Fit:
 
     def _follow_ties(self) -> None:
         """Give a key to another view of a stored tensor, and to PEFT's copy of a tied one."""
-        by_base: dict[str, str] = {}
+
+        def origin(name: str) -> tuple[bool, str]:
+            """A name around the base model may be the same as one within it."""
+            return name in self._in_base, self._in_base.get(name, name)
+
+        by_origin: dict[tuple[bool, str], str] = {}
         views: dict[object, list[ModuleTensor]] = {}
         for number, group in enumerate(overlapping(self._entries)):
             for each in group:
@@ -71,11 +76,10 @@ class Fit:
         for group in views.values():
             names = [name for each in group for name in each.names]
             if key := next(filter(None, map(self.keys.get, names)), None):
-                by_base |= dict.fromkeys((self._in_base.get(name, name) for name in names), key)
+                by_origin |= dict.fromkeys(map(origin, names), key)
         for each in self._entries:
-            base = self._in_base.get(each.name, each.name)
-            if base in by_base and self.keys.keys().isdisjoint(each.names):
-                self.keys[each.name] = by_base[base]
+            if origin(each.name) in by_origin and self.keys.keys().isdisjoint(each.names):
+                self.keys[each.name] = by_origin[origin(each.name)]
 
     def names(self) -> set[str]:
         return {*self.keys, *(name for _, names in self.conversions for name in names)}

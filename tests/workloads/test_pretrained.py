@@ -214,6 +214,10 @@ def test_a_module_around_a_model_loads_its_own_export_and_generates(manager, tmp
     model = Around(empty(manager, "AutoModelForCausalLM", tmp_path))
     manager.wrap_fsdp(model, blocks="LlamaDecoderLayer", weights=tmp_path / "around")
     torch.testing.assert_close(whole(model), whole(plain), rtol=0, atol=0)
+    own = (other := Around(empty(manager, "AutoModelForCausalLM", tmp_path))).lm_head.weight
+    expected = manager.broadcast(own.detach().clone())
+    manager.place_module(other, weights=tmp_path)  # These are the inner model's files.
+    assert own.equal(expected) and other.inner.lm_head.weight.equal(plain.inner.lm_head.weight)
     prompt, count = torch.tensor([[5, 6 + manager.rank]]), 2 + 3 * manager.rank
     expected = plain.generate(prompt, count)
     assert model.generate(prompt, count).equal(expected)
