@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -51,13 +52,13 @@ def test_at_each_step_of_an_export_a_reader_finds_the_old_or_the_new(
 ):
     runtime.export_safetensors(tmp_path, Model(0), max_shard_size=sizes[0])
     seen = []
-    for name in ("replace", "unlink"):
+    for owner, name in ((os, "replace"), (Path, "unlink")):
 
-        def watched(*args, call=getattr(os, name), **kwargs):  # noqa: B008
+        def watched(*args, call=getattr(owner, name), **kwargs):  # noqa: B008
             call(*args, **kwargs)
             seen.append([seed for seed in (0, 1) if is_of(tmp_path, seed)])
 
-        monkeypatch.setattr(os, name, watched)
+        monkeypatch.setattr(owner, name, watched)
     runtime.export_safetensors(tmp_path, Model(1), max_shard_size=sizes[1])
     assert seen == sorted(seen) and all(seen) and seen[-1] == [1]
 
@@ -101,7 +102,7 @@ def test_a_kill_leaves_one_whole_export_and_the_next_clears_up(ranks, runtime, t
     for *moment, seed in (
         (safetensors.torch, "save_file", 2, 0),
         (os, "replace", 3, 0),
-        (os, "unlink", 1, 1),
+        (Path, "unlink", 1, 1),
     ):
         runtime.export_safetensors(tmp_path, Model(0), max_shard_size=400)
         assert len(os.listdir(tmp_path)) == 7
