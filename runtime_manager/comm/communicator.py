@@ -15,6 +15,7 @@ from runtime_manager.comm import autograd
 from runtime_manager.comm.abort import AbortToken
 from runtime_manager.comm.backends import Backend, DeviceBackend, InlineBackend, LocalBackend
 from runtime_manager.comm.backends.inline import Payload, pack_payload
+from runtime_manager.comm.backends.shm import SharedMemoryBackend
 from runtime_manager.comm.buckets import Bucket, Wire
 from runtime_manager.comm.repeats import Repeats
 from runtime_manager.comm.signature import (
@@ -241,15 +242,7 @@ class Communicator:
                 return result
             self.calls -= 1
             self.call = None
-        backend, number = self.backend(False), self.calls + 1
-        backend.start_recording()
-        try:
-            result = operation(self, key, value, *options)
-        finally:
-            only = backend.stop_recording()
-        if only and self.call and self.calls == number:
-            repeats.record((operation, key, options), value, result, only, self.call, number)
-        return result
+        return repeats.run_and_record(self, operation, key, value, options)
 
     def all_or_none(self, work: Callable[[], _T]) -> _T:
         """Within an operation, return `work()`. If that raises on any rank, all raise and go on.
@@ -367,7 +360,8 @@ class Communicator:
         host = self._connect()
         self._exchange = host.exchange
         self._attaches = bool(host.inline_bytes) or self._asynchronous
-        self._repeats = Repeats() if host.in_shared_memory and not self._attaches else None
+        if isinstance(host, SharedMemoryBackend) and not self._attaches:
+            self._repeats = Repeats(host)
         self._host = host
         return host
 

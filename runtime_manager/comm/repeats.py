@@ -11,15 +11,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from runtime_manager.comm.backends.base import Transfer
+from runtime_manager.comm.backends.shm.backend import SharedMemoryBackend, Transfer
 from runtime_manager.comm.signature import Signature
-from runtime_manager.comm.tensors import is_plain
+from runtime_manager.comm.tensors import CPU, TensorSpec, is_plain
 from runtime_manager.compat import torch_tensors
+
+if TYPE_CHECKING:
+    from runtime_manager.comm.communicator import Communicator
+
+_T = TypeVar("_T")
 
 _MOST_INDICES = 512
 _MOST_OF_ONE_INDEX = 4  # As for a matrix and its transpose.
@@ -45,43 +50,68 @@ class Repeats:
         prepare: Takes an operation, a key, options and a value, as `_kernel.prepare_repeat` does.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, backend: SharedMemoryBackend) -> None:
         from runtime_manager.comm.backends.shm import _kernel
 
+        self._backend = backend
         self._records: dict[tuple[Any, ...], tuple[_Record, ...]] = {}
         self.prepare = partial(_kernel.prepare_repeat, self._records, Tensor)
 
-    def record(
+    def run_and_record(
         self,
-        call: tuple[Any, object, tuple[Any, ...]],
+        comm: Communicator,
+        operation: Callable[..., _T],
+        key: object,
         value: Any,
-        result: Any,
-        transfer: Transfer,
-        signature: Signature,
-        number: int,
-    ) -> None:
-        """Keep a call's only transfer, if that was all it did. `call` is as for `prepare`."""
-        _, key, options = call
-        types, in_place = tuple(map(type, options)), value is result is not None
-        if not (
-            _is_same(transfer.recv, result)
-            and (transfer.recv is None) == (result is None)
-            and (transfer.send is None or _is_same(transfer.send, value))
-            and (key is None or type(key) is str)
-            and _CONSTANTS.issuperset(types)
-            and (value is None or _are_bare(value if type(value) is list else [value]))
-            # A guard could not tell such a tensor from an inference tensor outside that mode.
-            and not (in_place and torch.is_inference_mode_enabled() and not value.is_inference())
-        ):
-            return
+        options: tuple[Any, ...],
+    ) -> _T:
+        """Run the operation as usual. Keep its transfer, if that was all it did."""
+        number = comm.calls + 1
+        self._backend.start_recording()
+        try:
+            result = operation(comm, key, value, *options)
+        finally:
+            transfer = self._backend.stop_recording()
+        if transfer is None or comm.call is None or comm.calls != number:
+            return result
+        if _is_whole_call(transfer, value, result) and _can_guard(key, options, value, result):
+            record = _Record(
+                _guard(value),
+                None if value is result is not None else _allocator(result),
+                transfer.send is not None,
+                comm.call,
+                transfer.method,
+                (*transfer.options, number),
+                tuple(map(type, options)),
+            )
+            first = value[0] if type(value) is list else value
+            self._add((operation, key, options, None if first is None else first.nbytes), record)
+        return result
+
+    def _add(self, index: tuple[Any, ...], record: _Record) -> None:
+        """`repeats.c` builds the same index, to look it up."""
         if len(self._records) >= _MOST_INDICES:
             self._records.clear()
-        first = value[0] if type(value) is list else value
-        index = *call, None if first is None else first.nbytes
-        allocator = None if in_place else _allocator(result)
-        sends, rest = transfer.send is not None, (*transfer.options, number)
-        record = _Record(_guard(value), allocator, sends, signature, transfer.method, rest, types)
         self._records[index] = record, *self._records.get(index, ())[: _MOST_OF_ONE_INDEX - 1]
+
+
+def _is_whole_call(transfer: Transfer, value: Any, result: Any) -> bool:
+    """Whether it went from the user's own tensors, or from none, straight into the result."""
+    if transfer.send is not None and not _is_same(transfer.send, value):
+        return False
+    return result is None if transfer.recv is None else _is_same(transfer.recv, result)
+
+
+def _can_guard(key: object, options: tuple[Any, ...], value: Any, result: Any) -> bool:
+    """Whether a later call that passes for this one is sure to do the same."""
+    if not ((key is None or type(key) is str) and _CONSTANTS.issuperset(map(type, options))):
+        return False
+    if value is None:
+        return True
+    if not _are_bare(value if type(value) is list else [value]):
+        return False
+    # A guard could not tell a normal tensor in this mode from an inference tensor outside it.
+    return not (value is result and torch.is_inference_mode_enabled()) or value.is_inference()
 
 
 def _is_same(buffer: Any, value: Any) -> bool:
@@ -106,7 +136,4 @@ def _guard(value: Any) -> Any:
 def _allocator(result: Any) -> Any:
     if type(result) is list:
         return list(map(_allocator, result))
-    if result is None:
-        return type(None)
-    shape = tuple(result.shape)
-    return partial(torch_tensors.empty_strided_cpu, shape, result.stride(), result.dtype)
+    return type(None) if result is None else TensorSpec(result.dtype, result.shape, CPU).allocator()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import marshal
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,15 +23,6 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {
 
 Columns = tuple[tuple[Any, ...], ...]
 Buffers = list[Tensor | None]  # One for each rank.
-
-
-class Transfer(NamedTuple):
-    """A call of the native kernel, without its last argument."""
-
-    method: Callable[..., bool]
-    send: Any
-    recv: Any
-    options: tuple[Any, ...]
 
 
 def fold(rows: Sequence[Tensor], op: str, out: Tensor) -> None:
@@ -62,7 +53,6 @@ class Backend:
     inline_bytes = 0
     in_shared_memory = False
     averages: frozenset[torch.dtype] = frozenset()
-    _transfers: list[Transfer] | None = None  # A list while it records, and has made at most one.
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
@@ -131,16 +121,7 @@ class Backend:
 
     def divide(self, recv: Tensor, divisor: Tensor) -> None:
         """What turns a sum into a mean, for a dtype that is not among `averages`."""
-        self._transfers = None
         recv.div_(divisor)
-
-    def start_recording(self) -> None:
-        self._transfers = []
-
-    def stop_recording(self) -> Transfer | None:
-        """The native kernel's transfer since the start, if this backend has done nothing else."""
-        transfers, self._transfers = self._transfers, None
-        return transfers[0] if transfers else None
 
     def _reduce_own_part(self, send: Tensor, op: str) -> tuple[Tensor, list[int]]:
         parts = flat_view(send).tensor_split(self.size)

@@ -24,7 +24,7 @@ _kernel = importlib.import_module(MODULE) if os.environ.get("CI") else pytest.im
 
 STUB = Path(__file__).parents[3] / "runtime_manager/comm/backends/shm/_kernel.pyi"
 SLOT = 1024
-LENT = 3 * SLOT  # From here, peers read a tensor where it lies.
+DIRECT = 3 * SLOT  # From here, peers read a tensor where it lies.
 SUM = _kernel.REDUCERS.index("sum float32")
 
 
@@ -64,7 +64,7 @@ def descriptor():
 def connect(descriptor):
     def connect(rank=0, size=2, check=None):
         offsets = [2 * SLOT * peer for peer in range(size)]
-        return _kernel.Kernel(descriptor, offsets, SLOT, LENT, rank, True, check or within(20))
+        return _kernel.Kernel(descriptor, offsets, SLOT, DIRECT, rank, True, check or within(20))
 
     return connect
 
@@ -123,7 +123,7 @@ def test_the_stub_matches_the_module(connect):
 )
 def test_a_bad_layout_is_refused(descriptor, change, error, text):
     good = {"descriptor": descriptor, "offsets": [0, 2 * SLOT], "slot_size": SLOT}
-    good |= {"single_copy_from": LENT, "rank": 0}
+    good |= {"single_copy_from": DIRECT, "rank": 0}
     with pytest.raises(error, match=text):
         _kernel.Kernel(*(good | change).values(), True, within(0))
 
@@ -361,7 +361,7 @@ def test_an_exchange_gives_each_field_of_every_rank(on_ranks, rows, columns):
     assert on_ranks(lambda kernel, rank: kernel.exchange(b"%d" % rank, rows[rank])) == [None] * 2
 
 
-@pytest.mark.parametrize("count", [1, LENT])
+@pytest.mark.parametrize("count", [1, DIRECT])
 def test_a_transfer_moves_nothing_unless_all_ranks_repeat_one_call(on_ranks, count):
     def call(kernel, rank):
         mine = floats(count)
@@ -375,13 +375,13 @@ def test_a_transfer_moves_nothing_unless_all_ranks_repeat_one_call(on_ranks, cou
     assert on_ranks(call, 3) == [{3}] * 3
 
 
-def test_what_a_rank_lent_before_it_gave_up_is_not_taken(connect):
+def test_the_memory_of_a_rank_that_gave_up_is_not_read(connect):
     sender, receiver = connect(0, check=within(0)), connect(1, check=within(0.1))
     with pytest.raises(TimeoutError):
-        sender.broadcast(mine := floats(LENT), mine, 0, 0)
+        sender.broadcast(mine := floats(DIRECT), mine, 0, 0)
     assert receiver.copies_once()
     with pytest.raises(TimeoutError):
-        receiver.broadcast(None, floats(LENT), 0, 0)
+        receiver.broadcast(None, floats(DIRECT), 0, 0)
 
 
 class Stored(Array):

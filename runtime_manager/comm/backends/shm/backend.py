@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from runtime_manager.comm.abort import AbortToken
-from runtime_manager.comm.backends.base import Backend, Buffers, Transfer
+from runtime_manager.comm.backends.base import Backend, Buffers
 from runtime_manager.comm.backends.shm.segment import Segment
 
 _SINGLE_COPY_FROM = 32 << 10  # Below it, two copies take less time than a system call.
+
+
+class Transfer(NamedTuple):
+    """A call of the native kernel, without its last argument."""
+
+    method: Callable[..., bool]
+    send: Any
+    recv: Any
+    options: tuple[Any, ...]
 
 
 class SharedMemoryBackend(Backend):
     """`regions` holds each member's local rank, and which of its regions this group has."""
 
     in_shared_memory = True
+    _transfers: list[Transfer] | None = None  # A list while it records, and has made at most one.
 
     def __init__(
         self,
@@ -75,6 +85,18 @@ class SharedMemoryBackend(Backend):
 
     def reduce(self, send: Tensor, recv: Tensor | None, op: str, dst: int) -> None:
         self._move(self._kernel.reduce, send, recv, self._reducers[op][send.dtype], dst)
+
+    def divide(self, recv: Tensor, divisor: Tensor) -> None:
+        self._transfers = None
+        super().divide(recv, divisor)
+
+    def start_recording(self) -> None:
+        self._transfers = []
+
+    def stop_recording(self) -> Transfer | None:
+        """The transfer since the start, if this backend has done nothing else."""
+        transfers, self._transfers = self._transfers, None
+        return transfers[0] if transfers else None
 
     def _move(self, method: Callable[..., bool], send: Any, recv: Any, *options: Any) -> None:
         method(send, recv, *options, 0)

@@ -152,8 +152,8 @@ static Status meet(Group *group, Slot *slot) {
 
 /* One step */
 
-/* Sends from the length `lent_from` on go by their address. */
-static Status take_step(Group *group, size_t step, size_t lent_from, bool unreadable) {
+/* Sends from the length `direct_from` on go by their address, and are read directly. */
+static Status take_step(Group *group, size_t step, size_t direct_from, bool unreadable) {
     group->sequence++;
     Slot *slot = slot_of(group, group->rank);
     size_t chunk = chunk_size(group, group->same_for_all);
@@ -162,13 +162,13 @@ static Status take_step(Group *group, size_t step, size_t lent_from, bool unread
         if (peer == group->rank) continue;
         Buffer send = group->sends[peer], part = chunk_of(send, step, chunk);
         Cell *cell = cell_in(group, slot, group->same_for_all ? 0 : peer);
-        bool is_lent = send.size >= lent_from;
+        bool is_direct = send.size >= direct_from;
         if (send.size >= LONG_COPY) group->before_long_work(group);
-        if (is_lent) *(Owner *)cell->data = (Owner){getpid(), group->token, &group->token};
+        if (is_direct) *(Owner *)cell->data = (Owner){getpid(), group->token, &group->token};
         else if (part.size) memcpy(cell->data, part.data, part.size);
         cell->total = send.size;
-        cell->address = is_lent ? send.data : NULL;
-        more |= is_lent ? !step : send.size > (step + 1) * chunk;
+        cell->address = is_direct ? send.data : NULL;
+        more |= is_direct ? !step : send.size > (step + 1) * chunk;
         if (group->same_for_all && send.size) break;
     }
     /* Last, since peers spin on this line, and each of their looks takes it away again. */
@@ -179,9 +179,9 @@ static Status take_step(Group *group, size_t step, size_t lent_from, bool unread
     return meet(group, slot);
 }
 
-static Status take_first_step(Group *group, size_t lent_from) {
+static Status take_first_step(Group *group, size_t direct_from) {
     for (;;) {
-        Status status = take_step(group, 0, lent_from, false);
+        Status status = take_step(group, 0, direct_from, false);
         uint64_t repeats = group->repeats;
         group->repeats = 0;
         bool alike = true;
@@ -238,10 +238,10 @@ static bool copy_chunks(const Group *group, size_t step, bool at_once, size_t *d
 /* Returns whether every peer could be read. `done` is how much of the result is written. */
 static bool reduce_chunks(Group *group, size_t step, const Reducer *reducer, size_t *done) {
     Buffer out = group->recvs[0];
-    bool is_lent = cell_from(group, !group->rank)->address; /* Equal lengths go the same way. */
+    bool is_direct = cell_from(group, !group->rank)->address; /* Equal lengths go the same way. */
     size_t chunk = chunk_size(group, group->same_for_all), start = step * chunk;
-    size_t end = is_lent ? out.size : min(out.size, start + chunk);
-    size_t block = is_lent ? READ_BLOCK : group->size == 2 && !reducer->divide ? chunk : BLOCK;
+    size_t end = is_direct ? out.size : min(out.size, start + chunk);
+    size_t block = is_direct ? READ_BLOCK : group->size == 2 && !reducer->divide ? chunk : BLOCK;
     bool in_place = out.data == group->sends[group->rank].data;
     while (*done < end) {
         size_t size = min(block, end - *done);
@@ -252,7 +252,7 @@ static bool reduce_chunks(Group *group, size_t step, const Reducer *reducer, siz
             char *operand = total == partial ? group->scratch : partial;
             Cell *cell = rank == group->rank ? NULL : cell_from(group, rank);
             if (!cell) operand = group->sends[rank].data + *done;
-            else if (!is_lent) operand = cell->data + (*done - start);
+            else if (!is_direct) operand = cell->data + (*done - start);
             else if (!read_peer(cell, *done, (Buffer){operand, size})) return false;
             char *result = rank == group->size - 1 ? out.data + *done : partial;
             if (total) reducer->combine(result, total, operand, size);
@@ -273,18 +273,18 @@ static bool lengths_agree(const Group *group, const Reducer *reducer) {
         size_t due = group->recvs[rank].size;
         bool same_for_all = slot_of(group, rank)->same_for_all;
         if (reducer && same_for_all != group->same_for_all) return false;
-        /* What a peer offers to all need not be for this rank. */
+        /* What a peer sends to all need not be for this rank. */
         if (incoming(group, rank).size != due && (due || !same_for_all)) return false;
     }
     return true;
 }
 
-static Status take_further_steps(Group *group, const Reducer *reducer, size_t lent_from) {
+static Status take_further_steps(Group *group, const Reducer *reducer, size_t direct_from) {
     if (!lengths_agree(group, reducer)) return WRONG_LENGTH;
-    bool lends = false;
+    bool any_direct = false;
     for (int rank = 0; rank < group->size; rank++) {
         if (group->recvs[rank].size >= LONG_COPY) group->before_long_work(group);
-        lends |= group->sends[rank].size >= lent_from;
+        any_direct |= group->sends[rank].size >= direct_from;
     }
     for (size_t step = 0, done = 0;;) {
         bool more = false, unreadable = false;
@@ -293,23 +293,23 @@ static Status take_further_steps(Group *group, const Reducer *reducer, size_t le
             unreadable |= slot_of(group, rank)->unreadable;
         }
         if (unreadable) { /* All ranks see that, and start over with the slots. `done` stands. */
-            lent_from = group->single_copy_from = SIZE_MAX;
+            direct_from = group->single_copy_from = SIZE_MAX;
             step = 0;
-            if (take_step(group, step, lent_from, false) != OK) return INTERRUPTED;
+            if (take_step(group, step, direct_from, false) != OK) return INTERRUPTED;
             continue;
         }
         bool readable = reducer ? reduce_chunks(group, step, reducer, &done)
-                                : copy_chunks(group, step, lends || !more, &done);
+                                : copy_chunks(group, step, any_direct || !more, &done);
         if (!more) return OK;
-        if (take_step(group, ++step, lent_from, !readable) != OK) return INTERRUPTED;
+        if (take_step(group, ++step, direct_from, !readable) != OK) return INTERRUPTED;
     }
 }
 
 Status finish_transfer(Group *group) { return take_further_steps(group, NULL, SIZE_MAX); }
 
-static Status take_all_steps(Group *group, const Reducer *reducer, size_t lent_from) {
-    Status status = take_first_step(group, lent_from);
-    return status == OK ? take_further_steps(group, reducer, lent_from) : status;
+static Status take_all_steps(Group *group, const Reducer *reducer, size_t direct_from) {
+    Status status = take_first_step(group, direct_from);
+    return status == OK ? take_further_steps(group, reducer, direct_from) : status;
 }
 
 Status transfer(Group *group, const Reducer *reducer) {
@@ -345,7 +345,7 @@ Status all_reduce(Group *group, Buffer send, Buffer recv, const Reducer *reducer
         group->recvs[rank] = recv;
     }
     group->same_for_all = true;
-    return take_all_steps(group, reducer, SIZE_MAX); /* Not lent, since it may be the result too. */
+    return take_all_steps(group, reducer, SIZE_MAX); /* Through the slots: `recv` may be `send`. */
 }
 
 /* Reductions. Each element depends on no other, which `simd` tells the compiler. The operands may
