@@ -208,6 +208,12 @@ def test_an_adapter_deletes_no_model_that_may_be_its_base_or_that_is_no_export(t
         assert versions(folder) == dict.fromkeys(WHOLE, 0) | dict.fromkeys(ADAPTER, 1), base
 
 
+def test_an_adapter_spares_the_weights_of_a_plain_module(tmp_path):
+    export_with(tmp_path, 0, WHOLE[2:])
+    export_with(tmp_path, 1, ADAPTER)
+    assert versions(tmp_path) == {WHOLE[2]: 0} | dict.fromkeys(ADAPTER, 1)
+
+
 def test_a_further_adapter_that_was_changed_or_moved_stays_whole(tmp_path):
     second = {f"second/{name}" for name in ADAPTER}
     export_with(tmp_path, 0, EXPORTS[-1])
