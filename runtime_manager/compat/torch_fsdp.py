@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runtime_manager.compat.patching import patched
+
 # By what FSDP calls the point in a profile.
 _EVENTS = {
     "FSDP::pre_forward": "before_forward",
@@ -69,23 +71,25 @@ def replace_groups(unit: nn.Module, replacement: Callable[[Any], Any]) -> None:
                     setattr(info, name, replacement(value))
 
 
-def keep_shards_in_place(module: nn.Module) -> None:
+def shards_kept_in_place() -> contextlib.AbstractContextManager[None]:
     """Stop torch 2.9 from moving uneven shards at the first forward and at each `load_state_dict`.
 
     A state dict from before would keep the old memory, and a save of it would store old weights.
     """
-    for group in _groups_of(fsdp_units(module)) if torch.__version__ < "2.10" else ():
-        for each in group.fsdp_params:
-            each.reset_sharded_param = functools.partial(_reset_if_replaced, each)
+    if torch.__version__ >= "2.10":
+        return contextlib.nullcontext()
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    return patched(FSDPParam, "reset_sharded_param", _reset_if_replaced)
 
 
-def _reset_if_replaced(parameter: Any) -> None:
+def _reset_if_replaced(reset: Callable[[Any], None], parameter: Any) -> None:
     present = getattr(parameter._module_info.module, parameter._module_info.param_name)
     memory = parameter._sharded_param_data.untyped_storage()
     if not (
         present is parameter.sharded_param and present._local_tensor.untyped_storage() is memory
     ):
-        type(parameter).reset_sharded_param(parameter)
+        reset(parameter)
 
 
 @contextlib.contextmanager
@@ -130,25 +134,25 @@ def out_of_order(root: Any) -> Iterator[None]:
 
 
 @functools.cache
-def _offering_classes() -> tuple[Any, Any]:
+def _custom_classes() -> tuple[Any, Any]:
     """Subclasses of the default ones, which some of FSDP's other setters insist on."""
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives as defaults
 
-    class Offering:
-        def __init__(self, owner: ParamGroup, offer: Callable[..., bool]) -> None:
-            self._owner, self._offer = owner, offer
+    class Custom:
+        def __init__(self, owner: ParamGroup, attempt: Callable[..., bool]) -> None:
+            self._owner, self._attempt = owner, attempt
 
         def __call__(
             self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **options: Any
         ) -> Any:
             op = [options["op"]] if "op" in options else []
             is_ours = not torch.compiler.is_compiling() and group is self._owner.process_groups()[0]
-            if is_ours and self._offer(output_tensor, input_tensor, *op):
+            if is_ours and self._attempt(output_tensor, input_tensor, *op):
                 return None
             return super().__call__(output_tensor, input_tensor, group, **options)  # type: ignore[misc]
 
     bases = defaults.DefaultAllGather, defaults.DefaultReduceScatter
-    gathering, reducing = (type(base.__name__, (Offering, base), {}) for base in bases)
+    gathering, reducing = (type(base.__name__, (Custom, base), {}) for base in bases)
     return gathering, reducing
 
 
@@ -184,7 +188,7 @@ class ParamGroup:
 
         group._with_fqn = announce
 
-    def offer_collectives(
+    def set_custom_collectives(
         self,
         all_gather: Callable[[Tensor, Tensor], bool],
         reduce_scatter: Callable[[Tensor, Tensor, Any], bool],
@@ -195,15 +199,15 @@ class ParamGroup:
         unit whose parameters are on several meshes.
         """
         if len(_groups_of([self.unit])) == 1:
-            gathering, reducing = _offering_classes()
+            gathering, reducing = _custom_classes()
             self.unit.set_custom_all_gather(gathering(self, all_gather))
             self.unit.set_custom_reduce_scatter(reducing(self, reduce_scatter))
 
     @property
-    def offers_collectives(self) -> bool:
-        """False too once the user has set collectives of their own."""
+    def has_custom_collectives(self) -> bool:
+        """Whether those are still ours. The user may have set others."""
         present = type(self._group._all_gather_comm), type(self._group._reduce_scatter_comm)
-        return present == _offering_classes()
+        return present == _custom_classes()
 
     def process_groups(self) -> list[Any]:
         """The one that it is sharded over, and the one that it is replicated over; or None."""

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from runtime_manager.comm import Group, Lockstep
 from runtime_manager.comm.buckets import runs
-from runtime_manager.compat.torch_fsdp import fsdp_units, keep_shards_in_place
+from runtime_manager.compat.torch_fsdp import fsdp_units
 from runtime_manager.compat.torch_modules import convert_tensors, is_scripted
 from runtime_manager.compat.torch_tensors import is_dtensor, local_tensor, share_hooks
 from runtime_manager.errors import PlacementError
@@ -131,7 +131,6 @@ def _shard(
         sent = source.sent(sharded)
         for run in runs([local_tensor(entry.tensor).nbytes for entry in sent], _BUCKET_BYTES):
             _fill_shards(call, module, sent[run], source, device)
-    keep_shards_in_place(module)
     stale.track(*fsdp_units(module))
     replaced = {entry.name: entry.tensor for entry in sharded}
     for name, old in replaced.items():

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from runtime_manager.cluster import Topology, has_device_backend
-from runtime_manager.compat import torch_groups
+from runtime_manager.compat import torch_fsdp, torch_groups
 from runtime_manager.config import RuntimeConfig
 from runtime_manager.environ import variables
 from runtime_manager.process import precision
@@ -38,7 +38,9 @@ def process_settings(
             stack.enter_context(precision.precision_scope(config.precision))
         if config.deterministic:
             stack.enter_context(precision.deterministic_scope())
+        if topology.world_size > 1:
+            stack.enter_context(torch_fsdp.shards_kept_in_place())
         bind_device(topology.device, topology.rank)
-        if config.watchdog and has_device_backend(topology):  # Without it, nothing is patched.
+        if config.watchdog and has_device_backend(topology):  # Without it, no wait is patched.
             stack.enter_context(torch_groups.barriers_on(topology.device.index))
         yield

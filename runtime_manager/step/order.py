@@ -78,26 +78,27 @@ class Order:
         self._unchecked: list[Collective] = []
         self._predictor = None if comm.accelerator_type is None else _Predictor()
 
-    def before(self, collective: Collective, fatal: bool, flag: bool) -> bool:
+    def before(self, collective: Collective, fatal: bool, can_share: bool) -> bool:
         """With `fatal`, a mismatch fails the job, since ranks outside the group would wait.
 
-        Returns whether the ranks have met, and all have given a true `flag`.
+        Returns whether the ranks have met, and all `can_share` memory for this collective.
         """
         self._unchecked.append(collective)
         if self._predictor is not None and self._predictor.expects(collective.size):
             return False
-        return self.comm.run(_NAME, self._compare, "", fatal or len(self._unchecked) > 1, flag)
+        fatal = fatal or len(self._unchecked) > 1
+        return self.comm.run(_NAME, self._compare, "", fatal, can_share)
 
     def end_pass(self) -> None:
         if self._predictor is not None and self._predictor.end_pass():
-            self.comm.run(_NAME, self._compare, "; then it has finished", True)
+            self.comm.run(_NAME, self._compare, "; then it has finished", True, False)
 
-    def _compare(self, comm: Communicator, ending: str, fatal: bool, flag: bool = False) -> bool:
+    def _compare(self, comm: Communicator, ending: str, fatal: bool, can_share: bool) -> bool:
         collectives, self._unchecked = self._unchecked, []
         steps = list(dict.fromkeys(each.steps for each in collectives))
         try:
             signature = _signature("; ".join(each.text for each in collectives) + ending)
-            return require_same_steps(comm, signature, steps, flag)
+            return require_same_steps(comm, signature, steps, can_share)
         except MismatchError as error:
             for each in steps:
                 each.note_mismatch()
@@ -112,13 +113,14 @@ def _signature(text: str) -> Signature:
 
 
 def require_same_steps(
-    comm: Communicator, signature: Signature, models: Iterable[Steps], flag: bool = False
+    comm: Communicator, signature: Signature, models: Iterable[Steps], can_share: bool = False
 ) -> bool:
-    """An exchange, which compares the models' optimizer steps. Returns whether all give `flag`."""
+    """An exchange, which compares the models' optimizer steps. Returns whether all can share."""
     steps = list(models)
-    histories, flags = comm.exchange(signature, None, (sum(each.published for each in steps), flag))
+    history = sum(each.published for each in steps)
+    histories, sharing = comm.exchange(signature, None, (history, can_share))
     if histories.count(histories[0]) == comm.size:
-        return all(flags)
+        return all(sharing)
     (texts,) = comm.exchange(signature, None, ("; ".join(map(str, steps)),))
     sides = group_ranks(zip(comm.ranks, histories, strict=True)).values()
     error = MismatchError(

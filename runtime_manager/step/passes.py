@@ -156,7 +156,7 @@ class Unit:
         self._memory = None
         if self._sharded_over and passes.model.comm.device.type == "cpu":
             self._memory = SharedMemory(group.name, self._sharded_over.comm)
-            group.offer_collectives(self._memory.all_gather, self._memory.reduce_scatter)
+            group.set_custom_collectives(self._memory.all_gather, self._memory.reduce_scatter)
 
     def copies_among(self, ids: set[int]) -> list[str]:
         return [n for n, c in zip(self._names, self.group.copies(), strict=False) if id(c) in ids]
@@ -211,10 +211,10 @@ class Unit:
                 self._collectives.clear()
             self._collectives[kind, which] = collective
         memory = self._memory if order is self._sharded_over else None
-        offers = memory is not None and self.group.offers_collectives
-        all_offer = order.before(collective, self._passes.spans_groups, offers)
+        can_share = memory is not None and self.group.has_custom_collectives
+        all_can_share = order.before(collective, self._passes.spans_groups, can_share)
         if memory is not None:
-            memory.expect(all_offer)
+            memory.expect(all_can_share)
         if not self._passes.is_in_pass:  # As in a pipeline, which reduces after its last backward.
             order.end_pass()
 

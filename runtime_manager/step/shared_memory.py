@@ -20,7 +20,7 @@ _NAME = "FSDP"
 
 
 class SharedMemory:
-    """For `ParamGroup.offer_collectives`. `comm` has the ranks that hold the shards."""
+    """For `ParamGroup.set_custom_collectives`. `comm` has the ranks that hold the shards."""
 
     def __init__(self, name: str, comm: Communicator) -> None:
         self._comm, self._is_agreed = comm, False
@@ -28,7 +28,7 @@ class SharedMemory:
         self._reducing = Origin(f"{_NAME}'s reduce-scatter of {name}")
 
     def expect(self, is_agreed: bool) -> None:
-        """Whether all ranks will offer it the next collective."""
+        """Whether FSDP will call it for the next collective on all ranks."""
         self._is_agreed = is_agreed and self._comm.in_shared_memory
 
     def all_gather(self, whole: Tensor, part: Tensor) -> bool:

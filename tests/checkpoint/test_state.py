@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 from runtime_manager import CheckpointError, MismatchError
 from tests.checkpoint.helpers import logged, numbers, values
@@ -41,8 +41,9 @@ def test_a_state_dict_fills_its_module(manager, tmp_path):
 
 
 @pytest.mark.distributed(world_size=2)
-def test_a_state_dict_that_is_kept_follows_uneven_shards(manager, tmp_path):
-    model = manager.wrap_fsdp(nn.Linear(2, 3))
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_state_dict_that_is_kept_follows_uneven_shards(manager, tmp_path, by_hand):
+    model = (fully_shard if by_hand else manager.wrap_fsdp)(nn.Linear(2, 3))
     state = {"model": model.state_dict()}
     for _ in range(2):
         model(torch.ones(2)).sum().backward()
