@@ -107,11 +107,15 @@ class Patches:
     def _enter(self, call: Call | None, alone: bool, method: _Method, /, *a: Any, **k: Any) -> Any:
         thread = threading.get_ident()
         try:
-            self.entered[thread] = Entered(call, alone)
-            return method(*a, **k)
-        finally:
+            try:
+                self.entered[thread] = Entered(call, alone)
+                return method(*a, **k)
+            finally:
+                self.entered.pop(thread, None)
+                _run_signal_handlers()
+        except BaseException:  # On Python 3.10, a signal's handler may raise before that `pop`.
             self.entered.pop(thread, None)
-            _run_signal_handlers()
+            raise
 
     def _count(self, channel: Channel, change: int = 1) -> Call:
         counted = channel._replace(tag=channel.tag % _TAGS) if channel.tag else channel
