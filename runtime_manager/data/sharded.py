@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 from runtime_manager.comm import Communicator, Signature
@@ -105,18 +105,19 @@ class Sharded(Source):
 
     # Collective
 
-    @contextlib.contextmanager
-    def looping(self) -> Iterator[None]:
+    def looping(self) -> contextlib.ExitStack:
         """What has been read ahead is dropped if the user has changed the dataset since."""
         exchange = Communicator.exchange, _HAS_CHANGED, None, (self._has_changed(),)
         if any(self._comm.run("next(loader)", *exchange)[0]):
             self._feed = None
             self._stream.first_samples.clear()
         self._loops += 1
-        try:
-            yield
-        finally:
-            self._loops, self._settings = self._loops - 1, self._stream.settings()
+        # Python 3.10's `contextmanager` would leave a dropped loader, and its workers, in a cycle.
+        (stack := contextlib.ExitStack()).callback(self._end_loop)
+        return stack
+
+    def _end_loop(self) -> None:
+        self._loops, self._settings = self._loops - 1, self._stream.settings()
 
     def steps(self, position: Position, is_for: bool) -> Generator[Step, None, None]:
         epoch = position.epoch
