@@ -107,7 +107,7 @@ def explain(where: str, records: dict[int, CallRecord]) -> DistributedRuntimeErr
         lines.append(f"  {name_ranks(ranks):{width}}  {shown}   {records[ranks[0]].site}")
     if failed:
         return MismatchError(
-            "\n".join([*lines, f"Fix the argument on {name_ranks(failed)}."]), failed
+            "\n".join([*lines, f"Fix that error on {name_ranks(failed)}."]), failed
         )
     odd = outliers(sides.values())
     advice = (
