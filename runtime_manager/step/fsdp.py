@@ -21,6 +21,11 @@ from runtime_manager.step.order import require_same_steps
 from runtime_manager.step.passes import Passes, Unit
 
 _EXPORT = Signature("full_state_dict(the steps)")
+_LEAVE_NO_SYNC = "Run the last backward of each step outside no_sync."
+_RETURN_TENSORS = (
+    "FSDP notices only a backward through a tensor that the model has returned, alone or in "
+    "tuples, lists and dicts. Compute the loss from such a tensor."
+)
 _BROKEN = (
     "an optimizer steps on a model whose forward or backward a MismatchError has cut short, so its "
     "gradients are incomplete. Build the model again, and load a checkpoint."
@@ -80,9 +85,10 @@ class FsdpModel(WrappedModel):
 
     def _refuse_held_back(self, held: Held, units: list[Unit]) -> None:
         if waiting := [name for unit in units for name in unit.held_back.names() if name in held]:
+            is_intended = any(unit.held_back.is_intended for unit in units)
             raise self.error(
                 f"an optimizer steps while FSDP holds back the gradients of {list_names(waiting)}, "
-                "so it does not see them. Run the last backward of each step outside no_sync."
+                f"so it does not see them. {_LEAVE_NO_SYNC if is_intended else _RETURN_TENSORS}"
             )
 
     def _count_step(self, optimizer: Optimizer, held: Held) -> None:

@@ -33,6 +33,11 @@ class HeldBack:
         self._in_buffer: set[int] = set()
         self._cleared: set[int] = set()
 
+    @property
+    def is_intended(self) -> bool:
+        """Whether FSDP was told to hold them back. Else it has not noticed their backward."""
+        return self in _holding
+
     def names(self) -> list[str]:
         return [name for name, is_held in zip(self._names, self._held(), strict=True) if is_held]
 

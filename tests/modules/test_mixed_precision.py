@@ -124,6 +124,6 @@ def test_compiled_blocks_have_no_graph_break(manager):
         model = Net()
         for block in model.blocks if is_compiled else ():
             block.compile(backend="aot_eager", fullgraph=True)
-        losses = train(manager, manager.wrap_fsdp(model), range(2))
+        losses = train(manager, manager.wrap_fsdp(model, blocks=nn.Sequential), range(2))
         expected = losses if not is_compiled else expected  # noqa: F821
     torch.testing.assert_close(losses, expected, rtol=0.02, atol=0)

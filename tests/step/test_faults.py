@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -330,7 +331,18 @@ def moving_average_of_copies_in_bfloat16(manager, data):
     manager.full_state_dict(model)
 
 
-@fault("'stem.weight'", "holds back")
+@fault("'weight'", "a tensor that the model has returned")
+def output_in_which_fsdp_finds_no_tensor(manager, data):
+    class Hiding(nn.Linear):
+        def forward(self, x):
+            return SimpleNamespace(loss=super().forward(x).sum())
+
+    optimizer = sgd(model := manager.wrap_fsdp(Hiding(2, 2)))
+    model(torch.ones(2, device=manager.device)).loss.backward()
+    optimizer.step()
+
+
+@fault("'stem.weight'", "holds back", "outside no_sync")
 def step_before_the_all_reduce_between_replicas(manager, data):
     model = wrapped(manager, "fsdp", mesh=manager.device_mesh(replica=2, shard=1))
     model.set_requires_all_reduce(False)
