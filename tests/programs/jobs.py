@@ -24,6 +24,7 @@ _TORCH_RAISES = (
     "Expected to have finished reduction",
 )
 _TORCH_SAYS = "find_unused_parameters=True was specified", "Grad strides do not match"
+_PYTHON_SAYS = "use of fork() may lead to deadlocks"  # From 3.12, beside gloo's threads alone too.
 
 
 class Report(NamedTuple):
@@ -59,6 +60,7 @@ def serve(address, job):
                         said = [str(each.message) for each in caught]
                         said += [r.getMessage() for r in logged if r.levelno >= logging.WARNING]
                         said = [text for text in said if not text.startswith(_TORCH_SAYS)]
+                        said = [text for text in said if _PYTHON_SAYS not in text]
                         parent.send(Report(rank, training.seen, training.alike, said))
                         program = parent.recv()
             except EOFError:
