@@ -10,14 +10,15 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from runtime_manager import DistributedRuntime
 from runtime_manager.cli.status import jobs, text
-from runtime_manager.cli.status.report import Rank, Report
+from runtime_manager.cli.status.report import Rank, Report, report_on
 from runtime_manager.rendezvous.messages import encode
-from runtime_manager.watchdog.messages import Heartbeat, Question
+from runtime_manager.watchdog.messages import Answer, Heartbeat, Question, Status, Wait, Whereabouts
 from tests.cli.scenes import follow, play, status
 from tests.devices import on_every_device
 from tests.processes import process
@@ -135,6 +136,18 @@ def test_watch_redraws_in_a_terminal_shows_the_rate_and_ends_with_the_job(runtim
         runtime.shutdown()
         assert command.wait(30) == 0
     assert seen.count(b"\x1b[H") == 2 and 0 < float(seen.split()[-1]) <= 100
+
+
+def test_a_rank_that_has_only_just_joined_a_deadlock_counts_for_the_blame():
+    def answer(rank, group, waited):
+        wait = Wait(group, 1, range(3), "barrier()", 60, -waited, ours=True, thread=1)
+        now = Status(0, rank, 0.0, [wait], {group: 1}, "", "")
+        return Answer(0, now, Whereabouts(1, [], [], "barrier"), None, None, [], [], False, "")
+
+    by_rank = {0: answer(0, "world", 1.1), 1: answer(1, "spare", 1.1), 2: answer(2, "world", 0.9)}
+    job = [SimpleNamespace(rank=0, pid=1, world_size=3)]
+    report = report_on(jobs.Answers(job, by_rank, None, [], []))
+    assert report.waiting_for == [1] and "ranks 0-2 wait for each other" in report.verdict
 
 
 def test_scattered_ranks_fit_a_screen_and_names_cannot_steer_it():

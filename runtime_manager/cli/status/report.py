@@ -114,8 +114,8 @@ def _verdict(answers: Answers, ranks: list[Rank]) -> tuple[str, list[int]]:
         return f"The job has failed: {failure}.", []
     arrivals = deadlocks.Arrivals({rank: each.status for rank, each in answers.by_rank.items()})
     finished = {rank for rank, each in answers.by_rank.items() if each.has_finished}
-    deadlock = deadlocks.find(arrivals, finished, _DEADLOCK)
-    if deadlock:
+    if deadlocks.find(arrivals, finished, _DEADLOCK):
+        deadlock = deadlocks.find(arrivals, finished, 0.0)  # Latecomers decide who is odd too.
         odd = deadlocks.minority(deadlock)
         text = f"Possible deadlock: {name_ranks(deadlock)} wait for each other"
         text += f". The odd one is {_who(odd, ranks)}" if odd else ""
