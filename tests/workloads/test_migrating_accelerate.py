@@ -119,9 +119,9 @@ def test_training_and_checkpoints(manager, tmp_path):
         nn.init.zeros_(model.weight)
         load()
         assert_close((model.state_dict(), torch.rand(2)), (weights, next_draw))
-    with pytest.raises(CheckpointError):
-        manager.load_checkpoint(tmp_path / "theirs", state)
-    assert manager.load_checkpoint(tmp_path / "theirs", state, missing_ok=True) is None
+    for missing_ok in (False, True):  # Else a run that was carried over would start from nothing.
+        with pytest.raises(CheckpointError, match="with the library that wrote it"):
+            manager.load_checkpoint(tmp_path / "theirs", state, missing_ok=missing_ok)
 
 
 @on_three_ranks
