@@ -19,7 +19,8 @@ def train(manager: DistributedRuntime) -> float:
         for batch, scale in manager.accumulate(model, share, weight=len):
             assert_type(manager.to_device(batch), Tensor)
             assert_type(scale, float)
-    assert_type(manager.load_checkpoint("run", {"model": model}, missing_ok=True), Path | None)
+    loaded = manager.load_checkpoint("run", {"model": model}, missing_ok=True)
+    assert_type(loaded, Path | str | None)  # A string for a URL.
     assert_type(manager.straggler_report(), StragglerReport)
     return manager.clip_grad_norm_(model, 1.0).item()
 
