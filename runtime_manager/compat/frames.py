@@ -8,18 +8,18 @@ native iterators that runs in one native call, during which the GIL cannot chang
 from __future__ import annotations
 
 import concurrent.futures.thread
-import gc
 import linecache
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from itertools import accumulate, chain, repeat, starmap, takewhile
+from itertools import accumulate, chain, repeat, takewhile
 from operator import attrgetter, methodcaller
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+
+from runtime_manager.compat.atomic import at_once, lazily
 
 _TORCH = os.path.dirname(torch.__file__)
 _C10D = dist.distributed_c10d.__file__
@@ -41,35 +41,18 @@ class Place(NamedTuple):
 
 def innermost_places() -> dict[int, Place]:
     """The place of every thread that runs Python, by the thread's identifier."""
-    threads = chain.from_iterable(_lazily(sys._current_frames))
-    frames = chain.from_iterable(map(dict.values, _lazily(sys._current_frames)))
+    threads = chain.from_iterable(lazily(sys._current_frames))
+    frames = chain.from_iterable(map(dict.values, lazily(sys._current_frames)))
     # `strict` runs both to their ends, at which they let go of the frames.
-    pairs = _at_once(zip(threads, map(_FIELDS, frames), strict=True))
+    pairs = at_once(zip(threads, map(_FIELDS, frames), strict=True))
     return {thread: Place(*fields) for thread, fields in pairs}
 
 
 def stack_of(thread: int) -> list[Place]:
     """A thread's calls, the innermost last. Empty if it has ended."""
-    innermost = map(methodcaller("get", thread), _lazily(sys._current_frames))
+    innermost = map(methodcaller("get", thread), lazily(sys._current_frames))
     outwards = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
-    return [Place(*fields) for fields in reversed(_at_once(map(_FIELDS, outwards)))]
-
-
-def _lazily(function: Callable[[], Any]) -> Iterator[Any]:
-    return starmap(function, [()])
-
-
-def _at_once(items: Iterator[Any]) -> list[Any]:
-    """`list(items)`, with no garbage collection in between, whose finalizers may release the GIL.
-
-    The collector is off only within one native call, so no other thread can see or undo that.
-    """
-    # One `next` takes four steps: see that the collector is on, turn it off, list, turn it on.
-    # If it is off already, the first yields nothing, and `zip` takes none of the rest.
-    if_enabled = filter(None, _lazily(gc.isenabled))
-    steps = zip(if_enabled, _lazily(gc.disable), map(list, [items]), _lazily(gc.enable))  # noqa: B905
-    done = next(steps, None)
-    return list(items) if done is None else done[2]
+    return [Place(*fields) for fields in reversed(at_once(map(_FIELDS, outwards)))]
 
 
 def in_torch(place: Place) -> bool:

@@ -10,11 +10,14 @@ import weakref
 import zlib
 from collections.abc import Callable, Container, Iterator
 from datetime import timedelta
+from itertools import chain
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+
+from runtime_manager.compat.atomic import at_once
 
 STORE_PONG = b"ping"
 # TCPStore's VALIDATE and PING queries. Its own client ignores the timeout on a silent port.
@@ -65,7 +68,8 @@ def registered_groups(but: Container[object] = ()) -> list[dist.ProcessGroup]:
 
     `but` holds weak references to groups that must not be kept alive even for a moment.
     """
-    references = list(map(weakref.ref, c10d._world.pg_map))
+    # `chain` begins its loop over the dict only inside `at_once`, where no thread can add a group.
+    references = at_once(map(weakref.ref, chain(c10d._world.pg_map)))
     groups = (reference() for reference in references if reference not in but)
     return [group for group in groups if group is not None and group._device_types]
 

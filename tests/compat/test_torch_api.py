@@ -1,6 +1,7 @@
 import gc
 import inspect
 import socket
+import sys
 import threading
 import time
 import weakref
@@ -215,6 +216,37 @@ def test_all_groups_can_be_unregistered_without_a_shutdown(monkeypatch):
     monkeypatch.setattr(dist.ProcessGroup, "shutdown", lambda group: pytest.fail("shut down"))
     torch_groups.unregister_all_groups()
     assert not dist.is_initialized() and torch_groups.registered_groups() == []
+
+
+def test_groups_are_listed_while_another_thread_makes_more(monkeypatch):
+    """That thread may run after any bytecode, and in the finalizers of any garbage collection."""
+
+    class Group:
+        _device_types = ("cpu",)
+
+    listed = {Group(): None for _ in range(100)}
+    before, thresholds, tracer = [*listed], gc.get_threshold(), sys.gettrace()
+    monkeypatch.setattr(dist.distributed_c10d, "_pg_map", listed)
+
+    def make(*_):
+        if len(listed) < 1000:
+            listed[Group()] = None
+
+    def at_each_bytecode(frame, *_):
+        frame.f_trace_opcodes = True
+        make()
+        return at_each_bytecode
+
+    gc.callbacks.append(make)
+    gc.set_threshold(10)
+    sys.settrace(at_each_bytecode)
+    try:
+        found = torch_groups.registered_groups()
+    finally:
+        sys.settrace(tracer)
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(make)
+    assert found[:100] == before and len(found) < len(listed)
 
 
 def test_a_barrier_can_be_given_a_default_device(monkeypatch):
