@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 from itertools import accumulate, chain, repeat, takewhile
-from operator import attrgetter, methodcaller
+from operator import attrgetter, itemgetter, methodcaller
 from typing import NamedTuple
 
 import torch
@@ -53,6 +53,14 @@ def stack_of(thread: int) -> list[Place]:
     innermost = map(methodcaller("get", thread), lazily(sys._current_frames))
     outwards = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
     return [Place(*fields) for fields in reversed(at_once(map(_FIELDS, outwards)))]
+
+
+def handles_an_exception(thread: int) -> bool:
+    """Whether a thread is in an `except` block, or cleans up while an exception passes."""
+    handled = filter(None, map(methodcaller("get", thread), lazily(sys._current_exceptions)))
+    # Before Python 3.12, each is a triple like that of `sys.exc_info`.
+    kinds = map(type, handled) if sys.version_info >= (3, 12) else map(itemgetter(0), handled)
+    return any(at_once(kinds))
 
 
 def in_torch(place: Place) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from runtime_manager.errors import group_ranks, name_ranks, outliers
 from runtime_manager.watchdog.messages import Status, Wait
@@ -40,6 +41,19 @@ class Arrivals:
                 or any(map(functools.partial(_never_meet, wait), member.waits))
             ]
         return self._absent[key]
+
+    def with_failed_waits(self) -> Arrivals:
+        """These, as if each rank were still in a wait that has failed without its peers.
+
+        torch ends such a wait at a limit of its own. A rank that then cleans up is late only
+        because of those peers. If they have all come, its error has some other cause.
+        """
+
+        def failed(status: Status) -> list[Wait]:
+            return [w for w in status.failed_waits if len(self.absent(w)) >= (len(w.any_of) or 1)]
+
+        statuses = self.statuses.items()
+        return Arrivals({rank: replace(s, waits=[*s.waits, *failed(s)]) for rank, s in statuses})
 
 
 def _never_meet(one: Wait, other: Wait) -> bool:

@@ -131,8 +131,10 @@ class HangDetector:
             if certain := deadlocks.find_certain(arrivals, self._departed):
                 self._suspect(blame.stuck(certain, self._departed, self._statuses, self._infos))
                 return
+            # Until a wait expires, the script may yet recover from an error of torch's.
+            with_failed = arrivals.with_failed_waits()
             for complaint in complaints:
-                self._conclude(complaint, arrivals)
+                self._conclude(complaint, with_failed if complaint.expired else arrivals)
 
     def _conclude(self, complaint: Complaint, arrivals: deadlocks.Arrivals) -> None:
         # A little less than the time of the complaint, which may have stood in for a later one.

@@ -1,5 +1,6 @@
 """Reading where threads are, and the places by which the watchdog knows where torch blocks."""
 
+import contextlib
 import subprocess
 import sys
 import threading
@@ -127,3 +128,27 @@ def test_reading_keeps_no_variable_alive_and_is_safe_while_finalizers_release_th
     command = [sys.executable, "-c", READ_WHILE_FUNCTIONS_RETURN]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.stdout.split() == ["0", "True", "_bootstrap", "False"], done.stderr
+
+
+def test_a_thread_handles_an_exception_while_it_cleans_up_and_no_longer():
+    step, seen = threading.Barrier(2, timeout=30), []
+
+    def pause():
+        step.wait(), step.wait()
+
+    def run():
+        pause()
+        with contextlib.suppress(ValueError):
+            try:
+                raise ValueError
+            finally:
+                pause()
+        pause()
+
+    (thread := threading.Thread(target=run)).start()
+    for _ in range(3):
+        step.wait()
+        seen.append(frames.handles_an_exception(thread.ident))
+        step.wait()
+    thread.join()
+    assert seen == [False, True, False] and not frames.handles_an_exception(thread.ident)

@@ -64,6 +64,7 @@ class Observer:
         self._ours: dict[tuple[str, int], Wait] = {}
         self._waits: list[Wait] = []
         self._latest_calls: list[Wait] = []
+        self._last_blocking: list[Wait] = []  # In torch, which may end them with an error.
 
     def watch(self, name: str, comm: Communicator) -> None:
         """All the communicator's members must give it the same `name`."""
@@ -92,6 +93,8 @@ class Observer:
                 self._threads = dict(self._sample_threads(now))
             waits = self._add_torch_waits(waits, now, urgent)
         self._waits = waits
+        blocking = [wait for wait in waits if wait.thread and not (wait.ours or wait.is_optional)]
+        self._last_blocking = blocking or self._last_blocking
         main = self._waiting_since(threads.main_thread())
         return Sample(waits, main, self._stuck_since())
 
@@ -107,6 +110,7 @@ class Observer:
                 line=threads.describe_user_line(self._user_thread()),
                 in_model=self._waits_in_model(),
                 has_one_caller=self._has_one_caller(),
+                failed_waits=self._failed_waits(),
             )
         return replace(status, poll=poll)
 
@@ -157,6 +161,13 @@ class Observer:
         limit = int(found[1]) / 1000 if (found := _MILLISECONDS.search(str(error))) else 0.0
         why = ", at the timeout of its process group"
         return limit, [replace(w, call=w.call + why, limit=limit) for w in self.latest_in_torch()]
+
+    def _failed_waits(self) -> list[Wait]:
+        return [
+            replace(wait, call=f"{wait.call}, which has ended with an error")
+            for wait in self._last_blocking
+            if wait not in self._waits and frames.handles_an_exception(wait.thread)
+        ]
 
     def _sample_ours(self, now: float) -> list[Wait]:
         found = {}
