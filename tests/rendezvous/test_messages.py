@@ -26,6 +26,7 @@ from runtime_manager.watchdog.messages import Status, Wait
             {"world": 3},
             "a\nb",
             "b",
+            failed_waits=[Wait("pair", 1, [0], "recv", 3.0, 0.25, any_of=[1])],
         ),
     ],
     ids=["members", "status"],
