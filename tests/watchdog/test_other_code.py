@@ -38,7 +38,9 @@ def gather_from_a_late_rank(rank, x, group):
 
 
 def destroys_its_group(rank, x):
-    gather_from_a_late_rank(rank, x, group := dist.new_group())
+    group = dist.new_group()
+    dist.barrier()  # gloo fails a rank that is still connecting when a peer destroys the group.
+    gather_from_a_late_rank(rank, x, group)
     dist.destroy_process_group(group)
 
 
