@@ -3,6 +3,7 @@
 python -m benchmarks.recovery [--seed 0] [--steps 300] [--kills 3] [--libraries ...]
 
 torchft is included if it is installed. It listens on all interfaces, so run it under `unshare`.
+Its version 0.2 imports with opentelemetry-sdk 1.39, but not with 1.46.
 """
 
 from __future__ import annotations
