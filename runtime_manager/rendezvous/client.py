@@ -75,10 +75,10 @@ class RendezvousClient:
         self._me = me
         self._endpoint = place if isinstance(place, Endpoint) else None
         self._where = f" ({self._endpoint.origin})" if self._endpoint else ""
-        self._finder = store.Finder(place, me.rank)
         self._timeout = timeout
         self._began = time.monotonic()
         self._deadline = self._began + timeout
+        self._finder = store.Finder(place, me.rank, self._deadline)
         self._one_host = one_host or bool(self._endpoint and self._endpoint.loopback)
         self._cleanup = ExitStack()
         self._key = f"runtime_manager/{self._endpoint.job if self._endpoint else ''}/rendezvous"
@@ -95,8 +95,9 @@ class RendezvousClient:
             except BaseException:
                 for link in self._links.values():
                     link.close()
-                self._finder.forget()
                 raise
+            finally:
+                self._finder.forget()
 
     def _search(self) -> Membership:
         if self._endpoint and self._serves:
@@ -125,7 +126,14 @@ class RendezvousClient:
 
     def _serve(self, endpoint: Endpoint) -> None:
         try:
-            self._finder = store.Finder(store.serve(endpoint), self._me.rank)
+            endpoint = store.serve(endpoint, self._deadline)
+        except dist.DistNetworkError as error:
+            raise StartupError(
+                f"rank {self._me.rank} ({self._me.process}) cannot connect to the store that it "
+                f"serves{self._where}: {str(error).splitlines()[0]} Check that this host's DNS "
+                "answers and that no firewall blocks loopback, or raise start_timeout.",
+                [self._me.rank],
+            ) from None
         except OSError as error:
             advice = "Check MASTER_ADDR, and set MASTER_PORT to a free port above 1023."
             if error.errno == errno.EADDRINUSE:
@@ -140,6 +148,7 @@ class RendezvousClient:
             # If a twin of this rank has the port, reporting to it lets every rank name the fault.
             self._leads = False
             self._deadline = min(self._deadline, time.monotonic() + _TWIN_TIME)
+        self._finder = store.Finder(endpoint, self._me.rank, self._deadline)
 
     def _left_out(self, found: dist.Store) -> StartupError | None:
         """The error for a job that has formed without this process, if one has.

@@ -15,12 +15,12 @@ from itertools import cycle, islice
 import torch.distributed as dist
 
 from runtime_manager.cluster import Endpoint
-from runtime_manager.compat import torch_groups
 from runtime_manager.errors import StartupError
 from runtime_manager.rendezvous import network
+from runtime_manager.rendezvous.ping import LONGEST_LOOKUP, Ping, ping
 
 _PATIENCE = 5.0  # Seconds on the likeliest host alone, before the others are tried too.
-_CONNECT_TIMEOUT = timedelta(seconds=5)
+_TURN = 1.0  # Seconds on a silent address, before the next has its turn.
 
 # Outlives a run: were it closed at shutdown, a peer that starts again could reach it as it goes.
 _server: tuple[str | None, dist.TCPStore] | None = None
@@ -35,7 +35,12 @@ def stop_serving() -> None:
     _server = None
 
 
-def serve(endpoint: Endpoint) -> Endpoint:
+def _connect_timeout(deadline: float) -> timedelta:
+    """For a port that is known to listen. At the deadline, a last attempt still needs some time."""
+    return timedelta(seconds=min(max(deadline - time.monotonic(), 5.0), LONGEST_LOOKUP))
+
+
+def serve(endpoint: Endpoint, deadline: float) -> Endpoint:
     """Host the store on the first free port, and return this process's way to it."""
     global _server
     host = next(iter(endpoint.hosts))
@@ -51,7 +56,7 @@ def serve(endpoint: Endpoint) -> Endpoint:
             # Given only an address, TCPStore would listen on every interface.
             descriptor = network.listen(bound, port).detach()
         except OSError as error:
-            if error.errno == errno.EADDRINUSE and _is_our_store(own, port):
+            if error.errno == errno.EADDRINUSE and _is_our_store(own, port, deadline):
                 descriptor = None  # The user's, from an earlier init_process_group: share it.
             elif port == endpoint.ports[-1]:
                 raise
@@ -61,7 +66,7 @@ def serve(endpoint: Endpoint) -> Endpoint:
             own,
             port,
             is_master=True,
-            timeout=_CONNECT_TIMEOUT,
+            timeout=_connect_timeout(deadline),
             wait_for_workers=False,
             multi_tenant=True,
             master_listen_fd=descriptor,
@@ -71,31 +76,17 @@ def serve(endpoint: Endpoint) -> Endpoint:
     return replace(endpoint, hosts=(own,), ports=(port,))
 
 
-def _is_our_store(host: str, port: int) -> bool:
+def _is_our_store(host: str, port: int, deadline: float) -> bool:
     listening = any(
         own.getsockname()[1] == port and own.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
         for own in network.own_sockets()
     )
     try:
-        return listening and bool(ping(host, port))
+        if listening:
+            ping(host, port, _connect_timeout(deadline).total_seconds())
     except OSError:
         return False
-
-
-def ping(host: str, port: int) -> str:
-    """Return the numeric address at which a store answered."""
-    with network.dial(host, port) as connection:
-        address = str(connection.getpeername()[0])
-        try:
-            connection.sendall(torch_groups.STORE_PING)
-            answer = connection.recv(len(torch_groups.STORE_PONG))
-        except TimeoutError:
-            raise OSError("the port is taken by a silent program, or a frozen one") from None
-        except ConnectionError:
-            answer = b""
-    if answer != torch_groups.STORE_PONG:
-        raise OSError("the port is taken by a program that does not answer as a torch store")
-    return address
+    return listening
 
 
 def _open_file(path: str, rank: int) -> dist.Store:
@@ -138,10 +129,12 @@ def is_on_one_host(store: dist.Store) -> bool:
 class Finder:
     """Yields the stores that may be the job's. `problem` says why the likeliest was not reached."""
 
-    def __init__(self, place: Endpoint | dist.Store, rank: int) -> None:
+    def __init__(self, place: Endpoint | dist.Store, rank: int, deadline: float) -> None:
         self._place = place
         self._rank = rank
+        self._deadline = deadline
         self._clients: dict[object, dist.Store] = {}
+        self._pings: dict[tuple[str, int], Ping] = {}  # Those that have no answer yet.
         self._began = time.monotonic()
         self._others = cycle(islice(place.hosts, 1, None) if isinstance(place, Endpoint) else ())
         self.problem = ""
@@ -154,6 +147,8 @@ class Finder:
     def forget(self) -> None:
         """Drop the connections: a store whose start failed goes away, and a retry makes another."""
         self._clients.clear()
+        while self._pings:
+            self._pings.popitem()[1].close()
 
     @contextlib.contextmanager
     def idle(self) -> Iterator[None]:
@@ -196,8 +191,22 @@ class Finder:
         if (client := self._clients.get(address)) is not None:
             self.in_use = address_of(client)
             return client
-        ip, port = ping(*address), address[1]
+        ip, port = self._ping(address), address[1]
         self.in_use = network.look_up(ip, port)
-        client = dist.TCPStore(ip, port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False)
+        timeout = _connect_timeout(self._deadline)
+        client = dist.TCPStore(ip, port, timeout=timeout, wait_for_workers=False)
         self._clients[address] = client
         return client
+
+    def _ping(self, address: tuple[str, int]) -> str:
+        """Return the numeric address at which a store answered."""
+        sent = self._pings.pop(address, None) or Ping(*address)
+        try:
+            sent.wait(_TURN)
+        except TimeoutError:
+            self._pings[address] = sent  # A new one would only make a slow store look up more.
+            raise
+        finally:
+            if address not in self._pings:
+                sent.close()
+        return sent.address

@@ -13,8 +13,9 @@ from functools import partial
 import torch.distributed as dist
 
 from runtime_manager.process.background import BackgroundCall
-from runtime_manager.rendezvous import network, store
+from runtime_manager.rendezvous import network
 from runtime_manager.rendezvous.link import Link
+from runtime_manager.rendezvous.ping import ping
 
 
 class Liveness:
@@ -23,7 +24,8 @@ class Liveness:
     def __init__(self, links: Mapping[int, Link]) -> None:
         self.port = 0
         self._hosts: dict[int, str] = {}
-        self._pings: dict[int, BackgroundCall[str]] = {}
+        self._pings: dict[int, BackgroundCall[None]] = {}
+        self._addresses: dict[int, network.Address] = {}  # Where each rank was pinged.
         self._store: dist.TCPStore | None = None
         for rank, link in links.items():
             with contextlib.suppress(OSError):  # That neighbour has ended already.
@@ -46,11 +48,14 @@ class Liveness:
             if rank not in self._pings and rank in self._hosts:
                 host = self._hosts[rank]
                 host = network.LOOPBACK if network.is_loopback(host) else host
-                self._pings[rank] = BackgroundCall(partial(store.ping, host, port))
+                self._addresses[rank] = network.Address(host, port, frozenset([host]))
+                self._pings[rank] = BackgroundCall(partial(ping, host, port))
         for rank in [rank for rank, call in self._pings.items() if call.ends_within(0)]:
             with contextlib.suppress(OSError):
                 self._pings.pop(rank).result()
                 yield rank
 
     def close(self) -> None:
+        for rank in self._pings:  # A stopped rank would keep the ping's thread waiting.
+            network.cut_connections_to(self._addresses[rank])
         self._store = None

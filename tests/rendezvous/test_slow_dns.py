@@ -1,0 +1,80 @@
+"""torch's store waits for DNS at both ends of each connection. That must not harm a job."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.processes import process
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="LD_PRELOAD")]
+
+PREAMBLE = """
+import ctypes, os, time
+import torch.distributed as dist
+from runtime_manager import DistributedRuntime, StartupError
+"""
+
+
+@pytest.fixture(scope="module")
+def resolver(tmp_path_factory):
+    library = tmp_path_factory.mktemp("dns") / "slow_dns.so"
+    source = Path(__file__).with_name("slow_dns.c")
+    options = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
+    subprocess.run(["cc", *options, source, "-o", library, "-ldl"], check=True, timeout=60)
+    return library
+
+
+@pytest.fixture
+def run(resolver):
+    def run(code, nproc=2, **delays):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        env = os.environ | place | delays | {"LD_PRELOAD": str(resolver), "WORLD_SIZE": "2"}
+        with contextlib.ExitStack() as stack:
+            ranks = [
+                stack.enter_context(process("-c", PREAMBLE + code, env=env | {"RANK": str(rank)}))
+                for rank in range(nproc)
+            ]
+            outputs = [rank.communicate(timeout=150) for rank in ranks]
+            assert [rank.returncode for rank in ranks] == [0] * nproc, outputs
+        return [out.splitlines()[-1] for out, _ in outputs]
+
+    return run
+
+
+def test_a_job_starts_although_each_connection_loses_a_dns_packet(run):
+    code = """
+began = time.monotonic()
+with DistributedRuntime(device="cpu", start_timeout=100) as manager:
+    print(manager.all_reduce(1), time.monotonic() - began > 5)
+"""
+    assert run(code, CLIENT_LOOKUP="5.1") == ["2 True"] * 2
+
+
+def test_a_slow_store_is_found_and_a_rank_that_holds_the_gil_is_not_accused(run):
+    code = """
+began = time.monotonic()
+with DistributedRuntime(device="cpu", start_timeout=100, heartbeat_timeout=7) as manager:
+    was_slow = time.monotonic() - began > 2
+    if manager.rank == 1:
+        ctypes.PyDLL(None).sleep(10)
+    print(manager.all_reduce(1), was_slow)
+"""
+    assert run(code, SERVER_LOOKUP="1.2") == ["2 True"] * 2
+
+
+def test_a_lookup_that_outlasts_the_start_is_named(run):
+    code = """
+try:
+    DistributedRuntime(device="cpu", start_timeout=1).start()
+except StartupError as error:
+    print(error.ranks, error)
+"""
+    (error,) = run(code, nproc=1, CLIENT_LOOKUP="5.1")
+    assert error.startswith("(0,) rank 0") and "DNS" in error and "start_timeout" in error
