@@ -3,6 +3,11 @@
 python -m benchmarks.mpi [--seed 0] [--only TEXT] [--plot FILE]
 
 It needs Open MPI (Debian's openmpi-bin), mpi4py and, for the plot, matplotlib.
+
+A size is that of each rank's input, which stays in the cache, and is never a power of two. Both
+sides take and return torch tensors, from the same allocator and with huge pages, so MPI's times
+include `.numpy()`. A round's time is that of its slowest rank. `workloads` says where the two
+sides' work differs.
 """
 
 from __future__ import annotations
