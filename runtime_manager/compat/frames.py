@@ -31,6 +31,7 @@ _DEVICES = torch.cuda.__file__, torch.accelerator.__file__
 _BACKWARD = "_engine_run_backward"
 
 _FIELDS = attrgetter("f_code.co_filename", "f_lineno", "f_code.co_name")
+_LONGEST_CHAIN = 100  # Of errors. A script can make a cycle of them.
 
 
 class Place(NamedTuple):
@@ -55,12 +56,22 @@ def stack_of(thread: int) -> list[Place]:
     return [Place(*fields) for fields in reversed(at_once(map(_FIELDS, outwards)))]
 
 
-def handles_an_exception(thread: int) -> bool:
-    """Whether a thread is in an `except` block, or cleans up while an exception passes."""
-    handled = filter(None, map(methodcaller("get", thread), lazily(sys._current_exceptions)))
-    # Before Python 3.12, each is a triple like that of `sys.exc_info`.
-    kinds = map(type, handled) if sys.version_info >= (3, 12) else map(itemgetter(0), handled)
-    return any(at_once(kinds))
+def handled_errors(thread: int) -> list[RuntimeError]:
+    """Copies of the errors of torch's types that a thread is handling, or that led to that one.
+
+    A thread handles an error in an `except` block, and while it cleans up as the error passes.
+    """
+    handled = map(methodcaller("get", thread), lazily(sys._current_exceptions))
+    if sys.version_info < (3, 12):  # Each is a triple like that of `sys.exc_info`.
+        handled = map(itemgetter(1), filter(None, handled))
+    contexts = accumulate(chain(handled, repeat("__context__", _LONGEST_CHAIN)), getattr)
+    errors = takewhile(BaseException.__instancecheck__, contexts)
+    fields = map(attrgetter("__class__", "args"), filter(RuntimeError.__instancecheck__, errors))
+    return [
+        RuntimeError(*args) if kind is RuntimeError else dist.DistError(*args)
+        for kind, args in at_once(fields)
+        if kind is RuntimeError or issubclass(kind, dist.DistError)
+    ]
 
 
 def in_torch(place: Place) -> bool:

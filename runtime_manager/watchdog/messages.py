@@ -124,7 +124,7 @@ class Status(Message):
     line: str  # The innermost of `stack` that is in the user's code.
     in_model: bool = False  # Whether it waits in the forward or backward of a wrapped model.
     has_one_caller: bool = False  # Whether one thread has made all our calls and run all models.
-    failed_waits: Sequence[Wait] = ()  # The last in torch, if their thread now handles an error.
+    failed_waits: Sequence[Wait] = ()  # Those whose error from torch is still being handled.
 
 
 @dataclass(frozen=True)

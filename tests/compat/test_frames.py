@@ -130,25 +130,37 @@ def test_reading_keeps_no_variable_alive_and_is_safe_while_finalizers_release_th
     assert done.stdout.split() == ["0", "True", "_bootstrap", "False"], done.stderr
 
 
-def test_a_thread_handles_an_exception_while_it_cleans_up_and_no_longer():
+def test_a_thread_handles_an_error_while_it_cleans_up_and_no_longer():
     step, seen = threading.Barrier(2, timeout=30), []
 
     def pause():
         step.wait(), step.wait()
 
+    def fail(*errors):
+        try:
+            raise errors[0]
+        finally:
+            fail(*errors[1:]) if errors[1:] else pause()
+
     def run():
         pause()
-        with contextlib.suppress(ValueError):
-            try:
-                raise ValueError
-            finally:
-                pause()
+        with contextlib.suppress(Exception):
+            fail(dist.DistStoreError("first"), RuntimeError("second"), RecursionError(), OSError())
         pause()
 
     (thread := threading.Thread(target=run)).start()
     for _ in range(3):
         step.wait()
-        seen.append(frames.handles_an_exception(thread.ident))
+        seen.append(list(map(repr, frames.handled_errors(thread.ident))))
         step.wait()
     thread.join()
-    assert seen == [False, True, False] and not frames.handles_an_exception(thread.ident)
+    assert seen == [[], ["RuntimeError('second')", "DistError('first')"], []]
+    assert frames.handled_errors(thread.ident) == []
+
+
+def test_a_cycle_of_errors_ends():
+    try:
+        raise ValueError
+    except ValueError as error:
+        error.__context__ = error
+        assert frames.handled_errors(threading.get_ident()) == []

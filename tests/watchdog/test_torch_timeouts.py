@@ -58,11 +58,11 @@ def cycle(rank, x, wait):
 
 
 def gone_on(rank, x, wait):
-    """Rank 0 catches its timeout and goes on, so its next delay is its own."""
+    """Rank 0 catches its timeout and goes on, so its next delay is its own, in a handler too."""
     if rank == 0:
         with contextlib.suppress(RuntimeError):
             wait()
-    dist.recv(x, 0) if rank == 2 else time.sleep(BUSY)
+    dist.recv(x, 0) if rank == 2 else stall_over_an_own_error()
 
 
 def served_first(rank, x, wait):
@@ -71,7 +71,28 @@ def served_first(rank, x, wait):
     if rank == 0:
         _ = wait(async_op=True), dist.recv(x, 1)
     wait()
-    time.sleep(BUSY)
+    stall_over_an_own_error()
+
+
+def stall_over_an_own_error():
+    with contextlib.suppress(ZeroDivisionError):
+        clean_up_after(lambda: 1 / 0)
+
+
+def second_wait(rank, x, wait):
+    """While it cleans up, rank 0 has a long wait for rank 2 that ends well."""
+
+    def then_receive():
+        try:
+            wait()
+        finally:
+            dist.recv(x, 2)
+
+    if rank == 2:
+        time.sleep(TORCH_LIMIT.seconds + 2)
+        dist.send(x, 0)
+        dist.recv(x, 0)
+    clean_up_after(then_receive) if rank == 0 else time.sleep(BUSY + 5)
 
 
 def own_error(rank, x, wait):
@@ -79,13 +100,13 @@ def own_error(rank, x, wait):
     if rank == 1:
         time.sleep(TORCH_LIMIT.seconds / 2)
     wait() if rank < 2 else dist.recv(x, 0)
-    with contextlib.suppress(ZeroDivisionError):
-        clean_up_after(lambda: 1 / 0)
+    stall_over_an_own_error()
 
 
 CASES = {
     **{(chain, wait): ((1,), "is alive") for wait in ("all_reduce", "backward", "new_group")},
     (cycle, "recv"): ((0, 1), "which has ended with an error"),
+    (second_wait, "all_reduce"): ((1,), "is alive"),
     (gone_on, "recv"): ((0,), "is alive"),
     (served_first, "broadcast"): ((1,), "is alive"),
     (own_error, "all_reduce"): ((0,), "is alive"),

@@ -22,6 +22,7 @@ from runtime_manager.compat.torch_autograd import EagerHook
 from runtime_manager.watchdog.messages import UNKNOWN, Progress, Sample, Status, Wait, Whereabouts
 from runtime_manager.watchdog.observe import threads
 from runtime_manager.watchdog.observe.errors import harmless
+from runtime_manager.watchdog.observe.failed_waits import FailedWaits
 from runtime_manager.watchdog.observe.groups import TorchGroups
 from runtime_manager.watchdog.observe.patches import RECV, Entered
 from runtime_manager.watchdog.observe.sampler import WaitSampler
@@ -64,7 +65,7 @@ class Observer:
         self._ours: dict[tuple[str, int], Wait] = {}
         self._waits: list[Wait] = []
         self._latest_calls: list[Wait] = []
-        self._last_blocking: list[Wait] = []  # In torch, which may end them with an error.
+        self._failed = FailedWaits()
 
     def watch(self, name: str, comm: Communicator) -> None:
         """All the communicator's members must give it the same `name`."""
@@ -92,9 +93,8 @@ class Observer:
             if self.sees_threads:
                 self._threads = dict(self._sample_threads(now))
             waits = self._add_torch_waits(waits, now, urgent)
+            self._failed.sample(waits, now)
         self._waits = waits
-        blocking = [wait for wait in waits if wait.thread and not (wait.ours or wait.is_optional)]
-        self._last_blocking = blocking or self._last_blocking
         main = self._waiting_since(threads.main_thread())
         return Sample(waits, main, self._stuck_since())
 
@@ -110,7 +110,7 @@ class Observer:
                 line=threads.describe_user_line(self._user_thread()),
                 in_model=self._waits_in_model(),
                 has_one_caller=self._has_one_caller(),
-                failed_waits=self._failed_waits(),
+                failed_waits=self._failed.waits,
             )
         return replace(status, poll=poll)
 
@@ -161,13 +161,6 @@ class Observer:
         limit = int(found[1]) / 1000 if (found := _MILLISECONDS.search(str(error))) else 0.0
         why = ", at the timeout of its process group"
         return limit, [replace(w, call=w.call + why, limit=limit) for w in self.latest_in_torch()]
-
-    def _failed_waits(self) -> list[Wait]:
-        return [
-            replace(wait, call=f"{wait.call}, which has ended with an error")
-            for wait in self._last_blocking
-            if wait not in self._waits and frames.handles_an_exception(wait.thread)
-        ]
 
     def _sample_ours(self, now: float) -> list[Wait]:
         found = {}
