@@ -95,6 +95,7 @@ class Job:
         if watchdog.observer.sees_threads:
             stack.enter_context(watchdog.observer.groups.patches.applied(watchdog.aborter.token))
         with self.failing_the_start():
+            watchdog.liveness.serve()
             accelerators = devices.visible_accelerators()
             self.topology = locate(topology, os.environ, self._infos, accelerators)
         me = watchdog.me

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 
 from runtime_manager.compat import torch_groups
 from runtime_manager.rendezvous import network
@@ -13,10 +14,11 @@ LONGEST_LOOKUP = 60.0
 
 
 class Ping:
-    """A ping that has been sent to the numeric `address`."""
+    """A ping that has been sent to the numeric `address`, at the time `began`."""
 
     def __init__(self, host: str, port: int) -> None:
         self._connection = network.dial(host, port)
+        self.began = time.monotonic()
         self.address = str(self._connection.getpeername()[0])
         with contextlib.suppress(ConnectionError):  # `wait` says so.
             self._connection.sendall(torch_groups.STORE_PING)

@@ -21,6 +21,7 @@ from runtime_manager.rendezvous.ping import LONGEST_LOOKUP, Ping, ping
 
 _PATIENCE = 5.0  # Seconds on the likeliest host alone, before the others are tried too.
 _TURN = 1.0  # Seconds on a silent address, before the next has its turn.
+_ATTEMPT = 5.0  # The least seconds that torch gets to connect.
 
 # Outlives a run: were it closed at shutdown, a peer that starts again could reach it as it goes.
 _server: tuple[str | None, dist.TCPStore] | None = None
@@ -35,9 +36,9 @@ def stop_serving() -> None:
     _server = None
 
 
-def _connect_timeout(deadline: float) -> timedelta:
+def _connect_timeout(deadline: float, wanted: float = LONGEST_LOOKUP) -> timedelta:
     """For a port that is known to listen. At the deadline, a last attempt still needs some time."""
-    return timedelta(seconds=min(max(deadline - time.monotonic(), 5.0), LONGEST_LOOKUP))
+    return timedelta(seconds=max(min(deadline - time.monotonic(), wanted), _ATTEMPT))
 
 
 def serve(endpoint: Endpoint, deadline: float) -> Endpoint:
@@ -136,6 +137,7 @@ class Finder:
         self._clients: dict[object, dist.Store] = {}
         self._pings: dict[tuple[str, int], Ping] = {}  # Those that have no answer yet.
         self._began = time.monotonic()
+        self._attempt = _ATTEMPT
         self._others = cycle(islice(place.hosts, 1, None) if isinstance(place, Endpoint) else ())
         self.problem = ""
         self.in_use: network.Address | None = None  # The store that a call may be waiting for.
@@ -193,8 +195,14 @@ class Finder:
             return client
         ip, port = self._ping(address), address[1]
         self.in_use = network.look_up(ip, port)
-        timeout = _connect_timeout(self._deadline)
-        client = dist.TCPStore(ip, port, timeout=timeout, wait_for_workers=False)
+        # Should the store go away now, torch dials on, deaf to Ctrl-C. So it gets more time only
+        # after an attempt has run out of it, as one does that waits for DNS.
+        began, timeout = time.monotonic(), _connect_timeout(self._deadline, self._attempt)
+        try:
+            client = dist.TCPStore(ip, port, timeout=timeout, wait_for_workers=False)
+        finally:
+            self._attempt = min(_ATTEMPT + time.monotonic() - began, LONGEST_LOOKUP)
+        client.set_timeout(timedelta(seconds=LONGEST_LOOKUP))  # For the clones that groups make.
         self._clients[address] = client
         return client
 
@@ -204,7 +212,9 @@ class Finder:
         try:
             sent.wait(_TURN)
         except TimeoutError:
-            self._pings[address] = sent  # A new one would only make a slow store look up more.
+            # Each new ping costs a slow store a lookup, but the address may also change hands.
+            if time.monotonic() - sent.began < (self._deadline - self._began) / 3:
+                self._pings[address] = sent
             raise
         finally:
             if address not in self._pings:

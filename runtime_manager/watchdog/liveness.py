@@ -7,6 +7,7 @@ each rank serves an empty one, and its neighbours ping that while its heartbeats
 from __future__ import annotations
 
 import contextlib
+import socket
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
@@ -26,20 +27,25 @@ class Liveness:
         self._hosts: dict[int, str] = {}
         self._pings: dict[int, BackgroundCall[None]] = {}
         self._addresses: dict[int, network.Address] = {}  # Where each rank was pinged.
+        self._listener: socket.socket | None = None
         self._store: dist.TCPStore | None = None
         for rank, link in links.items():
             with contextlib.suppress(OSError):  # That neighbour has ended already.
                 self._hosts[rank] = network.plain_address(link.socket.getpeername()[0])
         if links:
             near = all(map(network.is_loopback, self._hosts.values()))
-            listener = network.listen(network.LOOPBACK if near else None)
-            self.port = listener.getsockname()[1]
+            self._listener = network.listen(network.LOOPBACK if near else None)
+            self.port = self._listener.getsockname()[1]
+
+    def serve(self) -> None:
+        """Begin to answer pings. torch waits for DNS here, so heartbeats should run already."""
+        if self._listener is not None:
             self._store = dist.TCPStore(
                 network.LOOPBACK,
                 self.port,
                 is_master=True,
                 wait_for_workers=False,
-                master_listen_fd=listener.detach(),
+                master_listen_fd=self._listener.detach(),
             )
 
     def ping(self, ports: Iterable[tuple[int, int]]) -> Iterator[int]:
@@ -58,4 +64,6 @@ class Liveness:
     def close(self) -> None:
         for rank in self._pings:  # A stopped rank would keep the ping's thread waiting.
             network.cut_connections_to(self._addresses[rank])
+        if self._listener is not None:
+            self._listener.close()
         self._store = None

@@ -42,6 +42,7 @@ class Watchdog:
         ends_on_interrupt: Whether that many SIGINTs mean a KeyboardInterrupt.
 
     Attributes:
+        liveness: Its owner has it `serve`, once it is sure to close the watchdog.
         wakeup_fd: For `signal.set_wakeup_fd`. It is -1 for a single rank, whose thread only wakes
             when it is asked for its status.
     """
@@ -62,14 +63,14 @@ class Watchdog:
         self.aborter = Aborter(rank, membership.store)
         self.wakeup_fd = -1
         self._ends_on_interrupt = ends_on_interrupt
-        self._liveness = Liveness(links)
+        self.liveness = Liveness(links)
         self._detector = FailureDetector(
             rank,
             membership.infos,
             membership.tree,
             links,
             heartbeat_timeout or math.inf,
-            self._liveness.port,
+            self.liveness.port,
             self.observer.status,
             lambda neighbour: links[neighbour].is_unacknowledged(),
         )
@@ -107,7 +108,7 @@ class Watchdog:
         for link in self._links.values():
             link.part(deadline)
         self.drop_sockets()
-        self._liveness.close()
+        self.liveness.close()
 
     def drop_sockets(self) -> None:
         """Also for a forked child, whose copies would hide its parent's death."""
@@ -262,7 +263,7 @@ class Watchdog:
         with self._lock:
             for link in self._links.values():
                 link.flush()
-            for rank in self._liveness.ping(detector.overdue()):
+            for rank in self.liveness.ping(detector.overdue()):
                 detector.note_answer(rank)
             detector.check(sample)
             self._act()

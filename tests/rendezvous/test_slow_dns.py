@@ -15,7 +15,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 
 PREAMBLE = """
 import ctypes, os, time
-import torch.distributed as dist
 from runtime_manager import DistributedRuntime, StartupError
 """
 
@@ -67,6 +66,16 @@ with DistributedRuntime(device="cpu", start_timeout=100, heartbeat_timeout=7) as
     print(manager.all_reduce(1), was_slow)
 """
     assert run(code, SERVER_LOOKUP="1.2") == ["2 True"] * 2
+
+
+def test_the_only_rank_with_a_slow_resolver_is_not_taken_for_frozen(run):
+    code = """
+if os.environ["RANK"] == "1":
+    os.environ["CLIENT_LOOKUP"] = "4.5"
+with DistributedRuntime(device="cpu", start_timeout=100, heartbeat_timeout=3) as manager:
+    print(manager.all_reduce(1))
+"""
+    assert run(code) == ["2"] * 2
 
 
 def test_a_lookup_that_outlasts_the_start_is_named(run):
