@@ -59,7 +59,8 @@ def stack_of(thread: int) -> list[Place]:
 def handled_errors(thread: int) -> list[RuntimeError]:
     """Copies of the errors of torch's types that a thread is handling, or that led to that one.
 
-    A thread handles an error in an `except` block, and while it cleans up as the error passes.
+    A thread handles an error in an `except` block, and while it cleans up as the error passes. A
+    copy has only plain text, since printing any other argument would run the user's code.
     """
     handled = map(methodcaller("get", thread), lazily(sys._current_exceptions))
     if sys.version_info < (3, 12):  # Each is a triple like that of `sys.exc_info`.
@@ -68,7 +69,7 @@ def handled_errors(thread: int) -> list[RuntimeError]:
     errors = takewhile(BaseException.__instancecheck__, contexts)
     fields = map(attrgetter("__class__", "args"), filter(RuntimeError.__instancecheck__, errors))
     return [
-        RuntimeError(*args) if kind is RuntimeError else dist.DistError(*args)
+        (kind if kind is RuntimeError else dist.DistError)(*(x for x in args if type(x) is str))
         for kind, args in at_once(fields)
         if kind is RuntimeError or issubclass(kind, dist.DistError)
     ]

@@ -22,10 +22,12 @@ from runtime_manager.compat.atomic import at_once
 STORE_PONG = b"ping"
 # TCPStore's VALIDATE and PING queries. Its own client ignores the timeout on a silent port.
 STORE_PING = struct.pack("=BIB", 0, 0x3C85F7CE, 13) + STORE_PONG
+_ABSENT = r"Ranks [\d, ]+ failed to pass monitoredBarrier"  # With `wait_all_ranks`.
 _LOST_CONNECTION = re.compile(
-    r"gloo/transport|pair closure|(closed|reset) by (remote )?peer|communicator was aborted"
+    "gloo/transport|pair closure|(closed|reset) by (remote )?peer|communicator was aborted|"
+    + _ABSENT
 )
-_TIMEOUT = re.compile("Timed out waiting|wait timeout after")  # From gloo, and from the store.
+_TIMEOUT = re.compile(f"Timed out waiting|wait timeout after|{_ABSENT}")  # gloo's and the store's.
 _UNUSED_TAG = 0x7FFFFFFF
 Future = torch._C.Future  # `Work.get_future` returns this base of `torch.futures.Future`.
 GROUP_FACTORY = c10d, "_new_process_group_helper"  # Every group but a split one is made in it.

@@ -34,6 +34,8 @@ class Arrivals:
         """The members that have answered, and have not made the call."""
         if (key := identity(wait)) not in self._absent:
             members = [self.statuses[rank] for rank in wait.ranks if rank in self.statuses]
+            # A group that could not be made is in no count.
+            members = [each for each in members if key not in map(identity, each.failed_waits)]
             self._absent[key] = [
                 member.rank
                 for member in members

@@ -144,8 +144,8 @@ def test_a_thread_handles_an_error_while_it_cleans_up_and_no_longer():
 
     def run():
         pause()
-        with contextlib.suppress(Exception):
-            fail(dist.DistStoreError("first"), RuntimeError("second"), RecursionError(), OSError())
+        with contextlib.suppress(RecursionError):
+            fail(dist.DistStoreError("first"), RuntimeError("second", []), RecursionError())
         pause()
 
     (thread := threading.Thread(target=run)).start()

@@ -34,6 +34,10 @@ def in_a_run(scenario, wait):
             "recv": lambda: dist.recv(x, 1, group=pair),
             "backward": lambda: model(x).sum().backward(),
             "new_group": lambda: dist.new_group([0, 1], timeout=TORCH_LIMIT),
+            "local_group": lambda: dist.new_group(
+                [0, 1], TORCH_LIMIT, use_local_synchronization=True
+            ),
+            "monitored_barrier": lambda: dist.monitored_barrier(pair, TORCH_LIMIT, True),
         }
         manager.barrier(timeout=60)
         scenario(manager.rank, x, waits[wait])
@@ -103,8 +107,14 @@ def own_error(rank, x, wait):
     stall_over_an_own_error()
 
 
+def uncaught(rank, x, wait):
+    wait() if rank == 0 else time.sleep(BUSY * (rank == 1))
+
+
+CHAINED = "all_reduce", "backward", "new_group", "local_group", "monitored_barrier"
 CASES = {
-    **{(chain, wait): ((1,), "is alive") for wait in ("all_reduce", "backward", "new_group")},
+    **{(chain, wait): ((1,), "rank 1 did not arrive") for wait in CHAINED},
+    (uncaught, "monitored_barrier"): ((1,), "is alive"),
     (cycle, "recv"): ((0, 1), "which has ended with an error"),
     (second_wait, "all_reduce"): ((1,), "is alive"),
     (gone_on, "recv"): ((0,), "is alive"),
