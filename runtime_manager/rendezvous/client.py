@@ -141,6 +141,8 @@ class RendezvousClient:
                     "The port is taken by another program or job, or another process claims this "
                     "rank. Set MASTER_PORT to a free port."
                 )
+            elif error.errno == errno.EMFILE:
+                advice = "Raise `ulimit -n`."
             self._refusal = (
                 f"rank {self._me.rank} ({self._me.process}) cannot listen on port "
                 f"{endpoint.ports[-1]}{self._where}: {os.strerror(error.errno or 0)}. {advice}"

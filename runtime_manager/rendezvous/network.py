@@ -116,11 +116,20 @@ def gloo_interface(address: str) -> str | None:
 
 def require_gloo_descriptors(ranks: int) -> None:
     """Raise unless a gloo group of that size can open its files. gloo would abort the process."""
+    # One for each peer, and some for its listener, its poller and the store.
+    _require_descriptors(ranks + 4, "a new process group")
+
+
+def require_store_descriptors() -> None:
+    """Raise unless torch's store can open its files. It would abort the process, or hang."""
+    _require_descriptors(12, "a store")
+
+
+def _require_descriptors(count: int, user: str) -> None:
     import psutil
 
-    count = ranks + 4  # One for each peer, and some for its listener, its poller and the store.
     if psutil.POSIX and psutil.Process().num_fds() + count > os.sysconf("SC_OPEN_MAX"):
-        advice = f"a new process group needs {count} more, so raise `ulimit -n`"
+        advice = f"{user} needs {count} more, so raise `ulimit -n`"
         raise OSError(errno.EMFILE, f"{os.strerror(errno.EMFILE)}: {advice}")
 
 

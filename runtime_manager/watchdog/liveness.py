@@ -40,6 +40,7 @@ class Liveness:
     def serve(self) -> None:
         """Begin to answer pings. torch waits for DNS here, so heartbeats should run already."""
         if self._listener is not None:
+            network.require_store_descriptors()
             self._store = dist.TCPStore(
                 network.LOOPBACK,
                 self.port,

@@ -261,6 +261,24 @@ def test_a_leader_out_of_descriptors_says_so(run):
     assert "ulimit -n" in str(errors[0])
 
 
+@pytest.mark.parametrize("free", [8, 14])
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_with_too_few_descriptors_for_a_store_says_so(run, victim, free):
+    def rank():
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if os.environ["RANK"] == str(victim):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + free, limits[1])
+            )
+        with pytest.raises((StartupError, OSError)) as caught:
+            DistributedRuntime(start_timeout=3).start()
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        return caught.value
+
+    errors = run(rank, nproc=2)
+    assert "ulimit -n" in str(errors[victim]) and errors[1 - victim].ranks == (victim,)
+
+
 def before(owner, method, action):
     original = getattr(owner, method)
     setattr(owner, method, lambda *args: (action(), original(*args))[1])
