@@ -97,8 +97,9 @@ def follow(job, folder, ask):
             "pid": pids[stopped],
             "state": "silent",
         }
-        assert f"rank {stopped}, which is" in report["verdict"] and ranks[3]["stack"]
+        assert f"rank {stopped}, which is" in report["verdict"] and ranks[3]["stack"], report
         os.kill(pids[stopped], signal.SIGCONT)
+        until(lambda _, ranks: "s" not in states(ranks))  # It is silent until its next heartbeat.
 
     (folder / "healthy").touch()
     report, ranks = until(lambda x, ranks: x["waiting_for"] and states(ranks) == "wwrw")
