@@ -20,8 +20,12 @@ def process(*arguments, **streams):
                     member.kill()
 
 
-def torchrun(nproc):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]
+        return str(probe.getsockname()[1])
+
+
+def torchrun(nproc):
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     return ["-m", "torch.distributed.run", "--nproc-per-node", nproc, *address]

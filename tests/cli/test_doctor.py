@@ -13,6 +13,7 @@ from runtime_manager import DistributedRuntime
 from runtime_manager.cli import main
 from runtime_manager.cli.doctor.diagnosis import diagnose
 from runtime_manager.spawn.client import RUNTIME_MODULES
+from tests.processes import free_port
 from tests.ranks import RankServer
 
 pytestmark = pytest.mark.slow
@@ -46,9 +47,7 @@ def doctor(server, capfd):
 
 @pytest.mark.parametrize("launcher", ["launch", "torchrun"])
 def test_a_healthy_job_prints_only_json(quick_start, launcher):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     command = {
         "launch": [*DOCTOR, "--nproc", "2"],
         "torchrun": ["-m", "torch.distributed.run", "--nproc-per-node", "2", *address, *DOCTOR],

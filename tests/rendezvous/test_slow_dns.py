@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-import socket
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.processes import process
+from tests.processes import free_port, process
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="LD_PRELOAD")]
 
@@ -21,6 +21,8 @@ from runtime_manager import DistributedRuntime, StartupError
 
 @pytest.fixture(scope="module")
 def resolver(tmp_path_factory):
+    if shutil.which("cc") is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs a C compiler")
     library = tmp_path_factory.mktemp("dns") / "slow_dns.so"
     source = Path(__file__).with_name("slow_dns.c")
     options = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
@@ -31,9 +33,7 @@ def resolver(tmp_path_factory):
 @pytest.fixture
 def run(resolver):
     def run(code, nproc=2, **delays):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         env = os.environ | place | delays | {"LD_PRELOAD": str(resolver), "WORLD_SIZE": "2"}
         with contextlib.ExitStack() as stack:
             ranks = [

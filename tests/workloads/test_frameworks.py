@@ -1,12 +1,13 @@
 """The runtime inside a run of Accelerate or Lightning Fabric, and they inside its run."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.processes import free_port
 
 pytestmark = pytest.mark.workloads
 
@@ -19,9 +20,7 @@ PACKAGES = {"accelerate": "accelerate", "fabric": "lightning_fabric"}
 @pytest.mark.parametrize("framework", PACKAGES)
 def test_training_together_matches_one_process(framework, owner):
     pytest.importorskip(PACKAGES[framework])
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = [*TORCHRUN, *address, SCRIPT, framework, owner]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as job:
