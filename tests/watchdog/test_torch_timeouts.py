@@ -113,7 +113,7 @@ def uncaught(rank, x, wait):
 
 CHAINED = "all_reduce", "backward", "new_group", "local_group", "monitored_barrier"
 CASES = {
-    **{(chain, wait): ((1,), "rank 1 did not arrive") for wait in CHAINED},
+    **{(chain, wait): ((1,), "rank 1 did not arrive", "is alive") for wait in CHAINED},
     (uncaught, "monitored_barrier"): ((1,), "is alive"),
     (cycle, "recv"): ((0, 1), "which has ended with an error"),
     (second_wait, "all_reduce"): ((1,), "is alive"),
@@ -133,7 +133,8 @@ def jobs(request, ranks):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0].__name__}-{case[1]}")
 def test_the_blame_goes_to_the_rank_that_holds_up_the_others(jobs, case):
-    blamed, words = CASES[case]
+    blamed, *phrases = CASES[case]
     for outcome in jobs[case].result():
         assert type(outcome.error) is CollectiveTimeoutError, outcome.traceback or outcome.stack
-        assert outcome.error.ranks == blamed and words in str(outcome.error), outcome.error
+        assert outcome.error.ranks == blamed, outcome.error
+        assert all(phrase in str(outcome.error) for phrase in phrases), outcome.error
