@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from runtime_manager.cluster import Topology, check_against_group, collective_device
 from runtime_manager.config import RuntimeConfig
-from runtime_manager.errors import ConfigError
+from runtime_manager.errors import ConfigError, DistributedRuntimeError
 from runtime_manager.job.default_group import DefaultGroup, usable_backend
 from runtime_manager.job.job import Job
 from runtime_manager.process import children, signals
@@ -18,6 +18,8 @@ from runtime_manager.process.progress import progress
 from runtime_manager.process.settings import process_settings
 from runtime_manager.process.streams import streams
 from runtime_manager.rendezvous.client import leaving_nothing
+from runtime_manager.rendezvous.membership import descriptors_error
+from runtime_manager.rendezvous.network import lacks_descriptors
 
 logger = logging.getLogger("runtime_manager")
 
@@ -45,8 +47,15 @@ class Session:
         self.topology = topology
         self._stop = stop
         self._check_before_meeting(default)
-        with leaving_nothing():
-            self._start(default)  # Only a frame that has ended can let go of the store.
+        try:
+            with leaving_nothing():
+                self._start(default)  # Only a frame that has ended can let go of the store.
+        except DistributedRuntimeError:
+            raise
+        except Exception as error:
+            if lacks_descriptors(error):  # Any step of the start may be the one that runs out.
+                raise descriptors_error(topology.rank) from error
+            raise
 
     def close(self) -> None:
         with self._of_process:

@@ -119,8 +119,12 @@ class RendezvousClient:
                 self._finder.note(str(error))
                 if time.monotonic() > self._deadline + _GRACE:
                     self._finder.note("the store has stopped answering: frozen, or cut off")
+            if network.lacks_descriptors(self._finder.problem):
+                raise membership.descriptors_error(self._me.rank)
             now = time.monotonic()
             if late or now > self._deadline + _GRACE / 2:
+                # A store that has run out of descriptors turns even its own rank away in silence.
+                network.require_store_descriptors()
                 raise self._not_found(left_out)
             time.sleep(min(0.002 + (now - self._began) / 10, 0.25))
 
@@ -135,14 +139,14 @@ class RendezvousClient:
                 [self._me.rank],
             ) from None
         except OSError as error:
+            if network.lacks_descriptors(error):
+                raise
             advice = "Check MASTER_ADDR, and set MASTER_PORT to a free port above 1023."
             if error.errno == errno.EADDRINUSE:
                 advice = (
                     "The port is taken by another program or job, or another process claims this "
                     "rank. Set MASTER_PORT to a free port."
                 )
-            elif error.errno == errno.EMFILE:
-                advice = "Raise `ulimit -n`."
             self._refusal = (
                 f"rank {self._me.rank} ({self._me.process}) cannot listen on port "
                 f"{endpoint.ports[-1]}{self._where}: {os.strerror(error.errno or 0)}. {advice}"

@@ -117,3 +117,11 @@ def lost_error(info: RankInfo) -> StartupError:
         "Its log has the cause.",
         [info.rank],
     )
+
+
+def descriptors_error(rank: int) -> StartupError:
+    return StartupError(
+        f"rank {rank} cannot start, because it has too many open files. Raise `ulimit -n`, or "
+        "close some files before the start.",
+        [rank],
+    )

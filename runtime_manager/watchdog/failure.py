@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import os
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +14,7 @@ from runtime_manager.errors import (
 )
 from runtime_manager.rank_info import RankInfo
 from runtime_manager.rendezvous.messages import Message
+from runtime_manager.rendezvous.network import lacks_descriptors
 
 _LONGEST_TRACEBACK = 16_000
 
@@ -52,11 +51,6 @@ def raised(who: RankInfo, error: BaseException, where: str = "") -> Failure:
         f"rank {who.rank} ({who.process}){where} {what}\n{advice} Its traceback:\n{trace.rstrip()}",
         [who.rank],
     )
-
-
-def lacks_descriptors(error: BaseException) -> bool:
-    """By its text, since gloo's errors have no number."""
-    return os.strerror(errno.EMFILE) in str(error)
 
 
 def died(who: RankInfo) -> Failure:

@@ -1,6 +1,7 @@
 """Starts that must fail: each names the rank at fault, in time, and leaves nothing behind."""
 
 import contextlib
+import functools
 import os
 import resource
 import signal
@@ -16,10 +17,11 @@ import torch
 import torch.distributed as dist
 
 from runtime_manager import DistributedRuntime, StartupError
-from runtime_manager.rendezvous import client, server
+from runtime_manager.rendezvous import client, server, store
 
 pytestmark = pytest.mark.slow
 
+FILE_LIMITS = resource.getrlimit(resource.RLIMIT_NOFILE)
 AT_ONCE = 20  # Seconds; far below the default start_timeout.
 PLAIN = dict.fromkeys(("_RUNTIME_MANAGER_LAUNCH", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
 
@@ -261,22 +263,45 @@ def test_a_leader_out_of_descriptors_says_so(run):
     assert "ulimit -n" in str(errors[0])
 
 
-@pytest.mark.parametrize("free", [8, 14])
+def leave_descriptors(count):
+    held = [os.open(os.devnull, os.O_RDONLY) for _ in range(count + 1)]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (held[-1], FILE_LIMITS[1]))
+    for descriptor in held:
+        os.close(descriptor)
+
+
+def start_short_of_descriptors():
+    with pytest.raises(StartupError) as caught:
+        DistributedRuntime(start_timeout=3).start()
+    resource.setrlimit(resource.RLIMIT_NOFILE, FILE_LIMITS)
+    return caught.value
+
+
+@pytest.mark.parametrize("free", [2, 8, 15])
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_rank_with_too_few_descriptors_for_a_store_says_so(run, victim, free):
+def test_a_rank_that_starts_with_too_few_descriptors_says_so(run, victim, free):
     def rank():
-        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         if os.environ["RANK"] == str(victim):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + free, limits[1])
-            )
-        with pytest.raises((StartupError, OSError)) as caught:
-            DistributedRuntime(start_timeout=3).start()
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        return caught.value
+            leave_descriptors(free)
+        return start_short_of_descriptors()
 
     errors = run(rank, nproc=2)
-    assert "ulimit -n" in str(errors[victim]) and errors[1 - victim].ranks == (victim,)
+    assert [error.ranks for error in errors] == [(victim,)] * 2
+    assert "ulimit -n" in str(errors[victim])
+
+
+@pytest.mark.parametrize(("victim", "free"), [(0, 0), (0, 1), (1, 0)])
+def test_a_rank_that_runs_out_of_descriptors_on_its_way_to_the_store_says_so(run, victim, free):
+    """With one left, rank 0 can call its own store, which cannot accept the call."""
+
+    def rank():
+        if os.environ["RANK"] == str(victim):
+            before(store.Finder, "stores", functools.cache(lambda: leave_descriptors(free)))
+        return start_short_of_descriptors()
+
+    errors = run(rank, nproc=2)
+    assert [error.ranks for error in errors] == [(victim,)] * 2
+    assert "ulimit -n" in str(errors[victim])
 
 
 def before(owner, method, action):
