@@ -89,6 +89,7 @@ class RendezvousClient:
         self._listener: socket.socket | None = None
 
     def run(self) -> Membership:
+        network.require_store_descriptors()  # Each rank opens one, now or for its watchdog.
         with self._cleanup:
             try:
                 return self._search()
@@ -123,8 +124,8 @@ class RendezvousClient:
                 raise membership.descriptors_error(self._me.rank)
             now = time.monotonic()
             if late or now > self._deadline + _GRACE / 2:
-                # A store that has run out of descriptors turns even its own rank away in silence.
-                network.require_store_descriptors()
+                if self._serves:  # Without descriptors, its store turns even it away in silence.
+                    network.require_store_descriptors()
                 raise self._not_found(left_out)
             time.sleep(min(0.002 + (now - self._began) / 10, 0.25))
 

@@ -52,7 +52,6 @@ def serve(endpoint: Endpoint, deadline: float) -> Endpoint:
     if _server and _server[0] == bound and _server[1].port in endpoint.ports:
         return replace(endpoint, hosts=(own,), ports=(_server[1].port,))
     _server = None
-    network.require_store_descriptors()
     for port in endpoint.ports:
         try:
             # Given only an address, TCPStore would listen on every interface.

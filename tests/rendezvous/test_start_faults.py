@@ -270,20 +270,22 @@ def leave_descriptors(count):
         os.close(descriptor)
 
 
-def start_short_of_descriptors():
+def start_short_of_descriptors(**config):
     with pytest.raises(StartupError) as caught:
-        DistributedRuntime(start_timeout=3).start()
+        DistributedRuntime(start_timeout=3, **config).start()
     resource.setrlimit(resource.RLIMIT_NOFILE, FILE_LIMITS)
     return caught.value
 
 
-@pytest.mark.parametrize("free", [2, 8, 15])
+@pytest.mark.parametrize(("free", "in_file"), [(4, False), (15, False), (4, True)])
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_rank_that_starts_with_too_few_descriptors_says_so(run, victim, free):
+def test_a_rank_that_starts_with_too_few_descriptors_says_so(run, tmp_path, victim, free, in_file):
+    config = {"init_method": f"file://{tmp_path}/meet"} if in_file else {}
+
     def rank():
         if os.environ["RANK"] == str(victim):
             leave_descriptors(free)
-        return start_short_of_descriptors()
+        return start_short_of_descriptors(**config)
 
     errors = run(rank, nproc=2)
     assert [error.ranks for error in errors] == [(victim,)] * 2
