@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import operator
+import os
 from collections.abc import Hashable, Iterable
 from typing import SupportsIndex, TypeVar
 
@@ -159,6 +161,11 @@ class ReducedPrecisionWarning(UserWarning):
 def error_of_rank(rank: int, text: str) -> DistributedRuntimeError:
     """For a fault that one rank can tell alone. Its peers learn of it as that rank fails."""
     return DistributedRuntimeError(f"on rank {rank}, {text}", [rank])
+
+
+def lacks_descriptors(problem: BaseException | str) -> bool:
+    """Whether a process has too many open files. By the text, as torch's errors have no number."""
+    return os.strerror(errno.EMFILE) in str(problem)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from runtime_manager.cluster import Topology, check_against_group, collective_device
 from runtime_manager.config import RuntimeConfig
-from runtime_manager.errors import ConfigError, DistributedRuntimeError
+from runtime_manager.errors import ConfigError, DistributedRuntimeError, lacks_descriptors
 from runtime_manager.job.default_group import DefaultGroup, usable_backend
 from runtime_manager.job.job import Job
 from runtime_manager.process import children, signals
@@ -19,7 +19,6 @@ from runtime_manager.process.settings import process_settings
 from runtime_manager.process.streams import streams
 from runtime_manager.rendezvous.client import leaving_nothing
 from runtime_manager.rendezvous.membership import descriptors_error
-from runtime_manager.rendezvous.network import lacks_descriptors
 
 logger = logging.getLogger("runtime_manager")
 

@@ -24,7 +24,7 @@ from itertools import islice
 import torch.distributed as dist
 
 from runtime_manager.cluster import Endpoint
-from runtime_manager.errors import StartupError
+from runtime_manager.errors import StartupError, lacks_descriptors
 from runtime_manager.rank_info import RankInfo
 from runtime_manager.rendezvous import membership, messages, network, store
 from runtime_manager.rendezvous.link import Link
@@ -120,7 +120,7 @@ class RendezvousClient:
                 self._finder.note(str(error))
                 if time.monotonic() > self._deadline + _GRACE:
                     self._finder.note("the store has stopped answering: frozen, or cut off")
-            if network.lacks_descriptors(self._finder.problem):
+            if lacks_descriptors(self._finder.problem):
                 raise membership.descriptors_error(self._me.rank)
             now = time.monotonic()
             if late or now > self._deadline + _GRACE / 2:
@@ -140,7 +140,7 @@ class RendezvousClient:
                 [self._me.rank],
             ) from None
         except OSError as error:
-            if network.lacks_descriptors(error):
+            if lacks_descriptors(error):
                 raise
             advice = "Check MASTER_ADDR, and set MASTER_PORT to a free port above 1023."
             if error.errno == errno.EADDRINUSE:

@@ -133,11 +133,6 @@ def _require_descriptors(count: int, user: str) -> None:
         raise OSError(errno.EMFILE, f"{os.strerror(errno.EMFILE)}: {advice}")
 
 
-def lacks_descriptors(problem: BaseException | str) -> bool:
-    """By its text, since torch's errors have no number."""
-    return os.strerror(errno.EMFILE) in str(problem)
-
-
 def own_sockets() -> Iterator[socket.socket]:
     """Duplicates of this process's TCP sockets, each valid until the next is asked for."""
     for name in os.listdir("/dev/fd"):

@@ -10,11 +10,11 @@ from runtime_manager.errors import (
     CollectiveTimeoutError,
     DistributedRuntimeError,
     PeerError,
+    lacks_descriptors,
     name_ranks,
 )
 from runtime_manager.rank_info import RankInfo
 from runtime_manager.rendezvous.messages import Message
-from runtime_manager.rendezvous.network import lacks_descriptors
 
 _LONGEST_TRACEBACK = 16_000
 

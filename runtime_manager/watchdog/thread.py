@@ -14,9 +14,9 @@ import time
 from collections.abc import Callable
 
 from runtime_manager.compat import torch_groups
+from runtime_manager.errors import lacks_descriptors
 from runtime_manager.process.progress import progress
 from runtime_manager.rendezvous.membership import Membership
-from runtime_manager.rendezvous.network import lacks_descriptors
 from runtime_manager.watchdog.aborting import FINISH, Aborter
 from runtime_manager.watchdog.detector import FailureDetector
 from runtime_manager.watchdog.failure import Failure, raised
