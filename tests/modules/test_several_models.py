@@ -1,6 +1,7 @@
 """Two models on one group: torch pairs their collectives by order alone."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -222,14 +223,16 @@ def test_healthy_jobs_match_plain_ddp(manager, backend):
 
 
 def train_after_shutdown(shared_memory):
+    def train(models):
+        adversarial(*models, lambda step: batch(dist.get_rank(), step, "cpu"))
+        return [parameter for model in models for parameter in model.parameters()]
+
     dist.init_process_group("gloo")
-    results = []
     with DistributedRuntime(device="cpu", shared_memory=shared_memory) as manager:
         ours = [manager.wrap_ddp(network(seed, "cpu")) for seed in range(2)]
-    for models in (ours, [DistributedDataParallel(network(seed, "cpu")) for seed in range(2)]):
-        adversarial(*models, lambda step: batch(dist.get_rank(), step, "cpu"))
-        results.append([parameter for model in models for parameter in model.parameters()])
-    assert_close(*results)
+    expected = train([DistributedDataParallel(network(seed, "cpu")) for seed in range(2)])
+    gc.collect()  # torch's own DDP can deadlock if it is freed after its group is destroyed.
+    assert_close(train(ours), expected)
     dist.barrier()
     dist.destroy_process_group()
 
