@@ -8,6 +8,7 @@ command resumes. The moving average of the weights ends up in `run/average.pt`.
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import torch
@@ -89,7 +90,7 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def main(options: argparse.Namespace) -> None:
+def main(options: argparse.Namespace) -> int:
     torch.set_default_dtype(getattr(torch, options.dtype))
     with DistributedRuntime(seed=0, stop_signals=["SIGTERM"]) as manager:
         loader = manager.data_loader(Rectangles(1000), 128, micro_batch_size=32, shuffle=True)
@@ -121,13 +122,14 @@ def main(options: argparse.Namespace) -> None:
                 manager.print(f"step {loader.step}: loss {manager.all_reduce(total, 'mean'):.4f}")
                 manager.save_checkpoint(options.out, state, keep=1)
             if stopping:
-                return
+                return 1  # A launcher would take 0 to mean that training is done.
 
         if weights := manager.full_state_dict(average):  # Only the main rank gets them.
             torch.save(weights, options.out / "average.pt")
             (finished := Denoiser().eval()).load_state_dict(weights)
             print(draw(finished, 8))
+    return 0
 
 
 if __name__ == "__main__":
-    main(parse())
+    sys.exit(main(parse()))

@@ -9,6 +9,7 @@ an adapter.
 """
 
 import argparse
+import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -87,7 +88,7 @@ def mean_loss(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.T
     return cross_entropy(logits.flatten(0, 1), batch["labels"][:, 1:].flatten())
 
 
-def main(options: argparse.Namespace) -> None:
+def main(options: argparse.Namespace) -> int:
     with DistributedRuntime(
         seed=0, stop_signals=["SIGTERM"], mixed_precision=options.bf16
     ) as manager:
@@ -125,14 +126,15 @@ def main(options: argparse.Namespace) -> None:
             if (stopping := manager.should_stop()) or loader.step % 100 == 0:
                 manager.save_checkpoint(options.out, state, keep=2)
             if stopping:
-                return
+                return 1  # A launcher would take 0 to mean that training is done.
 
         manager.export_safetensors(options.out / "model", model)
         tokenizer = AutoTokenizer.from_pretrained(options.model)
         prompt = manager.to_device(tokenizer("A function is", return_tensors="pt"))
         (tokens,) = gpt2.eval().generate(**prompt, max_new_tokens=20, pad_token_id=0)
         manager.print("sample:", repr(tokenizer.decode(tokens)))
+    return 0
 
 
 if __name__ == "__main__":
-    main(parse())
+    sys.exit(main(parse()))

@@ -10,6 +10,7 @@ number of workers, and through any stop. SIGTERM saves and stops, and the same c
 import argparse
 import gzip
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -87,7 +88,7 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def main(options: argparse.Namespace) -> None:
+def main(options: argparse.Namespace) -> int:
     torch.set_default_dtype(getattr(torch, options.dtype))
     with DistributedRuntime(seed=0, stop_signals=["SIGTERM"]) as manager:
         loader = manager.data_loader(
@@ -115,11 +116,12 @@ def main(options: argparse.Namespace) -> None:
                 manager.print(f"step {loader.step}: loss {manager.all_reduce(total, 'mean'):.4f}")
                 manager.save_checkpoint(options.out, state, keep=1)
             if stopping:
-                return
+                return 1  # A launcher would take 0 to mean that training is done.
 
         if weights := manager.full_state_dict(model):  # Only the main rank gets them.
             torch.save(weights, options.out / "model.pt")
+    return 0
 
 
 if __name__ == "__main__":
-    main(parse())
+    sys.exit(main(parse()))

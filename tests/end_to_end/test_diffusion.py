@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.end_to_end.examples import run_example
+from tests.end_to_end.examples import run_example, stop_example
+from tests.watchdog.faults import values
 
 pytestmark = pytest.mark.slow
 
@@ -15,9 +16,7 @@ pytestmark = pytest.mark.slow
 def test_it_ends_with_the_weights_of_one_process(ranks, tmp_path, dtype, limit):
     def train(name, nproc, steps, *options):
         options = "--out", tmp_path / name, "--steps", steps, "--dtype", dtype, *options
-        assert not any(
-            each.failed for each in ranks.run(run_example, "diffusion", *options, nproc=nproc)
-        )
+        assert values(ranks.run(run_example, "diffusion", *options, nproc=nproc)) == [0] * nproc
         weights = torch.load(tmp_path / name / "average.pt").values()
         return torch.cat([each.flatten() for each in weights])
 
@@ -27,3 +26,7 @@ def test_it_ends_with_the_weights_of_one_process(ranks, tmp_path, dtype, limit):
         difference = (train(name, 3, 20, *options) - expected).abs().max()
         print(f"{name} in {dtype}: the weights differ by at most {difference:.1e}")
         assert difference < limit
+
+
+def test_a_stopped_run_does_not_pass_for_a_finished_one(ranks, tmp_path):
+    assert values(ranks.run(stop_example, "diffusion", "--out", tmp_path, nproc=2)) == [1, 1]

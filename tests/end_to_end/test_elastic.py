@@ -4,6 +4,7 @@ import re
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -31,7 +32,10 @@ def pause(*_):
         while not manager.should_stop():
             time.sleep(0.05)
 """
-AFTER = "    manager.run_on_main(torch.save, model.module.state_dict(), 'weights.pt')\n"
+AFTER = """
+if os.environ.get("RANK", "0") == "0":
+    torch.save(model.module.state_dict(), "weights.pt")
+"""
 
 
 def await_file(path, shell):
@@ -41,7 +45,16 @@ def await_file(path, shell):
         time.sleep(0.05)
 
 
-def test_a_host_is_lost_for_good_and_another_joins(hosts, tmp_path):
+def terminate_torchrun(shell):
+    family = psutil.Process(shell.pid).children(recursive=True)
+    (torchrun,) = (each for each in family if "--nnodes" in each.cmdline())
+    torchrun.terminate()
+    shell.wait(40)
+
+
+# Without a warning, the steps since the save at step 10 are repeated.
+@pytest.mark.parametrize(("is_warned", "resumes_at"), [(False, 11), (True, 13)])
+def test_a_host_is_lost_for_good_and_another_joins(hosts, tmp_path, is_warned, resumes_at):
     first, second = hosts
     for host in hosts:
         host.resolve({other.name: other.address for other in hosts})
@@ -51,9 +64,11 @@ def test_a_host_is_lost_for_good_and_another_joins(hosts, tmp_path):
     (tmp_path / "job.sh").write_text(COMMAND)
     command = f"bash job.sh {first.address}"
     with first.start(command, tmp_path) as stays:
-        with second.start(command, tmp_path):
+        with second.start(command, tmp_path) as leaves:
             await_file(tmp_path / "stands at 12", stays)
             (tmp_path / "lost").touch()
+            if is_warned:
+                terminate_torchrun(leaves)
         first.run("python train.py", alone, ALONE="1")
         await_file(tmp_path / "stands at 16", stays)
         second.configure("hostname gamma")  # torchrun knows a host by its name.
@@ -63,6 +78,7 @@ def test_a_host_is_lost_for_good_and_another_joins(hosts, tmp_path):
             log = output(joins, 50) + output(stays, 10)
 
     steps = [tuple(map(int, each)) for each in re.findall(r"step (\d+) on (\d+)", log)]
-    assert {(12, 2), (11, 1), (16, 1), (17, 2), (21, 2)} <= {*steps} and (16, 2) not in steps
+    assert {(12, 2), (resumes_at, 1), (16, 1), (17, 2), (21, 2)} <= {*steps}
+    assert {(resumes_at - 1, 1), (16, 2)}.isdisjoint(steps)
     found, expected = (torch.load(folder / "weights.pt") for folder in (tmp_path, alone))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)

@@ -7,7 +7,8 @@ import random
 import pytest
 import torch
 
-from tests.end_to_end.examples import run_example
+from tests.end_to_end.examples import run_example, stop_example
+from tests.watchdog.faults import values
 
 pytestmark = pytest.mark.slow
 
@@ -24,9 +25,7 @@ def test_it_ends_with_the_weights_of_one_process(ranks, tmp_path, monkeypatch, o
     def train(name, nproc, workers, steps, *more):
         arguments = "--data", tmp_path, "--out", tmp_path / name, "--dtype", "float64", *more
         arguments += "--interleave", 5, "--workers", workers, "--steps", steps
-        assert not any(
-            each.failed for each in ranks.run(run_example, "pretrain", *arguments, nproc=nproc)
-        )
+        assert values(ranks.run(run_example, "pretrain", *arguments, nproc=nproc)) == [0] * nproc
         weights = torch.load(tmp_path / name / "model.pt").values()
         return torch.cat([each.flatten() for each in weights])
 
@@ -42,3 +41,10 @@ def test_it_ends_with_the_weights_of_one_process(ranks, tmp_path, monkeypatch, o
     difference = (train("stopped", 1, 3, 10, *options) - expected).abs().max()
     print(f"{options}: the weights differ by at most {difference:.1e}")
     assert difference < 1e-9
+
+
+def test_a_stopped_run_does_not_pass_for_a_finished_one(ranks, tmp_path):
+    line = json.dumps({"text": "abc " * 2000})
+    (tmp_path / "0.jsonl.gz").write_bytes(gzip.compress(line.encode()))
+    arguments = "--data", tmp_path, "--out", tmp_path / "run"
+    assert values(ranks.run(stop_example, "pretrain", *arguments, nproc=2)) == [1, 1]

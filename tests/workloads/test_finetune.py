@@ -71,7 +71,8 @@ def test_stop_on_two_ranks_and_resume_on_three(one_process, tmp_path, wrappers):
         assert any(line.startswith("step 1:") for line in job.stdout), job.stderr.read()
         job.children()[-1].send_signal(signal.SIGTERM)
         stderr = job.communicate(timeout=300)[1]
-    assert job.returncode == 0 and not (tmp_path / "model").exists(), stderr
+    assert job.returncode == 1 and not (tmp_path / "model").exists(), stderr
+    assert "PeerError" not in stderr, stderr
     with process(*torchrun(3), *second) as job:
         stdout, stderr = job.communicate(timeout=600)
     assert job.returncode == 0, stderr
